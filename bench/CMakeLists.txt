@@ -1,0 +1,19 @@
+add_library(workload STATIC workload.cc)
+target_link_libraries(workload PUBLIC flashway::compiled)
+
+add_executable(bench contest.cc decode.cc machine.cc main.cc options.cc scaling.cc suite.cc)
+target_include_directories(bench PRIVATE .)
+target_link_libraries(bench PRIVATE workload benchmark::benchmark)
+add_test(NAME bench_runs COMMAND bench --benchmark_filter=suite/bert/bf16/forward)
+set_tests_properties(bench_runs PROPERTIES PASS_REGULAR_EXPRESSION "of_peak=")
+
+if(CLI11_FOUND AND nlohmann_json_FOUND)
+  add_executable(sweep sweep.cc)
+  target_link_libraries(sweep PRIVATE workload CLI11::CLI11 nlohmann_json::nlohmann_json)
+  add_test(NAME sweep_prints_a_line_to_paste
+    COMMAND sweep --length 200 --dim 48 --mask causal --type bf16 --seconds 0.3)
+  set_tests_properties(sweep_prints_a_line_to_paste PROPERTIES
+    PASS_REGULAR_EXPRESSION "BlockSizes backward_blocks{.q = [0-9]+, .kv = [0-9]+}")
+  add_test(NAME sweep_names_a_bad_shape COMMAND sweep --heads 8 --kv-heads 3 --length 16)
+  set_tests_properties(sweep_names_a_bad_shape PROPERTIES PASS_REGULAR_EXPRESSION "8 heads and k has 3")
+endif()

@@ -1,0 +1,13 @@
+# What ./run installs into .deps/build when the system's packages are missing or too old.
+name: flashway
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - libhwy >=1.2,<1.5
+  - eigen >=3.4,<6
+  # For the tests, benchmarks and examples only.
+  - gtest
+  - benchmark
+  - cli11
+  - nlohmann_json

@@ -1,0 +1,123 @@
+// Backward's five products on one tile, and the packed operands that they need.
+#pragma once
+
+#include <algorithm>
+
+#include "flashway/kernel/tile_rules.h"
+
+namespace flashway::detail {
+
+class BackwardProducts {
+ public:
+  BackwardProducts(const Plan& plan, Arena& arena, const GradientCall& d)
+      : plan_(plan), call_(plan.call), simd_(plan.simd), d_(d) {
+    const Index dim = call_.dim();
+    const Index v_dim = call_.v_dim();
+    const Index key_pairs = words(plan.key_block);
+    const auto if_given = [](const Tensor& tensor, Index count) {
+      return tensor.given() ? count : 0;
+    };
+    q_panels_ = arena.panels(plan.panels, dim, simd_.per_word);
+    d_out_panels_ = arena.panels(plan.panels, v_dim, simd_.per_word);
+    d_q_panels_ = arena.panels(if_given(d.q, plan.panels), dim);
+    q_rows_ = arena.blocks(plan.panels, words(panel_lanes), dim);
+    d_out_rows_ = arena.blocks(plan.panels, words(panel_lanes), v_dim);
+    keys_ = arena.matrix(plan.key_block, words(dim));
+    keys_by_rows_ = simd_.per_word == 1 ? keys_ : arena.matrix(key_pairs, dim);
+    values_ = arena.matrix(plan.key_block, words(v_dim));
+    d_keys_ = arena.matrix(if_given(d.k, plan.key_block), dim);
+    d_values_ = arena.matrix(if_given(d.v, plan.key_block), v_dim);
+    staging_ = arena.matrix(std::max(panel_lanes, key_pairs), std::max(dim, v_dim));
+    outputs_ = arena.matrix(panel_lanes, v_dim);
+    starts_ = arena.take<std::byte*>(plan.key_block);
+  }
+
+  /// Packs a panel's Q and dO, zeroes its dQ, and computes dO · O for each lane.
+  void begin(const Task& task, Index number, float* deltas) {
+    task_ = &task;
+    const Panel panel = task.panel(number);
+    pack(call_.q, panel, q_panels_[number], q_rows_[number]);
+    pack(d_.out, panel, d_out_panels_[number], d_out_rows_[number]);
+    if (d_.q.given()) zero(d_q_panels_[number], call_.dim());
+
+    const Matrix d_out = simd_.per_word == 1 ? d_out_rows_[number] : staging_;
+    if (simd_.per_word > 1) simd_.of(d_.out.type).read(PanelRows(d_.out, batch(), panel), d_out);
+    simd_.of(call_.out.type).read(PanelRows(call_.out, batch(), panel), outputs_);
+    simd_.dot_rows(d_out, outputs_, panel.lanes(), call_.v_dim(), deltas);
+  }
+
+  /// Packs a block's K and V, and zeroes this task's part of their gradients.
+  void begin_block(const Tokens& keys) {
+    const Index kv_head = task_->heads.begin / call_.group();
+    const ElementRoutines& cache = simd_.of(call_.k.type);
+    const Rows k = key_rows(call_, call_.k, task_->sequence, kv_head, keys, starts_);
+    cache.pack_channels(k, keys_);
+    if (simd_.per_word > 1 && d_.q.given()) cache.pack_rows(k, keys_by_rows_);
+    cache.pack_channels(key_rows(call_, call_.v, task_->sequence, kv_head, keys, starts_), values_);
+    if (d_.k.given()) zero(d_keys_, keys.count);
+    if (d_.v.given()) zero(d_values_, keys.count);
+  }
+
+  void scores(const VisibleTile& at, float* tile) const {
+    simd_.dot(at.tile, from(keys_, at.skip), call_.dim(), q_panels_[at.panel_number].data,
+              plan_.scale, tile);
+  }
+
+  void d_weights(const VisibleTile& at, float* tile) const {
+    simd_.dot(at.tile, from(values_, at.skip), call_.v_dim(), d_out_panels_[at.panel_number].data,
+              1.0f, tile);
+  }
+
+  void add_d_values(const VisibleTile& at, const float* weights) const {
+    simd_.sum_over_lanes(at.tile, weights, d_out_rows_[at.panel_number], call_.v_dim(),
+                         from(d_values_, at.skip), staging_.data);
+  }
+
+  void add_d_keys(const VisibleTile& at, const float* d_scores) const {
+    simd_.sum_over_lanes(at.tile, d_scores, q_rows_[at.panel_number], call_.dim(),
+                         from(d_keys_, at.skip), staging_.data);
+  }
+
+  void add_d_queries(const VisibleTile& at, const float* d_scores_by_keys) const {
+    simd_.sum_over_keys(at.tile, d_scores_by_keys, from(keys_by_rows_, words(at.skip)), call_.dim(),
+                        nullptr, d_q_panels_[at.panel_number].data, staging_.data);
+  }
+
+  void write_d_queries(Index number) const {
+    const Panel panel = task_->panel(number);
+    simd_.transpose(d_q_panels_[number], call_.dim(), panel.lanes(), staging_);
+    simd_.of(d_.q.type).write(staging_, &plan_.scale, 0, PanelRows(d_.q, batch(), panel));
+  }
+
+  Matrix d_keys() const { return d_keys_; }
+  Matrix d_values() const { return d_values_; }
+  std::byte** key_starts() const { return starts_; }
+
+ private:
+  static Matrix from(Matrix matrix, Index row) { return {matrix.row(row), matrix.pitch}; }
+  Index words(Index numbers) const { return ceil_div(numbers, simd_.per_word); }
+  Index batch() const { return task_->sequence.batch; }
+
+  /// Q and dO are each needed twice: transposed for a dot, and as rows for a sum over the lanes.
+  void pack(const Tensor& tensor, const Panel& panel, Matrix transposed, Matrix rows) const {
+    const PanelRows source(tensor, batch(), panel);
+    simd_.of(tensor.type).pack_rows(source, rows);
+    if (simd_.per_word > 1) simd_.of(tensor.type).pack_channels(source, staging_);
+    simd_.transpose(simd_.per_word > 1 ? staging_ : rows, panel.lanes(), words(tensor.shape.dim),
+                    transposed);
+  }
+
+  const Plan& plan_;
+  const Call& call_;
+  const Routines& simd_;
+  const GradientCall& d_;
+  const Task* task_ = nullptr;
+  Blocks q_panels_{}, d_out_panels_{}, d_q_panels_{};
+  Blocks q_rows_{}, d_out_rows_{};
+  Matrix keys_{}, keys_by_rows_{}, values_{};
+  Matrix d_keys_{}, d_values_{};
+  Matrix staging_{}, outputs_{};
+  std::byte** starts_ = nullptr;
+};
+
+}  // namespace flashway::detail

@@ -1,0 +1,38 @@
+// The softmax's denominator of one row, in a form that cannot overflow.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "flashway/span.h"
+
+namespace flashway::detail {
+
+/// Stands for sum · exp(max). Starts as that of no logit at all.
+struct Denominator {
+  float max = std::numeric_limits<float>::lowest();
+  float sum = 0.0f;
+
+  static Denominator of(Span<const float> logits) {
+    Denominator total;
+    for (const float logit : logits) total.merge({logit, 1.0f});
+    return total;
+  }
+
+  void merge(const Denominator& other) {
+    const float raised = std::max(max, other.max);
+    sum = sum * std::exp(max - raised) + other.sum * std::exp(other.max - raised);
+    max = raised;
+  }
+
+  /// What normalises terms that were weighted by exp(logit - part_max). 0 for an empty row.
+  float share(float part_max) const {
+    if (sum == 0.0f) return 0.0f;
+    return (part_max == max ? 1.0f : std::exp(part_max - max)) / sum;
+  }
+
+  float log() const { return max + std::log(sum); }
+};
+
+}  // namespace flashway::detail

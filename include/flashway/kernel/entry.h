@@ -1,0 +1,40 @@
+// The functions behind the public calls. Everything that computes with floats is behind them, so
+// flashway::compiled can build it once, with flags of its own.
+#pragma once
+
+#include "flashway/kernel/call.h"
+#include "flashway/simd/routines.h"
+
+#ifdef FLASHWAY_COMPILED
+#define FLASHWAY_ENTRY
+#else
+#define FLASHWAY_ENTRY inline
+#endif
+
+namespace flashway::detail {
+
+/// These throw Error for a bad call, and return what its mask has to fit.
+FLASHWAY_ENTRY MaskExtent validate_inputs(const Call& call);
+FLASHWAY_ENTRY MaskExtent validate_forward(const Call& call);
+FLASHWAY_ENTRY MaskExtent validate_backward(const Call& call, const GradientCall& d);
+
+/// Defined for float, bf16 and f16.
+template <Element KV>
+Engine select_engine();
+
+/// These take a valid call.
+FLASHWAY_ENTRY void run_forward(const Call& call, const TileOracle& mask, const Engine& engine);
+FLASHWAY_ENTRY void run_backward(const Call& call, const GradientCall& d, const TileOracle& mask,
+                                 const Engine& engine);
+
+/// An output and its `lse`.
+struct PartialResult {
+  Tensor out;
+  Span<float> lse;
+};
+
+/// Checks its arguments, and only reads `part`.
+FLASHWAY_ENTRY void run_merge(const PartialResult& total, const PartialResult& part,
+                              const Engine& engine);
+
+}  // namespace flashway::detail

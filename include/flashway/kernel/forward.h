@@ -1,0 +1,87 @@
+// Flash attention, forward: O = softmax(scale · Q Kᵀ) V, without ever holding the score matrix.
+//
+// Each query keeps the largest logit m seen so far, the sum l of exp(logit - m), and the sum o of
+// those weights times V. A tile that raises m shrinks l and o by exp(old m - new m). At the end,
+// O = o / l and lse = m + log l.
+#pragma once
+
+#include "flashway/kernel/decode_products.h"
+#include "flashway/kernel/entry.h"
+#include "flashway/kernel/forward_output.h"
+#include "flashway/kernel/panel_products.h"
+#include "flashway/kernel/running_softmax.h"
+#include "flashway/kernel/workers.h"
+
+namespace flashway::detail {
+
+/// One thread's part of a forward call.
+class ForwardWorker {
+ public:
+  using Shared = ForwardOutput;
+
+  ForwardWorker(const Plan& plan, Arena& arena, ForwardOutput& output)
+      : plan_(plan),
+        output_(output),
+        rules_(plan, arena, /*backward=*/false),
+        panel_products_(plan, arena),
+        decode_products_(plan, arena),
+        softmax_(arena.take<RunningSoftmax>(plan.panels)),
+        tile_(arena.tile(plan.key_block)),
+        staging_(arena.matrix(panel_lanes, plan.call.v_dim())) {}
+
+  void run(Index number) {
+    const Task& task = plan_.tasks[to_size(number)];
+    task.tiling.decode ? attend(task, decode_products_) : attend(task, panel_products_);
+  }
+
+ private:
+  template <class Products>
+  void attend(const Task& task, Products& products) {
+    rules_.begin(task);
+    for (Index panel = 0; panel < task.panels(); ++panel) {
+      products.begin(task, panel);
+      softmax_[panel].reset();
+    }
+
+    for_each_key_block(plan_, task, task.keys, [&](const KeyBlock& block) {
+      rules_.for_each_tile(block, [&](const VisibleTile& at) {
+        // S = scale · K Qᵀ, then bias, soft cap and ALiBi.
+        products.scores(task, block, at, tile_);
+        rules_.to_logits(at, tile_);
+        // P = exp(S - m), with m and l brought up to date.
+        const float* const rescale =
+            softmax_[at.panel_number].step(products.routines(), at.tile, rules_.keep(at), tile_);
+        // o = rescale · o + Vᵀ P
+        products.accumulate(at, tile_, rescale);
+      });
+    });
+
+    Index first_row = 0;
+    for (Index number = 0; number < task.panels(); ++number) {
+      const Panel panel = task.panel(number);
+      output_.add_panel(task, panel, first_row, products.output(number, panel.lanes()),
+                        softmax_[number].denominators(panel.lanes()));
+      first_row += panel.lanes();
+    }
+    output_.end_task(task, staging_);
+  }
+
+  const Plan& plan_;
+  ForwardOutput& output_;
+  TileRules rules_;
+  PanelProducts panel_products_;
+  DecodeProducts decode_products_;
+  RunningSoftmax* softmax_;
+  float* tile_;
+  Matrix staging_;
+};
+
+FLASHWAY_ENTRY void run_forward(const Call& call, const TileOracle& mask, const Engine& engine) {
+  const WorkspaceLease workspace(call.options.workspace);
+  const Plan plan = make_plan(call, mask, engine, /*backward=*/false, workspace->tasks);
+  Crew<ForwardWorker> crew(plan, workspace->scratch);
+  crew.run();
+  crew.shared().write_unused_rows();
+}
+
+}  // namespace flashway::detail

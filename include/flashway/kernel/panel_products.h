@@ -1,0 +1,75 @@
+// Forward's two products for many queries: on packed copies, with queries along the lanes.
+#pragma once
+
+#include "flashway/kernel/tile_rules.h"
+
+namespace flashway::detail {
+
+class PanelProducts {
+ public:
+  PanelProducts(const Plan& plan, Arena& arena) : plan_(plan), call_(plan.call), simd_(plan.simd) {
+    if (!plan.any_panels) return;
+    const Index key_pairs = ceil_div(plan.key_block, simd_.per_word);
+    queries_ = arena.panels(plan.panels, call_.dim(), simd_.per_word);
+    outputs_ = arena.panels(plan.panels, call_.v_dim());
+    keys_ = arena.matrix(plan.key_block, query_words());
+    values_ = arena.matrix(key_pairs, call_.v_dim());
+    spare_ = arena.matrix(key_pairs, call_.v_dim()).data;
+    staging_ = arena.matrix(panel_lanes, std::max(query_words(), call_.v_dim()));
+    starts_ = arena.take<std::byte*>(plan.key_block);
+  }
+
+  const Routines& routines() const { return simd_; }
+
+  /// Packs a panel's queries, and zeroes its output.
+  void begin(const Task& task, Index number) {
+    const Panel panel = task.panel(number);
+    simd_.of(call_.q.type).pack_channels(PanelRows(call_.q, task.sequence.batch, panel), staging_);
+    simd_.transpose(staging_, panel.lanes(), query_words(), queries_[number]);
+    zero(outputs_[number], call_.v_dim());
+    packed_key_ = -1;
+  }
+
+  void scores(const Task& task, const KeyBlock& block, const VisibleTile& at, float* scores) {
+    if (packed_key_ != block.keys.index) pack(task, block.keys);
+    simd_.dot(at.tile, {keys_.row(at.skip), keys_.pitch}, call_.dim(),
+              queries_[at.panel_number].data, plan_.scale, scores);
+  }
+
+  void accumulate(const VisibleTile& at, const float* weights, const float* rescale) {
+    simd_.sum_over_keys(at.tile, weights, {values_.row(at.skip / simd_.per_word), values_.pitch},
+                        call_.v_dim(), rescale, outputs_[at.panel_number].data, spare_);
+  }
+
+  /// A panel's output so far, as [lane][channel]. Valid until the next call.
+  Matrix output(Index number, Index lanes) {
+    simd_.transpose(outputs_[number], call_.v_dim(), lanes, staging_);
+    return staging_;
+  }
+
+ private:
+  Index query_words() const { return ceil_div(call_.dim(), simd_.per_word); }
+
+  /// Once for all panels, and only if one of them sees the block.
+  void pack(const Task& task, const Tokens& keys) {
+    const Index kv_head = task.heads.begin / call_.group();
+    const ElementRoutines& cache = simd_.of(call_.k.type);
+    cache.pack_channels(key_rows(call_, call_.k, task.sequence, kv_head, keys, starts_), keys_);
+    cache.pack_rows(key_rows(call_, call_.v, task.sequence, kv_head, keys, starts_), values_);
+    packed_key_ = keys.index;
+  }
+
+  const Plan& plan_;
+  const Call& call_;
+  const Routines& simd_;
+  Blocks queries_{};
+  Blocks outputs_{};
+  Matrix keys_{};
+  Matrix values_{};
+  Matrix staging_{};
+  float* spare_ = nullptr;
+  std::byte** starts_ = nullptr;
+  Index packed_key_ = -1;
+};
+
+}  // namespace flashway::detail

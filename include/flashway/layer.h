@@ -1,0 +1,185 @@
+// An attention layer for model code written with Eigen.
+#pragma once
+
+#include <Eigen/Core>
+#include <memory>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "flashway/eigen.h"
+#include "flashway/flashway.h"
+#include "flashway/kernel/argument_copies.h"
+
+namespace flashway {
+
+/// What a DotProductAttention is told once.
+struct LayerConfig {
+  Index heads = 0;
+  Index kv_heads = 0;  ///< 0 means as many as `heads`.
+  Index dim = 0;
+  Index v_dim = 0;    ///< 0 means the same as `dim`.
+  Options options{};  ///< The layer has its own workspace, so leave that one out.
+  BlockSizes forward_blocks{};
+  BlockSizes backward_blocks{};
+};
+
+/// What may change from step to step. The layer copies all of it for backward, except what the mask
+/// itself borrows, such as segment ids.
+struct LayerStep {
+  Index batch = 1;  ///< The matrices' rows are this many sequences of equal length.
+  AnyMask mask{};
+  Bias bias{};
+  Sinks sinks{};
+  Lengths lengths{};
+  std::optional<Positions> positions{};  ///< In place of the configured ones.
+};
+
+/// Attention over matrices of [batch · tokens, heads · dim], of float, Eigen::bfloat16 or
+/// Eigen::half. It keeps what backward needs, and takes any lengths from step to step.
+template <class Scalar = float>
+class DotProductAttention {
+  using T = detail::Viewed<void, Scalar>;
+
+ public:
+  using Matrix = Eigen::Matrix<Scalar, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
+  /// Takes any Eigen expression, and copies it only if it is not row-major memory.
+  using Argument = Eigen::Ref<const Matrix>;
+
+  /// The gradients of the last step's inputs. The lists are empty for inputs that it did not have.
+  struct InputGradients {
+    Matrix q, k, v;
+    std::vector<float> bias;  ///< Contiguous, in the bias's shape.
+    std::vector<float> sinks;
+  };
+
+  explicit DotProductAttention(const LayerConfig& config) : config_(config) {
+    if (config_.kv_heads == 0) config_.kv_heads = config_.heads;
+    if (config_.v_dim == 0) config_.v_dim = config_.dim;
+    detail::require(config_.heads >= 1, "the layer has ", config_.heads,
+                    " heads; expected 1 or more");
+    detail::require(config.options.workspace == nullptr,
+                    "the layer was given a Workspace; expected none, as it has its own");
+    // Empty calls refuse a bad configuration now, and not at the first step.
+    Options options = config.options;
+    options.positions = {};
+    const auto empty = [](Index heads, Index dim) { return bshd<T, T>(nullptr, 0, 0, heads, dim); };
+    for (const BlockSizes blocks : {config.forward_blocks, config.backward_blocks}) {
+      flashway::forward<T>({empty(config_.heads, config_.dim), empty(config_.kv_heads, config_.dim),
+                            empty(config_.kv_heads, config_.v_dim)},
+                           {empty(config_.heads, config_.v_dim)}, Full(), options, blocks);
+    }
+    config_.options.alibi_slopes = config_copies_.copy(config.options.alibi_slopes);
+    config_.options.positions = config_copies_.copy(config.options.positions);
+    config_.options.workspace = workspace_.get();
+  }
+
+  DotProductAttention(DotProductAttention&&) noexcept = default;
+  DotProductAttention& operator=(DotProductAttention&&) noexcept = default;
+  ~DotProductAttention() = default;
+
+  /// Training, the initial mode, applies dropout and keeps the inputs for backward.
+  void train() { training_ = true; }
+  /// Evaluation does neither.
+  void eval() { training_ = false; }
+  bool training() const { return training_; }
+
+  /// The dropout of the next step: the configured rate, with a new seed after each training step.
+  Dropout next_dropout() const {
+    if (!training_) return {};
+    const Dropout& configured = config_.options.dropout;
+    return {configured.rate, detail::scramble(configured.seed) + steps_};
+  }
+
+  /// Returns [batch · queries, heads · V dim], which the next forward overwrites.
+  const Matrix& forward(const Argument& q, const Argument& k, const Argument& v,
+                        const LayerStep& step = {}) {
+    check_width("q", q, config_.heads, config_.dim);
+    check_width("k", k, config_.kv_heads, config_.dim);
+    check_width("v", v, config_.kv_heads, config_.v_dim);
+    Options options = config_.options;
+    options.dropout = next_dropout();
+    options.positions = step.positions.value_or(options.positions);
+    // Into a second matrix, since the last output may be an input, and a refusal must not lose it.
+    next_out_.resize(q.rows(), config_.heads * config_.v_dim);
+    next_lse_.resize(detail::to_size(training_ ? q.rows() * config_.heads : 0));
+    flashway::forward(inputs(q, k, v, step),
+                      {view(next_out_, config_.heads, step.batch), next_lse_}, step.mask, options,
+                      config_.forward_blocks);
+    can_go_backward_ = false;
+    if (training_) remember(q, k, v, step, options);
+    out_.swap(next_out_);
+    lse_.swap(next_lse_);
+    return out_;
+  }
+
+  /// Takes the gradient of the last forward's output. The next backward overwrites the result.
+  const InputGradients& backward(const Argument& d_out) {
+    detail::require(can_go_backward_, "backward needs a forward in training mode before it");
+    check_width("d_out", d_out, config_.heads, config_.v_dim);
+    const Index batch = step_.batch;
+    const PairAxes bias = detail::Access::state(step_.bias).shape;
+    d_.q.resizeLike(q_);
+    d_.k.resizeLike(k_);
+    d_.v.resizeLike(v_);
+    d_.bias.resize(detail::to_size(bias.batch * bias.heads * bias.queries * bias.keys));
+    d_.sinks.resize(detail::to_size(detail::Access::state(step_.sinks).logits.size()));
+    flashway::backward<T>(inputs(q_, k_, v_, step_), {view(out_, config_.heads, batch), lse_},
+                          {.out = view(d_out, config_.heads, batch),
+                           .q = view(d_.q, config_.heads, batch),
+                           .k = view(d_.k, config_.kv_heads, batch),
+                           .v = view(d_.v, config_.kv_heads, batch),
+                           .bias = d_.bias.empty() ? PairView<float>()
+                                                   : bhqk(d_.bias.data(), bias.batch, bias.heads,
+                                                          bias.queries, bias.keys),
+                           .sinks = d_.sinks},
+                          step_.mask, step_options_, config_.backward_blocks);
+    return d_;
+  }
+
+ private:
+  static void check_width(const char* name, const Argument& matrix, Index heads, Index dim) {
+    detail::require(matrix.cols() == heads * dim, name, " has ", matrix.cols(),
+                    " columns; expected ", heads * dim, ", for ", heads, " heads of size ", dim);
+  }
+
+  template <class M>
+  Inputs<T> inputs(const M& q, const M& k, const M& v, const LayerStep& step) const {
+    return {view(q, config_.heads, step.batch),
+            view(k, config_.kv_heads, step.batch),
+            view(v, config_.kv_heads, step.batch),
+            step.bias,
+            step.sinks,
+            step.lengths};
+  }
+
+  void remember(const Argument& q, const Argument& k, const Argument& v, const LayerStep& step,
+                const Options& options) {
+    q_ = q;
+    k_ = k;
+    v_ = v;
+    step_copies_ = {};
+    step_ = {step.batch, step.mask, step_copies_.copy(step.bias), step_copies_.copy(step.sinks),
+             step_copies_.copy(step.lengths)};
+    step_options_ = options;
+    step_options_.positions = step_copies_.copy(options.positions);
+    ++steps_;
+    can_go_backward_ = true;
+  }
+
+  LayerConfig config_;
+  detail::ArgumentCopies config_copies_;
+  std::unique_ptr<Workspace> workspace_ = std::make_unique<Workspace>();
+  bool training_ = true;
+  std::uint64_t steps_ = 0;
+
+  bool can_go_backward_ = false;
+  Matrix q_, k_, v_, out_, next_out_;
+  std::vector<float> lse_, next_lse_;
+  LayerStep step_;
+  Options step_options_;
+  detail::ArgumentCopies step_copies_;
+  InputGradients d_;
+};
+
+}  // namespace flashway

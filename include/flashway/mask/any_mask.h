@@ -1,0 +1,77 @@
+#pragma once
+
+#include <concepts>
+#include <memory>
+#include <utility>
+
+#include "flashway/mask/concept.h"
+#include "flashway/mask/full.h"
+
+namespace flashway {
+
+/// Holds any mask, for a choice at run time or a function that is not a template. Tiles are skipped
+/// as for the mask itself. Copies share it, and whatever it borrows is still borrowed.
+class AnyMask {
+  /// What answers for the held mask during one call.
+  struct Prepared {
+    std::shared_ptr<const detail::TileOracle> oracle;
+
+    Visibility classify(const MaskTile& tile) const {
+      return oracle ? oracle->classify(tile) : Full::classify(tile);
+    }
+    void fill(const MaskTile& tile, KeyBits bits) const {
+      oracle ? oracle->fill(tile, bits) : Full::fill(tile, bits);
+    }
+  };
+
+ public:
+  /// The same as Full.
+  AnyMask() = default;
+
+  template <class M>
+    requires(!std::same_as<M, AnyMask> && Mask<M>)
+  AnyMask(M mask) : held_(std::make_shared<Held<M>>(std::move(mask))) {}
+
+  MaskTraits traits() const { return held_ ? held_->traits() : Full::traits(); }
+
+  /// Called by the library at the start of each call.
+  Prepared prepare(const MaskExtent& extent) const {
+    return held_ ? held_->prepare(extent, held_) : Prepared{};
+  }
+
+ private:
+  struct Holder {
+    virtual ~Holder() = default;
+    virtual MaskTraits traits() const = 0;
+    virtual Prepared prepare(const MaskExtent& extent,
+                             const std::shared_ptr<const Holder>& self) const = 0;
+  };
+
+  template <class M>
+  class Held final : public Holder {
+   public:
+    explicit Held(M mask) : mask_(std::move(mask)) {}
+
+    MaskTraits traits() const override { return detail::traits_of(mask_); }
+
+    Prepared prepare(const MaskExtent& extent,
+                     const std::shared_ptr<const Holder>& self) const override {
+      if constexpr (detail::NeedsPreparing<M>) {
+        using Oracle = detail::OracleFor<decltype(mask_.prepare(extent))>;
+        return {std::make_shared<Oracle>(mask_.prepare(extent))};
+      } else {
+        detail::prepared(mask_, extent);
+        return {{self, &oracle_}};  // Shares ownership, and so allocates nothing.
+      }
+    }
+
+   private:
+    M mask_;
+    std::conditional_t<detail::NeedsPreparing<M>, const M&, detail::OracleFor<const M&>> oracle_{
+        mask_};
+  };
+
+  std::shared_ptr<const Holder> held_;
+};
+
+}  // namespace flashway

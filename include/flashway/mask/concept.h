@@ -1,0 +1,148 @@
+// What a mask is: a type that answers two questions about a tile of queries and keys.
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <span>
+
+#include "flashway/index.h"
+
+namespace flashway {
+
+/// Consecutive tokens of one sequence.
+struct Tokens {
+  Index index = 0;     ///< The first one's index along the tensors' seq axis.
+  Index position = 0;  ///< The first one's position.
+  Index count = 0;     ///< At least 1.
+
+  constexpr Index last_position() const { return position + count - 1; }
+
+  /// `size` of these tokens, after skipping `skip`.
+  constexpr Tokens slice(Index skip, Index size) const {
+    return {index + skip, position + skip, size};
+  }
+};
+
+/// A rectangle of (query, key) pairs of one head.
+struct MaskTile {
+  Index batch = 0;     ///< The index along the tensors' batch axis: 0 for packed sequences.
+  Index sequence = 0;  ///< The number of the sequence: the same as `batch`, unless packed.
+  Index head = 0;      ///< The query head.
+  Tokens queries{};
+  Tokens keys{};
+};
+
+/// How much of a tile is visible. `partial` is always a right answer, only a slower one.
+enum class Visibility { hidden, partial, full };
+
+/// A word for each key of a tile, whose bit i says that the tile's query i sees that key.
+using KeyBits = std::span<std::uint64_t>;
+
+/// What a mask depends on. The defaults are always safe.
+struct MaskTraits {
+  bool reads_query_positions = true;  ///< Then unequal lengths need Options::positions.
+  bool reads_head = true;             ///< If not, the heads of a group share its answers.
+};
+
+/// The sizes of a call, for a mask to check its own data against.
+struct MaskExtent {
+  Index batch = 0;
+  Index sequences = 0;
+  Index heads = 0;
+  Index queries = 0;
+  Index keys = 0;
+};
+
+namespace detail {
+
+template <class M>
+concept AnswersTiles = requires(const M& mask, const MaskTile& tile, KeyBits bits) {
+  { mask.classify(tile) } -> std::same_as<Visibility>;
+  mask.fill(tile, bits);
+};
+
+/// A mask that first builds, for one call, the object that answers in its place.
+template <class M>
+concept NeedsPreparing = requires(const M& mask, const MaskExtent& extent) {
+  { mask.prepare(extent) } -> AnswersTiles;
+};
+
+}  // namespace detail
+
+/// A mask has these const members, which several threads call at once:
+///
+///   Visibility classify(const MaskTile&);       for a tile of any size
+///   void fill(const MaskTile&, KeyBits bits);   for at most 64 queries and 64 keys; sets every
+///                                               word, and bits past the last query are ignored
+///   MaskTraits traits();                        optional
+///   void check(const MaskExtent&);              optional; throws if the mask does not fit the call
+template <class M>
+concept Mask = detail::AnswersTiles<M> || detail::NeedsPreparing<M>;
+
+namespace detail {
+
+inline constexpr Index word_bits = 64;
+inline constexpr std::uint64_t all_bits = ~std::uint64_t{0};
+
+/// A word with its lowest `count` bits set; `count` may be outside [0, 64].
+constexpr std::uint64_t low_bits(Index count) {
+  if (count <= 0) return 0;
+  return count >= word_bits ? all_bits : (std::uint64_t{1} << count) - 1;
+}
+
+constexpr Visibility visibility(bool none, bool all) {
+  if (none) return Visibility::hidden;
+  return all ? Visibility::full : Visibility::partial;
+}
+
+/// The visibility of two tiles taken together.
+constexpr Visibility joined(Visibility a, Visibility b) { return a == b ? a : Visibility::partial; }
+
+template <class M>
+MaskTraits traits_of(const M& mask) {
+  if constexpr (requires { mask.traits(); }) {
+    return mask.traits();
+  } else {
+    return {};
+  }
+}
+
+/// Checks a mask against a call. Returns what answers for it: mostly a reference to the mask.
+template <Mask M>
+decltype(auto) prepared(const M& mask, const MaskExtent& extent) {
+  if constexpr (NeedsPreparing<M>) {
+    return mask.prepare(extent);
+  } else {
+    if constexpr (requires { mask.check(extent); }) mask.check(extent);
+    return mask;
+  }
+}
+
+/// A prepared mask of any type. The kernels ask it once a tile, so the virtual call costs nothing
+/// measurable, and a new mask type compiles no kernel code.
+class TileOracle {
+ public:
+  virtual ~TileOracle() = default;
+  virtual Visibility classify(const MaskTile& tile) const = 0;
+  virtual void fill(const MaskTile& tile, KeyBits bits) const = 0;
+};
+
+/// `M` may be a reference.
+template <class M>
+class OracleFor final : public TileOracle {
+ public:
+  explicit OracleFor(M mask) : mask_(static_cast<M&&>(mask)) {}
+  Visibility classify(const MaskTile& tile) const override { return mask_.classify(tile); }
+  void fill(const MaskTile& tile, KeyBits bits) const override { mask_.fill(tile, bits); }
+
+ private:
+  M mask_;
+};
+
+template <Mask M>
+auto make_oracle(const M& mask, const MaskExtent& extent) {
+  return OracleFor<decltype(prepared(mask, extent))>(prepared(mask, extent));
+}
+
+}  // namespace detail
+}  // namespace flashway

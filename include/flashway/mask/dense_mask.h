@@ -1,0 +1,148 @@
+#pragma once
+
+#include <algorithm>
+#include <concepts>
+#include <memory>
+#include <optional>
+#include <utility>
+#include <variant>
+
+#include "flashway/mask/block_bits.h"
+#include "flashway/mask/causal.h"
+#include "flashway/mask/operators.h"
+#include "flashway/mask/segment_index.h"
+#include "flashway/mask/to_segments.h"
+
+namespace flashway {
+
+/// Use segment ids if they give the mask exactly, and a bit for each pair otherwise.
+struct PreferSegments {};
+/// Use segment ids, or throw and name a pair that they cannot express.
+struct RequireSegments {};
+/// Always keep a bit for each pair.
+struct KeepDense {};
+
+/// One of the three policies above.
+template <class P>
+concept ConversionPolicy = std::same_as<P, PreferSegments> || std::same_as<P, RequireSegments> ||
+                           std::same_as<P, KeepDense>;
+
+namespace detail {
+
+/// The segment form of a dense mask, which owns its ids.
+class OwnedSegments {
+ public:
+  OwnedSegments(SegmentIds ids, const PairAxes& shape)
+      : ids_(std::move(ids)),
+        index_{{ids_.q, shape.queries, PaddingId::negative},
+               {ids_.kv, shape.keys, PaddingId::negative}} {}
+  OwnedSegments(OwnedSegments&&) = default;  // Moved vectors keep the memory that index_ borrows.
+
+  Visibility classify(const MaskTile& tile) const {
+    return ids_.causal ? with_causal().classify(by_index(tile)) : index_.classify(tile);
+  }
+
+  void fill(const MaskTile& tile, KeyBits bits) const {
+    ids_.causal ? with_causal().fill(by_index(tile), bits) : index_.fill(tile, bits);
+  }
+
+ private:
+  Combination<Visibility::hidden, Causal, const SegmentIndex&> with_causal() const {
+    return {{}, index_};
+  }
+
+  /// A dense mask's triangle follows the indices, whatever the call's positions are.
+  MaskTile by_index(MaskTile tile) const {
+    tile.queries.position = tile.queries.index + ids_.offset;
+    tile.keys.position = tile.keys.index;
+    return tile;
+  }
+
+  SegmentIds ids_;
+  SegmentIndex index_;
+};
+
+/// The view with size 1 along each axis of stride 0, so that repeats are not read or stored.
+template <class T>
+PairView<T> without_repeats(const PairView<T>& view) {
+  PairAxes shape = view.shape();
+  for (const auto axis :
+       {&PairAxes::batch, &PairAxes::heads, &PairAxes::queries, &PairAxes::keys}) {
+    if (view.strides().*axis == 0) shape.*axis = std::min<Index>(shape.*axis, 1);
+  }
+  return {view.data(), shape, view.strides()};
+}
+
+}  // namespace detail
+
+/// A pair is visible where its element of a [batch, heads, queries, keys] tensor of bools or
+/// integers is nonzero. Any axis may broadcast. The tensor is read once, by the constructor; copies
+/// share the compact form, so build one for a batch and use it in every layer.
+class DenseMask {
+ public:
+  template <detail::MaskElement T, ConversionPolicy Policy = PreferSegments>
+  explicit DenseMask(const PairView<T>& view, Policy /*policy*/ = {}) : shape_(view.shape()) {
+    const detail::BitRows rows(detail::without_repeats(view));
+    stored_ = rows.shape();
+    if constexpr (!std::same_as<Policy, KeepDense>) {
+      auto found = detail::find_segments(rows);
+      if (auto* ids = std::get_if<SegmentIds>(&found)) {
+        stored_.heads = 1;
+        is_segments_ = true;
+        hold(detail::OwnedSegments(std::move(*ids), stored_));
+        return;
+      }
+      const auto& pair = std::get<detail::Conflict>(found);
+      detail::require(!std::same_as<Policy, RequireSegments>,
+                      "RequireSegments: no segment ids give the dense mask's (query ", pair.query,
+                      ", key ", pair.key, ") of batch row ", pair.batch, ", head ", pair.head,
+                      " along with its other pairs");
+    }
+    hold(detail::BlockBits(rows));
+  }
+
+  /// Whether the mask is held as segment ids.
+  bool is_segments() const { return is_segments_; }
+
+  Visibility classify(const MaskTile& tile) const { return form_->classify(stored_part(tile)); }
+
+  void fill(const MaskTile& tile, KeyBits bits) const {
+    const MaskTile part = stored_part(tile);
+    form_->fill(part, bits.first(detail::to_size(part.keys.count)));
+    if (stored_.keys == 1) std::fill(bits.begin() + 1, bits.end(), bits[0]);
+    if (stored_.queries > 1) return;
+    for (std::uint64_t& word : bits) word = (word & 1) != 0 ? detail::all_bits : 0;
+  }
+
+  MaskTraits traits() const {
+    return {.reads_query_positions = false, .reads_head = stored_.heads > 1};
+  }
+
+  void check(const MaskExtent& extent) const {
+    detail::require(form_ != nullptr, "the DenseMask was moved from");
+    detail::check_broadcast("DenseMask", shape_,
+                            {extent.batch, extent.heads, extent.queries, extent.keys});
+  }
+
+ private:
+  template <class Form>
+  void hold(Form form) {
+    form_ = std::make_shared<detail::OracleFor<Form>>(std::move(form));
+  }
+
+  /// The tile with each broadcast axis cut down to its one stored element.
+  MaskTile stored_part(MaskTile tile) const {
+    if (stored_.batch == 1) tile.batch = 0;
+    if (stored_.heads == 1) tile.head = 0;
+    if (stored_.queries == 1) tile.queries = {.count = 1};
+    if (stored_.keys == 1) tile.keys = {.count = 1};
+    return tile;
+  }
+
+  PairAxes shape_;
+  PairAxes stored_;
+  bool is_segments_ = false;
+  std::shared_ptr<const detail::TileOracle> form_;
+};
+
+}  // namespace flashway

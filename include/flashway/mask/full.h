@@ -1,0 +1,18 @@
+#pragma once
+
+#include <algorithm>
+
+#include "flashway/mask/concept.h"
+
+namespace flashway {
+
+/// Every query sees every key.
+struct Full {
+  static Visibility classify(const MaskTile& /*tile*/) { return Visibility::full; }
+  static void fill(const MaskTile& /*tile*/, KeyBits bits) {
+    std::fill(bits.begin(), bits.end(), detail::all_bits);
+  }
+  static MaskTraits traits() { return {.reads_query_positions = false, .reads_head = false}; }
+};
+
+}  // namespace flashway

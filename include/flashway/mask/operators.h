@@ -1,0 +1,120 @@
+// a & b, a | b and ~a for any masks.
+#pragma once
+
+#include <array>
+#include <utility>
+
+#include "flashway/mask/concept.h"
+
+namespace flashway {
+namespace detail {
+
+/// Both masks (`Decisive` is hidden) or either (full): where one operand's tile is `Decisive`, so
+/// is the result. `A` and `B` are references once prepared.
+template <Visibility Decisive, class A, class B>
+struct Combination {
+  A a;
+  B b;
+
+  Visibility classify(const MaskTile& tile) const
+    requires(AnswersTiles<A> && AnswersTiles<B>)
+  {
+    const Visibility first = a.classify(tile);
+    if (first == Decisive) return Decisive;
+    const Visibility second = b.classify(tile);
+    return second == Decisive ? Decisive : joined(first, second);
+  }
+
+  void fill(const MaskTile& tile, KeyBits bits) const
+    requires(AnswersTiles<A> && AnswersTiles<B>)
+  {
+    constexpr bool both = Decisive == Visibility::hidden;
+    constexpr Visibility neutral = both ? Visibility::full : Visibility::hidden;
+    if (a.classify(tile) == neutral) return b.fill(tile, bits);
+    a.fill(tile, bits);
+    if (b.classify(tile) == neutral) return;
+    std::array<std::uint64_t, word_bits> other{};
+    b.fill(tile, KeyBits(other).first(bits.size()));
+    for (std::size_t key = 0; key < bits.size(); ++key) {
+      bits[key] = both ? bits[key] & other[key] : bits[key] | other[key];
+    }
+  }
+
+  MaskTraits traits() const {
+    const MaskTraits first = traits_of(a);
+    const MaskTraits second = traits_of(b);
+    return {first.reads_query_positions || second.reads_query_positions,
+            first.reads_head || second.reads_head};
+  }
+
+  void check(const MaskExtent& extent) const {
+    prepared(a, extent);
+    prepared(b, extent);
+  }
+
+  auto prepare(const MaskExtent& extent) const
+    requires(NeedsPreparing<A> || NeedsPreparing<B>)
+  {
+    return Combination<Decisive, decltype(prepared(a, extent)), decltype(prepared(b, extent))>{
+        prepared(a, extent), prepared(b, extent)};
+  }
+};
+
+template <class A>
+struct Complement {
+  A a;
+
+  Visibility classify(const MaskTile& tile) const
+    requires AnswersTiles<A>
+  {
+    const Visibility inner = a.classify(tile);
+    return visibility(inner == Visibility::full, inner == Visibility::hidden);
+  }
+
+  void fill(const MaskTile& tile, KeyBits bits) const
+    requires AnswersTiles<A>
+  {
+    a.fill(tile, bits);
+    for (std::uint64_t& word : bits) word = ~word;
+  }
+
+  MaskTraits traits() const { return traits_of(a); }
+
+  void check(const MaskExtent& extent) const { prepared(a, extent); }
+
+  auto prepare(const MaskExtent& extent) const
+    requires NeedsPreparing<A>
+  {
+    return Complement<decltype(a.prepare(extent))>{a.prepare(extent)};
+  }
+};
+
+}  // namespace detail
+
+/// Visible where both masks are.
+template <Mask A, Mask B>
+auto operator&(A a, B b) {
+  return detail::Combination<Visibility::hidden, A, B>{std::move(a), std::move(b)};
+}
+
+/// Visible where either mask is.
+template <Mask A, Mask B>
+auto operator|(A a, B b) {
+  return detail::Combination<Visibility::full, A, B>{std::move(a), std::move(b)};
+}
+
+/// Visible where the mask is not.
+template <Mask A>
+auto operator~(A a) {
+  return detail::Complement<A>{std::move(a)};
+}
+
+namespace detail {
+
+// Lets argument-dependent lookup find the operators from their own results.
+using flashway::operator&;  // NOLINT(misc-unused-using-decls)
+using flashway::operator|;  // NOLINT(misc-unused-using-decls)
+using flashway::operator~;  // NOLINT(misc-unused-using-decls)
+
+}  // namespace detail
+}  // namespace flashway

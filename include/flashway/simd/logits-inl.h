@@ -1,0 +1,79 @@
+// The options that act on a tile, pair by pair: bias, soft cap, ALiBi and dropout.
+
+HWY_BEFORE_NAMESPACE();
+namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
+
+inline bool hide_by_bias(const Tile& tile, const float* bias, float limit, std::uint64_t* visible) {
+  Lanes any = hn::MaskFalse(df);
+  for (Index key = 0; key < tile.keys; ++key) {
+    for (Index lane = 0; lane < tile.lanes; lane += vector_lanes) {
+      any = hn::Or(any, hn::Le(load(bias + key * panel_lanes + lane), splat(limit)));
+    }
+  }
+  if (hn::AllFalse(df, any)) return false;
+
+  const std::uint64_t all_lanes = ~std::uint64_t{0} >> (panel_lanes - tile.lanes);
+  for (Index key = 0; key < tile.keys; ++key) {
+    std::uint64_t word = tile.visible != nullptr ? tile.visible[key] : all_lanes;
+    for (Index lane = 0; lane < tile.lanes; lane += vector_lanes) {
+      std::uint64_t hidden = 0;
+      hn::StoreMaskBits(df, hn::Le(load(bias + key * panel_lanes + lane), splat(limit)),
+                        reinterpret_cast<std::uint8_t*>(&hidden));
+      word &= ~(hidden << lane);
+    }
+    visible[key] = word;
+  }
+  return true;
+}
+
+inline void apply_options(const Tile& tile, const LogitOptions& options, float* scores) {
+  const LogitOptions o = options;  // A local copy, which the stores cannot alias.
+  const bool capped = o.soft_cap > 0.0f;
+  const Vector inverse_cap = splat(capped ? 1.0f / o.soft_cap : 0.0f);
+  for (Index key = 0; key < tile.keys; ++key) {
+    const Vector first_distance = splat(static_cast<float>(o.first_distance - key));
+    for (Index lane = 0; lane < tile.lanes; lane += vector_lanes) {
+      const Index at = key * panel_lanes + lane;
+      Vector logit = load(scores + at);
+      if (o.bias != nullptr && o.bias_before_cap) {
+        logit = hn::MulAdd(load(o.bias + at), splat(o.bias_factor), logit);
+      }
+      if (capped) {
+        const Vector ratio = hyperbolic_tangent(hn::Mul(logit, inverse_cap));
+        logit = hn::Mul(ratio, splat(o.soft_cap));
+        if (o.cap_slope != nullptr)
+          store(hn::NegMulAdd(ratio, ratio, splat(1.0f)), o.cap_slope + at);
+      }
+      if (o.bias != nullptr && !o.bias_before_cap) logit = hn::Add(logit, load(o.bias + at));
+      if (o.alibi_slopes != nullptr) {
+        const Vector distance = hn::Abs(hn::Add(first_distance, load(o.query_steps + lane)));
+        logit = hn::NegMulAdd(load(o.alibi_slopes + lane), distance, logit);
+      }
+      store(logit, scores + at);
+    }
+  }
+}
+
+/// draw() of dropout.h, a vector at a time.
+inline void draw_dropout(const Tile& tile, const DropoutTags& tags, Index first_key_position,
+                         float rate, float* keep) {
+  const auto threshold = hn::Set(du, drop_threshold(rate));
+  const Vector survivor = splat(1.0f / (1.0f - rate));
+  for (Index key = 0; key < tile.keys; ++key) {
+    const std::uint64_t tag = key_tag(first_key_position + key);
+    const auto key_low = hn::Set(du, static_cast<std::uint32_t>(tag));
+    const auto key_high = hn::Set(du, static_cast<std::uint32_t>(tag >> 32));
+    for (Index lane = 0; lane < tile.lanes; lane += vector_lanes) {
+      const auto low = hn::Xor(hn::Load(du, tags.low.data() + lane), key_low);
+      const auto high = hn::Xor(hn::Load(du, tags.high.data() + lane), key_high);
+      auto bits = hn::Mul(low, hn::Set(du, draw_multipliers[0]));
+      bits = hn::Add(hn::Xor(bits, hn::ShiftRight<15>(bits)), high);
+      bits = hn::Mul(hn::Xor(bits, hn::ShiftRight<16>(bits)), hn::Set(du, draw_multipliers[1]));
+      store(hn::IfThenZeroElse(hn::RebindMask(df, hn::Lt(bits, threshold)), survivor),
+            keep + key * panel_lanes + lane);
+    }
+  }
+}
+
+}  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,56 @@
+// exp and tanh, each as accurate as attention needs and no more.
+
+HWY_BEFORE_NAMESPACE();
+namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
+
+/// exp(x) for x below 88. exp(0) is exactly 1, and NaN stays NaN. The relative error is about
+/// 2e-7 + 2e-8·|x| at degree 5, and 1e-4 at degree 3, which is well inside bf16's rounding.
+///
+/// Results below 2^-100 are 0. That leaves the products that follow 26 binary orders of room above
+/// the subnormal range, where many CPUs are a hundred times slower.
+template <int Degree>
+HWY_INLINE Vector exponential(Vector x) {
+  const Vector log2_e = splat(1.44269504f);
+  // Adding 1.5·2^23 rounds to a whole number n, and leaves n + 127 in the low bits.
+  const Vector rounder = splat(0x1.8p23f + 127.0f);
+  const Vector shifted = hn::MulAdd(x, log2_e, rounder);
+  const Vector f = hn::MulSub(x, log2_e, hn::Sub(shifted, rounder));
+  const Vector two_to_n = hn::BitCast(df, hn::ShiftLeft<23>(hn::BitCast(du, shifted)));
+
+  // 2^f on [-1/2, 1/2]: minimax in relative error, with the constant term held at 1.
+  Vector series;
+  if constexpr (Degree == 5) {
+    series = hn::MulAdd(f, splat(0.00132647387f), splat(0.00967151667f));
+    series = hn::MulAdd(f, series, splat(0.0555073375f));
+    series = hn::MulAdd(f, series, splat(0.24022242f));
+    series = hn::MulAdd(f, series, splat(0.693146978f));
+  } else {
+    static_assert(Degree == 3);
+    series = hn::MulAdd(f, splat(0.0550090218f), splat(0.242211312f));
+    series = hn::MulAdd(f, series, splat(0.693282956f));
+  }
+  const Vector two_to_f = hn::MulAdd(f, series, splat(1.0f));
+  return hn::IfThenZeroElse(hn::Lt(x, splat(-69.3f)), hn::Mul(two_to_f, two_to_n));
+}
+
+/// tanh(x) for any x, with a relative error of about 3e-7. NaN stays NaN.
+HWY_INLINE Vector hyperbolic_tangent(Vector x) {
+  const Vector one = splat(1.0f);
+  const Vector size = hn::Abs(x);
+  const Vector decay = exponential<5>(hn::Mul(size, splat(-2.0f)));
+  const Vector far = hn::Div(hn::Sub(one, decay), hn::Add(one, decay));
+
+  // Near 0 that difference cancels, so use an odd minimax polynomial on [0, 0.625].
+  // Below 2^-20 its first term is all of it, and the square could be subnormal.
+  const Vector floored = hn::Max(size, splat(0x1p-20f));
+  const Vector square = hn::Mul(floored, floored);
+  Vector series = hn::MulAdd(square, splat(-0.0057049464f), splat(0.0206390525f));
+  series = hn::MulAdd(square, series, splat(-0.0537397049f));
+  series = hn::MulAdd(square, series, splat(0.133314421f));
+  series = hn::MulAdd(square, series, splat(-0.333332819f));
+  const Vector near = hn::MulAdd(hn::Mul(square, series), size, size);
+  return hn::CopySignToAbs(hn::IfThenElse(hn::Lt(size, splat(0.625f)), near, far), x);
+}
+
+}  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

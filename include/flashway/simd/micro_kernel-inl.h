@@ -1,0 +1,113 @@
+// The one matrix product behind all of attention's: broadcast a word of A, and multiply-add it with
+// a row of B into accumulators that stay in registers.
+
+HWY_BEFORE_NAMESPACE();
+namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
+
+/// C[row][column] gets Σ A(row, step) · B[step][column], summed in the order of the steps.
+struct Product {
+  Index rows;
+  Index columns;  ///< Rounded up to whole vectors.
+  Index steps;
+  const float* a;  ///< A(row, step) is a[row · a_row + step · a_step].
+  Index a_row;
+  Index a_step;
+  const float* b;
+  Index b_pitch;
+  Matrix c;
+  bool accumulate = true;  ///< C += sum, or else C = scale · sum.
+  float scale = 1.0f;
+  const float* rescale =
+      nullptr;  ///< For each column: what C is multiplied by before the addition.
+};
+
+// Two multiply-add units with a latency of up to 6 cycles need 12 independent sums. 6 × 4 sums, 4
+// vectors of B and a word of A fill 29 of 32 registers; 6 × 2 fill 15 of 16.
+inline constexpr int tile_rows = 6;
+inline constexpr int tile_vectors = vector_registers / 8;
+
+template <class Word, int RowCount, int VectorCount>
+HWY_INLINE void register_tile(const Product& p, Index row, Index column) {
+  Vector sums[RowCount][VectorCount];
+  HWY_UNROLL(6)
+  for (int r = 0; r < RowCount; ++r) {
+    HWY_UNROLL(4)
+    for (int v = 0; v < VectorCount; ++v) sums[r][v] = hn::Zero(df);
+  }
+
+  const float* a = p.a + row * p.a_row;
+  const float* b = p.b + column;
+  Index steps = p.steps;
+  do {
+    Vector b_row[VectorCount];
+    HWY_UNROLL(4)
+    for (int v = 0; v < VectorCount; ++v) b_row[v] = load(b + v * vector_lanes);
+    HWY_UNROLL(6)
+    for (int r = 0; r < RowCount; ++r) {
+      const Vector a_word = splat(a[r * p.a_row]);
+      HWY_UNROLL(4)
+      for (int v = 0; v < VectorCount; ++v) {
+        sums[r][v] = Word::multiply_add(a_word, b_row[v], sums[r][v]);
+      }
+    }
+    a += p.a_step;
+    b += p.b_pitch;
+  } while (--steps > 0);
+
+  float* const c = p.c.row(row) + column;
+  if (p.accumulate) {
+    HWY_UNROLL(4)
+    for (int v = 0; v < VectorCount; ++v) {
+      const Vector factor =
+          p.rescale != nullptr ? load(p.rescale + column + v * vector_lanes) : splat(1.0f);
+      HWY_UNROLL(6)
+      for (int r = 0; r < RowCount; ++r) {
+        float* const target = c + r * p.c.pitch + v * vector_lanes;
+        store(hn::MulAdd(load(target), factor, sums[r][v]), target);
+      }
+    }
+  } else {
+    HWY_UNROLL(6)
+    for (int r = 0; r < RowCount; ++r) {
+      HWY_UNROLL(4)
+      for (int v = 0; v < VectorCount; ++v) {
+        store(hn::Mul(sums[r][v], splat(p.scale)), c + r * p.c.pitch + v * vector_lanes);
+      }
+    }
+  }
+}
+
+/// All rows of C, in `VectorCount` vectors of its columns.
+template <class Word, int VectorCount>
+HWY_NOINLINE void column_strip(const Product& product, Index column) {
+  const Product p = product;  // A local copy, which the stores cannot alias.
+  Index row = 0;
+  // A last tile of 2 rows would leave the units waiting: end with 4 + 4 instead of 6 + 2.
+  for (; p.rows - row >= tile_rows && p.rows - row != 8; row += tile_rows) {
+    register_tile<Word, tile_rows, VectorCount>(p, row, column);
+  }
+  for (; p.rows - row >= 4; row += 4) register_tile<Word, 4, VectorCount>(p, row, column);
+  for (; row < p.rows; ++row) register_tile<Word, 1, VectorCount>(p, row, column);
+}
+
+template <class Word, int Most = tile_vectors>
+HWY_INLINE void column_strip_of(Index vectors, const Product& product, Index column) {
+  if constexpr (Most > 1) {
+    if (vectors < Most) return column_strip_of<Word, Most - 1>(vectors, product, column);
+  }
+  column_strip<Word, Most>(product, column);
+}
+
+template <class Word>
+void multiply(const Product& product) {
+  const Index all = ceil_div(product.columns, vector_lanes);
+  for (Index done = 0; done < all;) {
+    // Strips of nearly equal width: 5 vectors are 3 + 2, not 4 + 1.
+    const Index vectors = ceil_div(all - done, ceil_div(all - done, tile_vectors));
+    column_strip_of<Word>(vectors, product, done * vector_lanes);
+    done += vectors;
+  }
+}
+
+}  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,99 @@
+// Copies between a caller's tensors and scratch. Nothing outside a row is read or written.
+
+HWY_BEFORE_NAMESPACE();
+namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
+
+/// Rows are often kilobytes apart, where hardware prefetchers do not follow.
+template <Element T>
+HWY_INLINE void prefetch_row(const Rows& rows, Index row) {
+  constexpr Index rows_ahead = 8;
+  if (rows.stride != 1 || row + rows_ahead >= rows.count) return;
+  const std::byte* const start = rows.starts[row + rows_ahead];
+  for (Index byte = 0; byte < rows.width * Index{sizeof(T)}; byte += 64)
+    hwy::Prefetch(start + byte);
+}
+
+template <Element T>
+HWY_INLINE Vector widen_at(const Rows& rows, Index whole, Index row, Index first) {
+  if (HWY_LIKELY(first < whole)) return widen(reinterpret_cast<const T*>(rows.starts[row]) + first);
+  return widen_any<T>(rows, row, first);
+}
+
+template <Element T>
+void read_rows(const Rows& from, Matrix to) {
+  const Index whole = whole_vector_width(from);
+  for (Index row = 0; row < from.count; ++row) {
+    prefetch_row<T>(from, row);
+    const T* const source = reinterpret_cast<const T*>(from.starts[row]);
+    float* const target = to.row(row);
+    for (Index i = 0; i < whole; i += vector_lanes) store(widen(source + i), target + i);
+    for (Index i = whole; i < from.width; i += vector_lanes) {
+      store(widen_any<T>(from, row, i), target + i);
+    }
+  }
+}
+
+template <Element T>
+void pack_channel_pairs(const Rows& from, Matrix to) {
+  const Rows rows = from;  // A local copy, which the stores cannot alias.
+  const Index whole = whole_vector_width(rows);
+  for (Index row = 0; row < rows.count; ++row) {
+    prefetch_row<T>(rows, row);
+    for (Index i = 0; i < rows.width; i += 2 * vector_lanes) {
+      const Index next = i + vector_lanes;
+      if (std::same_as<T, bf16> && next < whole) {
+        const bf16* const source = reinterpret_cast<const bf16*>(rows.starts[row]) + i;
+        store(hn::BitCast(df, hn::LoadU(PairWord::Halves(), source)), to.row(row) + i / 2);
+      } else {
+        const Vector first = widen_at<T>(rows, whole, row, i);
+        const Vector second =
+            next < rows.width ? widen_at<T>(rows, whole, row, next) : hn::Zero(df);
+        store(PairWord::concatenate(first, second), to.row(row) + i / 2);
+      }
+    }
+  }
+}
+
+template <Element T>
+void pack_row_pairs(const Rows& from, Matrix to) {
+  const Rows rows = from;
+  const Index whole = whole_vector_width(rows);
+  for (Index row = 0; row < rows.count; row += 2) {
+    prefetch_row<T>(rows, row);
+    prefetch_row<T>(rows, row + 1);
+    for (Index i = 0; i < rows.width; i += vector_lanes) {
+      const Vector even = widen_at<T>(rows, whole, row, i);
+      const Vector odd = row + 1 < rows.count ? widen_at<T>(rows, whole, row + 1, i) : hn::Zero(df);
+      if constexpr (std::same_as<T, bf16>) {  // Nothing to round.
+        const Vector low = hn::BitCast(df, hn::ShiftRight<16>(hn::BitCast(du, even)));
+        store(hn::Or(low, odd), to.row(row / 2) + i);
+      } else {
+        store(PairWord::interleave(PairWord::concatenate(even, odd)), to.row(row / 2) + i);
+      }
+    }
+  }
+}
+
+template <Element T>
+void write_rows(Matrix from, const float* factors, Index factor_step, const Rows& to) {
+  const Index whole = whole_vector_width(to);
+  for (Index row = 0; row < to.count; ++row) {
+    prefetch_row<T>(to, row);
+    const Vector factor = splat(factors[row * factor_step]);
+    const float* const source = from.row(row);
+    T* const target = reinterpret_cast<T*>(to.starts[row]);
+    for (Index i = 0; i < whole; i += vector_lanes) {
+      narrow(hn::Mul(load(source + i), factor), target + i);
+    }
+    for (Index i = whole; i < to.width; i += vector_lanes) {
+      T elements[vector_lanes];
+      narrow(hn::Mul(load(source + i), factor), elements);
+      for (Index j = 0; j < std::min(vector_lanes, to.width - i); ++j) {
+        std::memcpy(static_cast<void*>(target + (i + j) * to.stride), elements + j, sizeof(T));
+      }
+    }
+  }
+}
+
+}  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

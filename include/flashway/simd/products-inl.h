@@ -1,0 +1,118 @@
+// Attention's three shapes of product, on the micro-kernel.
+
+HWY_BEFORE_NAMESPACE();
+namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
+
+template <class Word>
+void dot(const Tile& tile, Matrix keys, Index channels, const float* panel, float scale,
+         float* scores) {
+  multiply<Word>({.rows = tile.keys,
+                  .columns = tile.lanes,
+                  .steps = ceil_div(channels, Word::size),
+                  .a = keys.data,
+                  .a_row = keys.pitch,
+                  .a_step = 1,
+                  .b = panel,
+                  .b_pitch = panel_lanes,
+                  .c = {scores, panel_lanes},
+                  .accumulate = false,
+                  .scale = scale});
+}
+
+// A hidden pair has weight 0, but 0 · NaN is NaN. So where a partial tile has terms that are not
+// finite, the product runs on a copy with zeros in their place, and they are then added one by one
+// for the visible pairs. All other results keep their bits.
+
+/// If any of the words holds a NaN or an infinity, copies them all with zeros for those.
+template <class Word>
+bool copy_if_not_finite(Matrix words, Index rows, Index width, float* copy) {
+  const hn::Repartition<typename Word::Bits, Floats> tag;
+  const auto exponent_bits = hn::Set(tag, Word::exponent_bits);
+  auto largest = hn::Zero(tag);
+  for (Index row = 0; row < rows; ++row) {
+    for (Index i = 0; i < width; i += vector_lanes) {
+      largest =
+          hn::Max(largest, hn::And(hn::BitCast(tag, load(words.row(row) + i)), exponent_bits));
+    }
+  }
+  if (hn::AllFalse(tag, hn::Eq(largest, exponent_bits))) return false;
+
+  for (Index row = 0; row < rows; ++row) {
+    for (Index i = 0; i < width; i += vector_lanes) {
+      const auto bits = hn::BitCast(tag, load(words.row(row) + i));
+      const auto finite =
+          hn::IfThenZeroElse(hn::Eq(hn::And(bits, exponent_bits), exponent_bits), bits);
+      store(hn::BitCast(df, finite), copy + row * words.pitch + i);
+    }
+  }
+  return true;
+}
+
+/// Number `index` along the paired axis, whose words are `step` apart.
+template <class Word>
+float number_at(const float* words, Index step, Index index) {
+  const float* const word = words + index / Word::size * step;
+  if constexpr (Word::size == 1) return *word;
+  return load_float(reinterpret_cast<const bf16*>(word) + index % 2);
+}
+
+template <class Word>
+void sum_over_keys(const Tile& tile, const float* weights, Matrix terms, Index channels,
+                   const float* rescale, float* panel, float* spare) {
+  const Index steps = ceil_div(tile.keys, Word::size);
+  const bool isolate =
+      tile.visible != nullptr && copy_if_not_finite<Word>(terms, steps, channels, spare);
+  multiply<Word>({.rows = channels,
+                  .columns = tile.lanes,
+                  .steps = steps,
+                  .a = isolate ? spare : terms.data,
+                  .a_row = 1,
+                  .a_step = terms.pitch,
+                  .b = weights,
+                  .b_pitch = panel_lanes,
+                  .c = {panel, panel_lanes},
+                  .rescale = rescale});
+  if (!isolate) return;
+  for (Index key = 0; key < tile.keys; ++key) {
+    for (Index channel = 0; channel < channels; ++channel) {
+      const float term = number_at<Word>(terms.data + channel, terms.pitch, key);
+      if (hwy::ScalarIsFinite(term)) continue;
+      for (std::uint64_t bits = tile.visible[key]; bits != 0; bits &= bits - 1) {
+        const Index lane = std::countr_zero(bits);
+        panel[channel * panel_lanes + lane] +=
+            term * number_at<Word>(weights + lane, panel_lanes, key);
+      }
+    }
+  }
+}
+
+template <class Word>
+void sum_over_lanes(const Tile& tile, const float* weights, Matrix terms, Index channels,
+                    Matrix out, float* spare) {
+  const Index steps = ceil_div(tile.lanes, Word::size);
+  const bool isolate =
+      tile.visible != nullptr && copy_if_not_finite<Word>(terms, steps, channels, spare);
+  multiply<Word>({.rows = tile.keys,
+                  .columns = channels,
+                  .steps = steps,
+                  .a = weights,
+                  .a_row = panel_lanes,
+                  .a_step = 1,
+                  .b = isolate ? spare : terms.data,
+                  .b_pitch = terms.pitch,
+                  .c = out});
+  if (!isolate) return;
+  for (Index lane = 0; lane < tile.lanes; ++lane) {
+    for (Index channel = 0; channel < channels; ++channel) {
+      const float term = number_at<Word>(terms.data + channel, terms.pitch, lane);
+      if (hwy::ScalarIsFinite(term)) continue;
+      for (Index key = 0; key < tile.keys; ++key) {
+        if ((tile.visible[key] >> lane & 1) == 0) continue;
+        out.row(key)[channel] += term * number_at<Word>(weights + key * panel_lanes, 1, lane);
+      }
+    }
+  }
+}
+
+}  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

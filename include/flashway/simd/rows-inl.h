@@ -1,0 +1,57 @@
+// Operations on rows of scratch.
+
+HWY_BEFORE_NAMESPACE();
+namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
+
+inline void transpose(Matrix from, Index rows, Index columns, Matrix to) {
+  constexpr Index n = vector_lanes;
+  for (Index row = 0; row < rows; row += n) {
+    for (Index column = 0; column < columns; column += n) {
+      Vector square[n];
+      HWY_UNROLL(16)
+      for (Index i = 0; i < n; ++i) {
+        square[i] = row + i < rows ? load(from.row(row + i) + column) : hn::Zero(df);
+      }
+      // A perfect shuffle rotates the bits of an element's (row, column) number by one, so log2(n)
+      // of them swap the two halves of that number.
+      HWY_UNROLL(4)
+      for (int round = 0; round < std::countr_zero(to_size(n)); ++round) {
+        Vector shuffled[n];
+        HWY_UNROLL(8)
+        for (Index i = 0; i < n / 2; ++i) {
+          shuffled[2 * i] = hn::InterleaveWholeLower(df, square[i], square[i + n / 2]);
+          shuffled[2 * i + 1] = hn::InterleaveWholeUpper(df, square[i], square[i + n / 2]);
+        }
+        HWY_UNROLL(16)
+        for (Index i = 0; i < n; ++i) square[i] = shuffled[i];
+      }
+      HWY_UNROLL(16)
+      for (Index i = 0; i < n; ++i) store(square[i], to.row(column + i) + row);
+    }
+  }
+}
+
+inline void add_rows(Matrix from, const float* factors, Index rows, Index width, Matrix to) {
+  for (Index row = 0; row < rows; ++row) {
+    const float factor = factors != nullptr ? factors[row] : 1.0f;
+    for (Index i = 0; i < width; i += vector_lanes) {
+      store(hn::MulAdd(load(from.row(row) + i), splat(factor), load(to.row(row) + i)),
+            to.row(row) + i);
+    }
+  }
+}
+
+inline void dot_rows(Matrix a, Matrix b, Index rows, Index width, float* sums) {
+  for (Index row = 0; row < rows; ++row) {
+    Vector sum = hn::Zero(df);
+    for (Index i = 0; i < width; i += vector_lanes) {
+      const Vector right = load(b.row(row) + i);
+      const Vector left = hn::IfThenZeroElse(hn::Eq(right, hn::Zero(df)), load(a.row(row) + i));
+      sum = hn::MulAdd(left, right, sum);
+    }
+    sums[row] = hn::ReduceSum(df, sum);
+  }
+}
+
+}  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

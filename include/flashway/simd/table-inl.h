@@ -1,0 +1,54 @@
+// All routines of one instruction set. dispatch.h includes this file once for each, and nothing
+// else includes it or its parts, so none of them has an include guard.
+
+// Each part uses the ones before it.
+// clang-format off
+#include "flashway/simd/vector-inl.h"
+#include "flashway/simd/math-inl.h"
+#include "flashway/simd/pack-inl.h"
+#include "flashway/simd/rows-inl.h"
+#include "flashway/simd/micro_kernel-inl.h"
+#include "flashway/simd/products-inl.h"
+#include "flashway/simd/logits-inl.h"
+#include "flashway/simd/softmax-inl.h"
+#include "flashway/simd/decode-inl.h"
+// clang-format on
+
+namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
+
+template <class Word, Element T>
+constexpr ElementRoutines element_routines() {
+  if constexpr (Word::size == 1) {
+    return {&read_rows<T>, &read_rows<T>, &read_rows<T>, &write_rows<T>};
+  } else {
+    return {&read_rows<T>, &pack_channel_pairs<T>, &pack_row_pairs<T>, &write_rows<T>};
+  }
+}
+
+template <class Word>
+inline constexpr Routines routines{
+    .per_word = Word::size,
+    .elements = {element_routines<Word, float>(), element_routines<Word, bf16>(),
+                 element_routines<Word, f16>()},
+    .transpose = &transpose,
+    .add_rows = &add_rows,
+    .dot_rows = &dot_rows,
+    .dot = &dot<Word>,
+    .sum_over_keys = &sum_over_keys<Word>,
+    .sum_over_lanes = &sum_over_lanes<Word>,
+    .hide_by_bias = &hide_by_bias,
+    .apply_options = &apply_options,
+    .draw_dropout = &draw_dropout,
+    .softmax = &softmax<Word>,
+    .softmax_gradient = &softmax_gradient<Word>,
+};
+
+template <Element KV>
+Engine engine() {
+  return {.target = hwy::TargetName(HWY_TARGET),
+          .floats = &routines<FloatWord>,
+          .bf16_pairs = &routines<std::conditional_t<HWY_NATIVE_DOT_BF16, PairWord, FloatWord>>,
+          .decode = {&decode_dot<KV>, &decode_sum<KV>}};
+}
+
+}  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE

@@ -1,0 +1,130 @@
+// Borrowed lists. Unlike std::span, they refuse a temporary container at compile time.
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <cstring>
+#include <ranges>
+#include <type_traits>
+
+#include "flashway/index.h"
+
+namespace flashway {
+namespace detail {
+
+/// A contiguous range whose elements outlive the expression that names it.
+template <class R>
+concept Borrowable = std::ranges::contiguous_range<R> && std::ranges::sized_range<R> &&
+                     std::ranges::borrowed_range<R>;
+
+template <class R>
+using RangeElement = std::remove_reference_t<std::ranges::range_reference_t<R>>;
+
+template <class T>
+concept WideInteger = std::integral<T> && (sizeof(T) == 4 || sizeof(T) == 8);
+
+template <class R>
+concept BorrowableInts = Borrowable<R> && WideInteger<RangeElement<R>>;
+
+}  // namespace detail
+
+/// A borrowed list of `T`, made from a vector, an array or a std::span.
+template <class T>
+class Span {
+ public:
+  Span() = default;
+  Span(T* data, Index size) : data_(data), size_(size) {}
+
+  template <detail::Borrowable R>
+    requires std::convertible_to<detail::RangeElement<R>*, T*>
+  Span(R&& range) : Span(std::ranges::data(range), std::ranges::ssize(range)) {}
+
+  T* data() const { return data_; }
+  Index size() const { return size_; }
+  bool empty() const { return size_ == 0; }
+  T* begin() const { return data_; }
+  T* end() const { return data_ + size_; }
+  T& operator[](Index index) const { return data_[index]; }
+
+ private:
+  T* data_ = nullptr;
+  Index size_ = 0;
+};
+
+}  // namespace flashway
+
+template <class T>
+inline constexpr bool std::ranges::enable_borrowed_range<flashway::Span<T>> = true;
+
+namespace flashway {
+
+/// A borrowed list of 32- or 64-bit integers: ids, lengths, offsets or a page table.
+class Ints {
+ public:
+  Ints() = default;
+
+  template <detail::WideInteger T>
+  Ints(const T* data, Index size)
+      : data_(data), size_(size), wide_(sizeof(T) == 8), signed_(std::is_signed_v<T>) {
+    detail::require(size == 0 || (size > 0 && data != nullptr), "a list of ", size,
+                    " integers needs a size from 0 up and a pointer that is not null");
+  }
+
+  template <detail::BorrowableInts R>
+  Ints(R&& range) : Ints(std::ranges::data(range), std::ranges::ssize(range)) {}
+
+  Index size() const { return size_; }
+  bool empty() const { return size_ == 0; }
+
+  Index operator[](Index index) const {
+    if (wide_) return load<std::int64_t>(index);
+    return signed_ ? Index{load<std::int32_t>(index)} : Index{load<std::uint32_t>(index)};
+  }
+
+ private:
+  template <class T>
+  T load(Index index) const {
+    T value;
+    std::memcpy(&value, static_cast<const T*>(data_) + index, sizeof value);
+    return value;
+  }
+
+  const void* data_ = nullptr;
+  Index size_ = 0;
+  bool wide_ = false;
+  bool signed_ = true;
+};
+
+/// One integer for all batch rows, or a borrowed list with one for each.
+class PerRow {
+ public:
+  PerRow(Index value = 0) : state_{.value = value} {}
+  PerRow(Ints values) : state_{.values = values, .listed = true} {}
+
+  template <detail::BorrowableInts R>
+  PerRow(R&& range) : PerRow(Ints(range)) {}
+
+  Index operator[](Index row) const { return state_.listed ? state_.values[row] : state_.value; }
+
+  /// Throws unless there is a value from `lowest` to `highest` for each of `rows` rows.
+  void check(const char* name, Index rows, Index lowest, Index highest) const {
+    detail::require(!state_.listed || state_.values.size() == rows, name, " has ",
+                    state_.values.size(), " entries; expected ", rows, ", one for each sequence");
+    for (Index row = 0; row < (state_.listed ? rows : 1); ++row) {
+      const Index value = (*this)[row];
+      detail::require(lowest <= value && value <= highest, name, " is ", value, "; expected ",
+                      lowest, " to ", highest);
+    }
+  }
+
+ private:
+  friend detail::Access;
+  struct State {
+    Index value = 0;
+    Ints values{};
+    bool listed = false;
+  };
+  State state_;
+};
+
+}  // namespace flashway

@@ -1,0 +1,149 @@
+// Finds the fastest block sizes for one problem on this machine.
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <functional>
+#include <limits>
+#include <vector>
+
+#include "flashway/attention.h"
+#include "flashway/workspace.h"
+
+namespace flashway {
+
+/// The best times of one candidate, in seconds.
+struct BlockTiming {
+  BlockSizes blocks{};
+  double forward = 0;
+  double backward = 0;  ///< 0 if backward is not tuned.
+};
+
+/// How tune() spends its time.
+struct TuneOptions {
+  /// It starts no candidate after this long, but always times AutoBlocks.
+  double seconds = 5;
+  bool backward = true;  ///< Turn it off for pages or mixed types, which have no backward.
+  std::vector<Index> q_sizes{32, 64, 128, 256, 512, 1024};
+  std::vector<Index> kv_sizes{32, 64, 128, 256, 512};
+  /// Called after each measurement, with the share of the time that is spent, from 0 to 1.
+  std::function<void(double spent, const BlockTiming&)> progress{};
+};
+
+/// What tune() found.
+struct Tuning {
+  BlockSizes forward{};
+  BlockSizes backward{};
+  /// The candidates that there was time for. The first is `BlockSizes{}`, which is AutoBlocks.
+  std::vector<BlockTiming> timings{};
+};
+
+namespace detail {
+
+/// AutoBlocks, then the pairs of sizes. Of the sizes that cover a whole axis, only one is kept.
+inline std::vector<BlockSizes> candidates(const TuneOptions& tuning, const MaskExtent& extent) {
+  const auto distinct = [](const char* name, std::vector<Index> sizes, Index axis) {
+    std::sort(sizes.begin(), sizes.end());
+    require(!sizes.empty() && sizes.front() >= 1, name, " must list one or more positive sizes");
+    const auto same = [&](Index a, Index b) { return std::min(a, axis) == std::min(b, axis); };
+    sizes.erase(std::unique(sizes.begin(), sizes.end(), same), sizes.end());
+    return sizes;
+  };
+  std::vector<BlockSizes> all{{}};
+  for (const Index q : distinct("TuneOptions::q_sizes", tuning.q_sizes, extent.queries)) {
+    for (const Index kv : distinct("TuneOptions::kv_sizes", tuning.kv_sizes, extent.keys)) {
+      all.push_back({q, kv});
+    }
+  }
+  // A short budget goes to the likely winners first.
+  const auto distance = [](BlockSizes blocks) {
+    return std::max(blocks.q, Index{256}) / std::min(blocks.q, Index{256}) +
+           std::max(blocks.kv, Index{128}) / std::min(blocks.kv, Index{128});
+  };
+  std::stable_sort(all.begin() + 1, all.end(),
+                   [&](BlockSizes a, BlockSizes b) { return distance(a) < distance(b); });
+  return all;
+}
+
+/// A contiguous tensor that owns its elements.
+template <class T>
+class OwnedTensor {
+ public:
+  explicit OwnedTensor(const Axes& shape)
+      : shape_(shape), elements_(to_size(shape.batch * shape.seq * shape.heads * shape.dim)) {}
+
+  View<T> view() {
+    return bshd(elements_.data(), shape_.batch, shape_.seq, shape_.heads, shape_.dim);
+  }
+
+ private:
+  Axes shape_;
+  std::vector<T> elements_;
+};
+
+template <class Function>
+double seconds_for(const Function& function) {
+  const auto start = std::chrono::steady_clock::now();
+  function();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+}  // namespace detail
+
+/// Times block sizes on `in`, which it only reads. The candidates take turns, round after round,
+/// and each keeps its best time, so a burst of noise does not pick the winner.
+template <class T = float, class KV = T, Mask M = Full>
+Tuning tune(const Inputs<T, KV>& in, const M& mask = {}, Options options = {},
+            const TuneOptions& tuning = {}) {
+  detail::require(tuning.seconds >= 0 && hwy::ScalarIsFinite(tuning.seconds),
+                  "TuneOptions::seconds is ", tuning.seconds, "; expected a finite time from 0 up");
+  detail::require(!tuning.backward || (std::same_as<T, KV> && in.pages.table.empty()),
+                  "pages and mixed types have no backward; set TuneOptions::backward to false");
+  const MaskExtent extent =
+      detail::validate_inputs(detail::describe(in, Outputs<T>(), mask, options, {}));
+  const std::vector<BlockSizes> candidates = detail::candidates(tuning, extent);
+
+  Workspace workspace;
+  if (options.workspace == nullptr) options.workspace = &workspace;
+  const Axes& shape = in.q.shape();
+  detail::OwnedTensor<T> out({shape.batch, shape.seq, shape.heads, in.v.shape().dim});
+  std::vector<float> lse(detail::to_size(shape.batch * shape.heads * shape.seq));
+  const Outputs<T> result{out.view(), lse};
+  detail::OwnedTensor<T> d_q(tuning.backward ? shape : Axes());
+  detail::OwnedTensor<T> d_k(tuning.backward ? in.k.shape() : Axes());
+  detail::OwnedTensor<T> d_v(tuning.backward ? in.v.shape() : Axes());
+
+  const auto measure = [&](BlockSizes blocks) {
+    BlockTiming timing{blocks,
+                       detail::seconds_for([&] { forward(in, result, mask, options, blocks); })};
+    if constexpr (std::same_as<T, KV>) {
+      // The output serves as its own gradient: the values do not change the time.
+      const Gradients<T> d{.out = result.out, .q = d_q.view(), .k = d_k.view(), .v = d_v.view()};
+      if (tuning.backward) {
+        timing.backward =
+            detail::seconds_for([&] { backward(in, result, d, mask, options, blocks); });
+      }
+    }
+    return timing;
+  };
+
+  Tuning found;
+  double spent = detail::seconds_for([&] { measure({}); });  // Warms the caches and the threads.
+  for (std::size_t turn = 0; turn == 0 || spent < tuning.seconds; ++turn) {
+    const std::size_t number = turn % candidates.size();
+    spent += detail::seconds_for([&] {
+      const BlockTiming timing = measure(candidates[number]);
+      if (turn == number) found.timings.push_back(timing);
+      BlockTiming& best = found.timings[number];
+      best.forward = std::min(best.forward, timing.forward);
+      best.backward = std::min(best.backward, timing.backward);
+      if (tuning.progress)
+        tuning.progress(spent < tuning.seconds ? spent / tuning.seconds : 1, best);
+    });
+  }
+  found.forward = std::ranges::min(found.timings, {}, &BlockTiming::forward).blocks;
+  found.backward = std::ranges::min(found.timings, {}, &BlockTiming::backward).blocks;
+  return found;
+}
+
+}  // namespace flashway

@@ -1,0 +1,5 @@
+add_library(test_support STATIC support/random_mask.cc support/random_problem.cc)
+target_include_directories(test_support PUBLIC .)
+target_link_libraries(test_support PUBLIC flashway::compiled)
+add_executable(unit_tests property_test.cc)
+target_link_libraries(unit_tests PRIVATE test_support GTest::gtest_main)

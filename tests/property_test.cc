@@ -1,0 +1,59 @@
+// Random mixes of everything against the reference. Each tensor touches a guard page, and holds NaN
+// wherever the call has no business. FLASHWAY_TEST_CASES sets the cases for each instruction set.
+#include <gtest/gtest.h>
+
+#include <cstdlib>
+#include <string>
+
+#include "support/random_problem.h"
+#include "support/targets.h"
+
+namespace flashway::test {
+namespace {
+
+FLASHWAY_SUITE_ON_EACH_TARGET(Property);
+
+std::uint64_t case_count() {
+  const char* const setting = std::getenv("FLASHWAY_TEST_CASES");
+  return setting != nullptr ? std::stoull(setting) : 400;
+}
+
+void expect_right(std::uint64_t cases, const ProblemSizes& sizes) {
+  std::uint64_t first_seed = 0;  // Each instruction set gets cases of its own.
+  for (const char letter : std::string(active_target())) {
+    first_seed += std::uint64_t{1000000} * static_cast<unsigned char>(letter);
+  }
+  for (std::uint64_t seed = first_seed; seed < first_seed + cases; ++seed) {
+    Choices choices(seed);
+    const auto problem = draw_problem(choices, sizes);
+    problem->run(nullptr);
+    EXPECT_EQ(problem->faults(), "") << "seed " << seed << ": " << problem->description();
+  }
+}
+
+TEST_P(Property, EveryMixMatchesTheReference) { expect_right(case_count(), {}); }
+
+TEST_P(Property, WideHeadsMatchTheReference) {
+  expect_right(case_count() / 10, {.longest = 70, .widest = 300});
+}
+
+TEST(Determinism, TheBitsDoNotDependOnTheThreads) {
+  ThreadPool one(1);
+  ThreadPool two(2);
+  ThreadPool three(3);
+  ThreadPool eight(8);
+  for (std::uint64_t seed = 0; seed < case_count() / 4; ++seed) {
+    Choices choices(seed);
+    const auto problem = draw_problem(choices, {.shortest = 400, .longest = 700});
+    problem->run(&one);
+    const std::vector<std::byte> alone = problem->result_bytes();
+    for (ThreadPool* pool : {&two, &three, &eight}) {
+      problem->run(pool);
+      EXPECT_TRUE(problem->result_bytes() == alone)
+          << pool->threads() << " threads, seed " << seed << ": " << problem->description();
+    }
+  }
+}
+
+}  // namespace
+}  // namespace flashway::test

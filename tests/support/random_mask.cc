@@ -1,0 +1,188 @@
+#include "support/random_mask.h"
+
+#include <cmath>
+#include <memory>
+
+#include "support/strided_tensor.h"
+
+namespace flashway::test {
+namespace {
+
+using detail::to_size;
+
+/// Runs of ids, which may repeat later, with padding among them.
+std::vector<Index> draw_ids(Choices& choices, Index count) {
+  const Index longest = choices.among<Index>({3, 40, 300});
+  const bool sorted = choices.one_in(2);
+  std::vector<Index> ids;
+  for (Index run = 0; std::ssize(ids) < count; ++run) {
+    const Index id = sorted ? run : static_cast<Index>(choices.bits() % 6) - 1;
+    ids.resize(ids.size() + 1 + choices.bits() % to_size(longest), id);
+  }
+  ids.resize(to_size(count));
+  return ids;
+}
+
+RandomMask draw_segments(Choices& choices, const MaskExtent& extent, IntLists& lists) {
+  const Index rows = choices.one_in(2) ? 1 : extent.batch;
+  const std::vector<Index> q = draw_ids(choices, rows * extent.queries);
+  const std::vector<Index> kv = extent.queries == extent.keys && !choices.one_in(4)
+                                    ? q
+                                    : draw_ids(choices, rows * extent.keys);
+  const auto padding = choices.among({PaddingId::negative, PaddingId::zero, PaddingId::none});
+  return {Segments{lists.keep(choices, q), lists.keep(choices, kv), padding},
+          [=](const Pair& pair) {
+            const Index row = rows == 1 ? 0 : pair.batch;
+            const Index id = q[to_size(row * extent.queries + pair.query)];
+            if (padding == PaddingId::negative && id < 0) return false;
+            if (padding == PaddingId::zero && id == 0) return false;
+            return id == kv[to_size(row * extent.keys + pair.key)];
+          },
+          "Segments"};
+}
+
+template <class T>
+RandomMask draw_dense(Choices& choices, const MaskExtent& extent) {
+  Four sizes{extent.batch, extent.heads, extent.queries, extent.keys};
+  for (std::size_t axis = 0; axis < 4; ++axis) {
+    sizes[axis] = choices.one_in(axis < 2 ? 2 : 6) ? 1 : choices.size(sizes[axis]);
+  }
+  const auto elements = std::make_shared<StridedTensor<T>>(choices, sizes);
+  const std::vector<Index> ids = draw_ids(choices, sizes[0] + std::max(sizes[2], sizes[3]));
+  const Index offset = choices.among<Index>({1000000, 0, 5, -3});
+  const auto one_flip_in = choices.among<std::uint64_t>({~0U, ~0U, 2, 5000});
+  elements->for_each([&](const Four& at, T& element) {
+    const Index id = ids[to_size(at[0] + at[2])];
+    const bool visible = id >= 0 && id == ids[to_size(at[0] + at[3])] && at[3] <= at[2] + offset;
+    // Any nonzero value counts, whichever of its bits is set.
+    const auto nonzero = static_cast<T>(std::uint64_t{1} << choices.bits() % (8 * sizeof(T)));
+    element = visible != (choices.bits() % one_flip_in == 0) ? nonzero : T{};
+  });
+  const DenseMask mask =
+      choices.one_in(3) ? DenseMask(elements->pairs(), KeepDense{}) : DenseMask(elements->pairs());
+  return {mask,
+          [elements](const Pair& pair) {
+            return *elements->pairs().address(pair.batch, pair.head, pair.query, pair.key) != T{};
+          },
+          mask.is_segments() ? "DenseMask as segments" : "DenseMask as bits"};
+}
+
+RandomMask draw_window(Choices& choices) {
+  const auto side = [&] {
+    return choices.number(choices.among<Index>({0, 1, 17, 100, 250, Window::unbounded - 1000}));
+  };
+  const Window window{side(), side()};
+  return {window,
+          [window](const Pair& pair) {
+            const Index ahead = pair.key_position - pair.query_position;
+            return -ahead <= window.left && ahead <= window.right;
+          },
+          "Window " + std::to_string(window.left) + " " + std::to_string(window.right)};
+}
+
+RandomMask draw_chunked(Choices& choices) {
+  const Index size = choices.number(choices.among<Index>({1, 7, 64, 150, INT64_MAX - 1000}));
+  const auto chunk = [size](Index position) {
+    return position / size - Index{position % size < 0};
+  };
+  return {
+      Chunked{size},
+      [chunk](const Pair& pair) { return chunk(pair.query_position) == chunk(pair.key_position); },
+      "Chunked " + std::to_string(size)};
+}
+
+RandomMask draw_prefix(Choices& choices, const MaskExtent& extent, IntLists& lists) {
+  const bool shared = choices.one_in(2);
+  std::vector<Index> lengths(shared ? 1 : to_size(extent.sequences));
+  for (Index& length : lengths) length = choices.between(0, extent.keys + 1);
+  return {shared ? Prefix{lengths[0]} : Prefix{lists.keep(choices, lengths)},
+          [=](const Pair& pair) {
+            return pair.key_position < lengths[shared ? 0 : to_size(pair.sequence)];
+          },
+          "Prefix"};
+}
+
+RandomMask draw_predicate() {
+  const auto rule = [](Index sequence, Index head, Index query, Index key) {
+    return (sequence + head + query % 5 + 2 * (key % 7)) % 3 != 0;
+  };
+  return {Predicate(rule),
+          [rule](const Pair& pair) {
+            return rule(pair.sequence, pair.head, pair.query_position, pair.key_position);
+          },
+          "Predicate"};
+}
+
+RandomMask draw_per_head(Choices& choices, const MaskExtent& extent, IntLists& lists) {
+  const RandomMask even = draw_mask(choices, extent, lists, 0);
+  const RandomMask odd = draw_mask(choices, extent, lists, 0);
+  std::vector<AnyMask> masks(to_size(choices.size(extent.heads)));
+  for (std::size_t head = 0; head < masks.size(); ++head) {
+    masks[head] = (head % 2 == 0 ? even : odd).mask;
+  }
+  return {PerHead(masks),
+          [=](const Pair& pair) { return (pair.head % 2 == 0 ? even : odd).visible(pair); },
+          "PerHead(" + even.name + ", " + odd.name + ")"};
+}
+
+RandomMask draw_combination(Choices& choices, const MaskExtent& extent, IntLists& lists,
+                            int depth) {
+  const Index kind = choices.between(0, 5);
+  if (kind == 0) return draw_per_head(choices, extent, lists);
+  const RandomMask a = draw_mask(choices, extent, lists, depth - 1);
+  if (kind == 1) return {~a.mask, [a](const Pair& pair) { return !a.visible(pair); }, "~" + a.name};
+  const RandomMask b = draw_mask(choices, extent, lists, depth - 1);
+  if (kind < 4) {
+    return {a.mask & b.mask,
+            [a, b](const Pair& pair) { return a.visible(pair) && b.visible(pair); },
+            "(" + a.name + " & " + b.name + ")"};
+  }
+  return {a.mask | b.mask, [a, b](const Pair& pair) { return a.visible(pair) || b.visible(pair); },
+          "(" + a.name + " | " + b.name + ")"};
+}
+
+}  // namespace
+
+Ints IntLists::keep(Choices& choices, std::vector<Index> values) {
+  values.resize(to_size(choices.size(std::ssize(values))));
+  if (!values.empty()) {
+    Index& entry = values[to_size(choices.between(0, std::ssize(values) - 1))];
+    entry = choices.number(entry);
+  }
+  const bool fits = std::ranges::all_of(values, [](Index v) { return std::in_range<int>(v); });
+  // Copied to their exact size, so that a sanitizer sees a read past the end.
+  if (fits && choices.one_in(2)) return narrow_.emplace_back(values.begin(), values.end());
+  return wide_.emplace_back(values.begin(), values.end());
+}
+
+RandomMask draw_mask(Choices& choices, const MaskExtent& extent, IntLists& lists, int depth) {
+  if (depth > 0 && choices.one_in(3)) return draw_combination(choices, extent, lists, depth);
+  switch (choices.between(0, 11)) {
+    case 0:
+    case 1:
+      return {Full{}, [](const Pair& /*pair*/) { return true; }, "Full"};
+    case 2:
+    case 3:
+      return {Causal{}, [](const Pair& pair) { return pair.key_position <= pair.query_position; },
+              "Causal"};
+    case 4:
+      return draw_window(choices);
+    case 5:
+      return draw_chunked(choices);
+    case 6:
+      return draw_prefix(choices, extent, lists);
+    case 7:
+      return draw_predicate();
+    case 8:
+      return draw_segments(choices, extent, lists);
+    case 9:
+      return draw_dense<std::uint8_t>(choices, extent);
+    case 10:
+      return draw_dense<bool>(choices, extent);
+    default:
+      return choices.one_in(2) ? draw_dense<std::int32_t>(choices, extent)
+                               : draw_dense<std::int64_t>(choices, extent);
+  }
+}
+
+}  // namespace flashway::test

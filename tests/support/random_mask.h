@@ -1,0 +1,39 @@
+// Random masks, each beside a plain statement of what it means.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "flashway/flashway.h"
+#include "support/choices.h"
+
+namespace flashway::test {
+
+/// Keeps the lists that arguments borrow, as 32- or 64-bit integers.
+class IntLists {
+ public:
+  /// In a hostile call, the list may get a wrong size or entry.
+  Ints keep(Choices& choices, std::vector<Index> values);
+
+ private:
+  std::deque<std::vector<Index>> wide_;
+  std::deque<std::vector<std::int32_t>> narrow_;
+};
+
+struct Pair {
+  Index batch, sequence, head;
+  Index query, key;  ///< Indices along the tensors.
+  Index query_position, key_position;
+};
+
+struct RandomMask {
+  AnyMask mask;
+  std::function<bool(const Pair&)> visible;
+  std::string name;
+};
+
+RandomMask draw_mask(Choices& choices, const MaskExtent& extent, IntLists& lists, int depth = 2);
+
+}  // namespace flashway::test

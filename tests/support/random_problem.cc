@@ -1,0 +1,370 @@
+#include "support/random_problem.h"
+
+#include <cmath>
+#include <numeric>
+#include <optional>
+#include <sstream>
+
+#include "flashway/reference.h"
+#include "support/random_mask.h"
+#include "support/strided_tensor.h"
+
+namespace flashway::test {
+namespace {
+
+using detail::Range;
+using detail::to_size;
+
+/// The sizes of a call, and which of its tokens are used.
+struct Geometry {
+  MaskExtent extent;
+  Index kv_heads = 0, dim = 0, v_dim = 0;
+  bool packed = false;
+  bool all_used = false;
+  std::vector<Range> queries, keys;  ///< For each sequence.
+  Lengths lengths;
+
+  Geometry(Choices& choices, const ProblemSizes& sizes, IntLists& lists) {
+    const auto length = [&] {
+      const Index near_a_tile_edge =
+          16 * choices.between(0, sizes.longest / 16) + choices.between(-1, 1);
+      return std::max(sizes.shortest,
+                      choices.one_in(2) ? near_a_tile_edge : choices.between(0, sizes.longest));
+    };
+    const auto head_size = [&] {
+      return choices.one_in(2) ? choices.between(1, sizes.widest)
+                               : 16 * choices.between(1, sizes.widest / 16);
+    };
+    kv_heads = choices.among<Index>({1, 1, 2, 3});
+    extent.heads = kv_heads * choices.among<Index>({1, 1, 2, 3, 4, 7});
+    dim = head_size();
+    v_dim = choices.one_in(3) ? head_size() : dim;
+    const bool few_queries = choices.one_in(3);
+    extent.queries = few_queries ? choices.among<Index>({1, 1, 2, 3, 5, 9, 20}) : length();
+    extent.keys = few_queries ? length() * choices.among<Index>({1, 5})
+                              : (choices.one_in(2) ? extent.queries : length());
+    const Index kind = choices.between(0, 4);
+    packed = kind == 4;
+    all_used = kind < 2;
+    extent.sequences = choices.between(1, packed ? 4 : 2);
+    extent.batch = packed ? 1 : extent.sequences;
+    queries = draw_ranges(choices, kind, extent.queries);
+    keys = extent.queries == extent.keys && choices.one_in(2)
+               ? queries
+               : draw_ranges(choices, kind, extent.keys);
+
+    const auto list = [&](const std::vector<Range>& ranges, Index Range::* end) {
+      std::vector<Index> values;
+      values.reserve(ranges.size() + 1);
+      for (const Range& range : ranges) values.push_back(range.*end);
+      if (packed) values.push_back(ranges.back().end);
+      return lists.keep(choices, values);
+    };
+    if (kind == 2) lengths = Lengths::padded(list(queries, &Range::end), list(keys, &Range::end));
+    if (kind == 3) {
+      lengths = Lengths::ranges(list(queries, &Range::begin), list(queries, &Range::end),
+                                list(keys, &Range::begin), list(keys, &Range::end));
+    }
+    if (packed) lengths = Lengths::packed(list(queries, &Range::begin), list(keys, &Range::begin));
+  }
+
+  bool uses(const std::vector<Range>& ranges, Index batch, Index token) const {
+    for (Index number = 0; number < std::ssize(ranges); ++number) {
+      if ((packed || number == batch) && ranges[to_size(number)].overlaps({token, token + 1}))
+        return true;
+    }
+    return false;
+  }
+
+ private:
+  std::vector<Range> draw_ranges(Choices& choices, Index kind, Index axis) const {
+    std::vector<Range> ranges(to_size(extent.sequences), {0, axis});
+    Index start = choices.one_in(4) ? choices.between(0, axis / 4) : 0;
+    for (Range& range : ranges) {
+      if (kind >= 3) range.begin = packed ? start : choices.between(0, axis / 2);
+      if (kind >= 2) range.end = start = choices.between(range.begin, axis);
+    }
+    return ranges;
+  }
+};
+
+template <class T, class KV>
+class Problem final : public RandomProblem {
+ public:
+  Problem(Choices& choices, const ProblemSizes& sizes)
+      : choices_(choices), geometry_(choices, sizes, lists_), extent_(geometry_.extent) {
+    const Four q_shape{extent_.batch, extent_.queries, extent_.heads, geometry_.dim};
+    const Four out_shape{extent_.batch, extent_.queries, extent_.heads, geometry_.v_dim};
+    in_.q = fill_used(make(q_, q_shape), geometry_.queries);
+    const bool paged = choices.one_in(6) && extent_.keys > 0;
+    paged ? draw_pages() : draw_keys();
+    in_.lengths = geometry_.lengths;
+    const Index rows = extent_.batch * extent_.heads * extent_.queries;
+    const bool has_backward = std::same_as<T, KV> && !paged;
+    if (has_backward || choices.one_in(2)) lse_.resize(to_size(choices.size(rows)));
+    result_ = {make(out_, out_shape).view(), lse_};
+    mask_ = draw_mask(choices, extent_, lists_);
+    draw_bias_and_sinks();
+    draw_options();
+    if (has_backward) draw_gradients(out_shape, rows);
+    if (choices.one_in(16)) plant_nan(*q_);
+    if (choices.one_in(16)) plant_nan(*k_);
+    if (choices.one_in(16)) plant_nan(*v_);
+    // A row whose weights are all dropped does not depend on dO, so either answer would be right.
+    if (choices.one_in(16) && d_out_ && options_.dropout.rate == 0) plant_nan(*d_out_);
+  }
+
+  void run(Executor* executor) override {
+    options_.executor = executor;
+    for_each_result([](const auto& tensor) { tensor.poison(); });
+    for (auto* list : {&lse_, &d_sinks_}) std::ranges::fill(*list, NAN);
+    forward_done_ = false;
+    forward(in_, result_, mask_.mask, options_, forward_blocks_);
+    forward_done_ = true;
+    if constexpr (std::same_as<T, KV>) {
+      if (d_out_) backward(in_, result_, d_, mask_.mask, options_, backward_blocks_);
+    }
+  }
+
+  std::string faults() const override {
+    std::ostringstream faults;
+    const auto note = [&](const reference::Report& report) {
+      if (!report.ok()) faults << report;
+    };
+    note(reference::check_forward(in_, result_, mask_.mask, options_));
+    if constexpr (std::same_as<T, KV>) {
+      if (d_out_) note(reference::check_backward(in_, result_, d_, mask_.mask, options_));
+    }
+    for_each_result([&](const auto& tensor) {
+      if (!tensor.gaps_untouched()) faults << "a gap in a result was written\n";
+    });
+    return faults.str();
+  }
+
+  bool refused_cleanly() const override {
+    const auto is_nan = [](float value) { return std::isnan(value); };
+    bool clean = std::ranges::all_of(d_sinks_, is_nan) &&
+                 (forward_done_ || std::ranges::all_of(lse_, is_nan));
+    for_each_result([&](const auto& tensor) {
+      clean &= tensor.untouched() || (forward_done_ && static_cast<const void*>(&tensor) == &*out_);
+    });
+    return clean;
+  }
+
+  std::vector<std::byte> result_bytes() const override {
+    std::vector<std::byte> all;
+    const auto append = [&](std::span<const std::byte> bytes) {
+      all.insert(all.end(), bytes.begin(), bytes.end());
+    };
+    for_each_result([&](const auto& tensor) { append(tensor.bytes()); });
+    for (const auto* list : {&lse_, &d_sinks_}) append(std::as_bytes(std::span(*list)));
+    return all;
+  }
+
+  std::string description() const override {
+    std::ostringstream text;
+    text << "types " << static_cast<int>(detail::element_type<T>) << "/"
+         << static_cast<int>(detail::element_type<KV>) << ", q " << in_.q.shape() << ", v "
+         << in_.v.shape() << ", " << mask_.name << ", bias "
+         << detail::Access::state(in_.bias).shape << " order "
+         << static_cast<int>(options_.bias_order) << ", scale " << options_.scale.value_or(NAN)
+         << ", cap " << options_.soft_cap << ", dropout " << options_.dropout.rate << ", slopes "
+         << slopes_.size() << ", sinks " << sinks_.size() << ", precision "
+         << static_cast<int>(options_.precision) << ", blocks " << forward_blocks_.q << "/"
+         << forward_blocks_.kv << " and " << backward_blocks_.q << "/" << backward_blocks_.kv;
+    return text.str();
+  }
+
+ private:
+  template <class E>
+  using Slot = std::optional<StridedTensor<E>>;
+
+  template <class E>
+  StridedTensor<E>& make(Slot<E>& slot, Four sizes) {
+    Index& size = sizes[to_size(choices_.between(0, 3))];
+    size = choices_.size(size);
+    return slot.emplace(choices_, sizes);
+  }
+
+  /// Unused tokens stay NaN.
+  template <class E>
+  View<E> fill_used(const StridedTensor<E>& tensor, const std::vector<Range>& ranges) {
+    tensor.for_each([&](const Four& at, E& element) {
+      if (geometry_.uses(ranges, at[0], at[1])) detail::store_float(choices_.normal(), &element);
+    });
+    return tensor.view();
+  }
+
+  /// It has to reach exactly the results that it reaches in the reference.
+  template <class E>
+  void plant_nan(const StridedTensor<E>& tensor) {
+    Four at = tensor.sizes();
+    if (std::ranges::min(at) == 0) return;
+    for (Index& index : at) index = choices_.between(0, index - 1);
+    detail::store_float(NAN, &tensor[at]);
+  }
+
+  std::vector<float> normals(Index count, float scale) {
+    std::vector<float> values(to_size(choices_.size(count)));
+    for (float& value : values) value = scale * choices_.normal();
+    return values;
+  }
+
+  void draw_keys() {
+    const Geometry& g = geometry_;
+    in_.k = fill_used(make(k_, {extent_.batch, extent_.keys, g.kv_heads, g.dim}), g.keys);
+    in_.v = fill_used(make(v_, {extent_.batch, extent_.keys, g.kv_heads, g.v_dim}), g.keys);
+  }
+
+  /// Scatters the used keys over pages. Other slots stay NaN, and other table entries are -1.
+  void draw_pages() {
+    const Geometry& g = geometry_;
+    const Index page_size = choices_.among<Index>({1, 3, 16, 50});
+    const Index per_row = detail::ceil_div(extent_.keys, page_size);
+    const Index pages = extent_.sequences * per_row;
+    extent_.keys = g.packed ? g.keys.back().end : per_row * page_size;
+    std::vector<Index> table(to_size(pages), -1);
+    std::vector<bool> used(to_size(pages * page_size));
+    for (Index number = 0; number < extent_.sequences; ++number) {
+      Range slots = g.keys[to_size(number)];
+      if (g.packed) slots = {0, slots.size()};
+      if (g.all_used) slots = {0, extent_.keys};
+      for (Index slot = slots.begin; slot < slots.end; ++slot) {
+        const Index entry = number * per_row + slot / page_size;
+        table[to_size(entry)] = (entry * 7919 + 3) % pages;
+        used[to_size(table[to_size(entry)] * page_size + slot % page_size)] = true;
+      }
+    }
+    const auto fill = [&](const StridedTensor<KV>& tensor) {
+      tensor.for_each([&](const Four& at, KV& element) {
+        const std::size_t slot = to_size(at[0] * page_size + at[1]);
+        if (slot < used.size() && used[slot]) detail::store_float(choices_.normal(), &element);
+      });
+      return tensor.view();
+    };
+    in_.k = fill(make(k_, {pages, page_size, g.kv_heads, g.dim}));
+    in_.v = fill(make(v_, {pages, page_size, g.kv_heads, g.v_dim}));
+    in_.pages.table = lists_.keep(choices_, table);
+  }
+
+  template <class E>
+  void draw_bias(Slot<E>& slot) {
+    Four sizes{extent_.batch, extent_.heads, extent_.queries, extent_.keys};
+    for (Index& size : sizes) size = choices_.one_in(3) ? 1 : size;
+    const bool hides = choices_.one_in(3);
+    const auto hiding =
+        choices_.among<float>({-INFINITY, hwy::ConvertScalarTo<float>(hwy::LowestValue<E>())});
+    make(slot, sizes).for_each([&](const Four& /*at*/, E& element) {
+      detail::store_float(hides && choices_.bits() % 3 == 0 ? hiding : choices_.normal(), &element);
+    });
+    in_.bias = slot->pairs();
+    bias_sizes_ = slot->sizes();
+  }
+
+  void draw_bias_and_sinks() {
+    const Index bias_type = choices_.between(0, 8);
+    if (bias_type == 6) draw_bias(float_bias_);
+    if (bias_type == 7) draw_bias(bf16_bias_);
+    if (bias_type == 8) draw_bias(f16_bias_);
+    if (!choices_.one_in(4)) return;
+    const bool shared = choices_.one_in(2);
+    sinks_ = normals(choices_.between(1, 3) * (shared ? 1 : extent_.heads), 2);
+    in_.sinks = shared ? Sinks::shared(sinks_) : Sinks::per_head(sinks_);
+  }
+
+  Positions draw_positions() {
+    const auto offsets = [&]() -> PerRow {
+      if (choices_.one_in(2)) return choices_.number(choices_.between(-20, 100));
+      std::vector<Index> values(to_size(extent_.sequences));
+      for (Index& value : values) value = choices_.between(-20, 100);
+      return lists_.keep(choices_, values);
+    };
+    switch (choices_.between(0, 4)) {
+      case 0:
+        return choices_.or_wrong(Positions::top_left(), {Positions()});
+      case 1:
+        return Positions::offset(offsets(), offsets());
+      case 2:
+        return Positions::bottom_right(offsets());
+      default:
+        return Positions::bottom_right();
+    }
+  }
+
+  void draw_options() {
+    const auto real = [&](float value) {
+      return choices_.or_wrong<float>(value, {NAN, INFINITY, -INFINITY, -1.0f, 1e-40f});
+    };
+    if (choices_.one_in(4)) options_.scale = real(choices_.among({0.0f, -0.3f, 0.05f, 0.5f}));
+    if (choices_.one_in(4)) options_.soft_cap = real(choices_.among({0.5f, 3.0f, 50.0f}));
+    options_.bias_order =
+        static_cast<BiasOrder>(choices_.or_wrong<Index>(choices_.between(0, 2), {-1, 3}));
+    if (choices_.one_in(4)) slopes_ = normals(extent_.heads, 0.02f);
+    options_.alibi_slopes = slopes_;
+    if (choices_.one_in(4))
+      options_.dropout = {real(choices_.among({0.1f, 0.5f})), choices_.bits()};
+    options_.positions = draw_positions();
+    if (choices_.one_in(6)) options_.precision = Precision::bf16;
+    if (choices_.one_in(2)) options_.workspace = &workspace_;
+    for (Index* size :
+         {&forward_blocks_.q, &forward_blocks_.kv, &backward_blocks_.q, &backward_blocks_.kv}) {
+      if (choices_.one_in(3))
+        *size = choices_.number(choices_.among<Index>({3, 16, 33, 64, 100, 1000}));
+    }
+  }
+
+  void draw_gradients(const Four& out_shape, Index rows) {
+    const auto wanted = [&] { return !choices_.one_in(5); };
+    d_.out = fill_used(make(d_out_, out_shape), geometry_.queries);
+    if (choices_.one_in(4)) d_lse_ = normals(rows, 1);
+    d_.lse = d_lse_;
+    if (wanted()) d_.q = make(d_q_, q_->sizes()).view();
+    if (wanted()) d_.k = make(d_k_, k_->sizes()).view();
+    if (wanted()) d_.v = make(d_v_, v_->sizes()).view();
+    if (bias_sizes_ && wanted()) d_.bias = make(d_bias_, *bias_sizes_).pairs();
+    if (wanted()) d_sinks_ = normals(std::ssize(sinks_), 1);
+    d_.sinks = d_sinks_;
+  }
+
+  template <class Visit>
+  void for_each_result(const Visit& visit) const {
+    for (const Slot<T>* slot : {&out_, &d_q_, &d_k_, &d_v_}) {
+      if (*slot) visit(**slot);
+    }
+    if (d_bias_) visit(*d_bias_);
+  }
+
+  Choices& choices_;
+  IntLists lists_;
+  Geometry geometry_;
+  MaskExtent extent_;
+  Slot<T> q_, out_, d_out_, d_q_, d_k_, d_v_;
+  Slot<KV> k_, v_;
+  Slot<float> float_bias_, d_bias_;
+  Slot<bf16> bf16_bias_;
+  Slot<f16> f16_bias_;
+  std::optional<Four> bias_sizes_;
+  std::vector<float> lse_, d_lse_, sinks_, d_sinks_, slopes_;
+  Workspace workspace_;
+
+  Inputs<T, KV> in_;
+  Outputs<T> result_;
+  Gradients<T> d_;
+  RandomMask mask_;
+  Options options_;
+  BlockSizes forward_blocks_, backward_blocks_;
+  bool forward_done_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<RandomProblem> draw_problem(Choices& choices, const ProblemSizes& sizes) {
+  const Index types = choices.between(0, 10);
+  if (types < 4) return std::make_unique<Problem<float, float>>(choices, sizes);
+  if (types < 7) return std::make_unique<Problem<bf16, bf16>>(choices, sizes);
+  if (types < 9) return std::make_unique<Problem<f16, f16>>(choices, sizes);
+  if (types == 9) return std::make_unique<Problem<float, bf16>>(choices, sizes);
+  return std::make_unique<Problem<float, f16>>(choices, sizes);
+}
+
+}  // namespace flashway::test

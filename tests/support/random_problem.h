@@ -1,0 +1,40 @@
+// A random mix of every type, layout, length, mask and option.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "flashway/executor.h"
+#include "support/choices.h"
+
+namespace flashway::test {
+
+struct ProblemSizes {
+  Index shortest = 0;
+  Index longest = 200;
+  Index widest = 80;
+};
+
+class RandomProblem {
+ public:
+  virtual ~RandomProblem() = default;
+
+  /// Poisons the results, then runs forward and, if the problem has one, backward.
+  virtual void run(Executor* executor) = 0;
+
+  /// After run(): what differs from the reference or was written outside a result. Empty if right.
+  virtual std::string faults() const = 0;
+
+  /// After run() has thrown: whether the call that threw left its results alone.
+  virtual bool refused_cleanly() const = 0;
+
+  virtual std::vector<std::byte> result_bytes() const = 0;
+  virtual std::string description() const = 0;
+};
+
+/// With hostile choices, building a mask may throw Error.
+std::unique_ptr<RandomProblem> draw_problem(Choices& choices, const ProblemSizes& sizes = {});
+
+}  // namespace flashway::test
