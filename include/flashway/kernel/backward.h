@@ -28,7 +28,8 @@ class BackwardWorker {
         call_(plan.call),
         d_(sums.d),
         sums_(sums),
-        rules_(plan, arena, /*backward=*/true),
+        lookahead_(plan, arena),
+        rules_(plan, arena, lookahead_, /*backward=*/true),
         products_(plan, arena, sums.d),
         states_(arena.take<GradientState>(plan.panels)),
         recomputed_(arena.take<Recomputed>(plan.panels)),
@@ -42,11 +43,13 @@ class BackwardWorker {
     const Task& task = plan_.tasks[to_size(number)];
     sums_.begin_task(number);
     begin(task);
+    lookahead_.expect_task_end(task, d_.q, {&call_.q, &d_.out, &call_.out});
 
     const bool needs_d_scores = d_.q.given() || d_.k.given() || d_.bias.given();
     const Tokens keys = needs_d_scores || d_.v.given() ? task.keys : Tokens();
     for_each_key_block(plan_, task, keys, [&](const KeyBlock& block) {
       sums_.begin_block(number, block.keys);
+      lookahead_.expect_keys(task, Lookahead::block_after(task, block.keys), {&call_.k, &call_.v});
       const bool any_visible = for_each_logit_tile(block, [&](const VisibleTile& at) {
         needs_d_scores ? products_.d_weights(at, d_scores_)
                        : zero({d_scores_, panel_lanes}, at.tile.keys);
@@ -186,6 +189,7 @@ class BackwardWorker {
   const Call& call_;
   const GradientCall& d_;
   GradientSums& sums_;
+  Lookahead lookahead_;
   TileRules rules_;
   BackwardProducts products_;
   GradientState* states_;

@@ -1,22 +1,27 @@
 // Forward's two products for a few queries: on the cache in place, with channels along the lanes.
-// A task is one panel, which spans several KV heads, so it reads a token-major cache straight
+// A task is one panel that spans several KV heads, so it reads a token-major cache straight
 // through.
 #pragma once
 
 #include <algorithm>
+#include <cstring>
 
+#include "flashway/kernel/lookahead.h"
 #include "flashway/kernel/tile_rules.h"
 
 namespace flashway::detail {
 
 class DecodeProducts {
  public:
-  DecodeProducts(const Plan& plan, Arena& arena) : plan_(plan), call_(plan.call) {
-    if (!plan.any_decode) return;
+  DecodeProducts(const Plan& plan, Arena& arena, Lookahead& lookahead)
+      : plan_(plan), call_(plan.call), lookahead_(lookahead) {
+    if (plan.decode_heads == 0) return;
     queries_ = arena.matrix(panel_lanes, call_.dim());
     output_ = arena.matrix(panel_lanes, call_.v_dim());
-    keys_ = arena.take<std::byte*>(plan.key_block);
-    values_ = arena.take<std::byte*>(plan.key_block);
+    starts_ = arena.take<std::byte*>(plan.key_block);
+    if (is_regular(call_.k) && is_regular(call_.v)) return;
+    copy_ = arena.take<std::byte>(plan.key_block * plan.decode_heads,
+                                  std::max(padded_bytes(call_.k), padded_bytes(call_.v)));
   }
 
   const Routines& routines() const { return *plan_.engine.floats; }
@@ -26,46 +31,71 @@ class DecodeProducts {
     const Panel panel = task.panel(number);
     routines().of(call_.q.type).read(PanelRows(call_.q, task.sequence.batch, panel), queries_);
     zero(output_, panel.lanes());
+    // For a cache that fits beside the core, prefetching only takes time.
+    const Index row_bytes = call_.k.shape.heads * (padded_bytes(call_.k) + padded_bytes(call_.v));
+    prefetches_ = task.sequence.keys.count > level2_cache_bytes() / row_bytes;
   }
 
-  /// Prefetches the tile's values while it reads the keys.
-  void scores(const Task& /*task*/, const KeyBlock& /*block*/, const VisibleTile& at,
-              float* scores) {
-    // The softmax works on whole vectors, so the unused lanes must hold harmless numbers.
-    if (at.tile.lanes % widest_vector != 0) zero({scores, panel_lanes}, at.tile.keys);
-    value_rows_ = rows(call_.v, at.keys, values_);
-    plan_.engine.decode.dot(at.tile, cache(call_.k, rows(call_.k, at.keys, keys_), values_),
-                            queries_, plan_.scale, scores);
+  /// The tile's values arrive while its keys are read.
+  void scores(const Task& task, const KeyBlock& /*block*/, const VisibleTile& at, float* scores) {
+    if (prefetches_) lookahead_.expect_keys(task, at.keys, {&call_.v});
+    plan_.engine.decode.dot(at.tile, cache(call_.k, at.keys), queries_, plan_.scale, scores,
+                            *lookahead_.queue());
   }
 
-  /// Prefetches the next keys while it reads the values.
+  /// The next keys arrive while the values are read.
   void accumulate(const VisibleTile& at, const float* weights, const float* rescale) {
-    const Index left = task_->keys.index + task_->keys.count - (at.keys.index + at.keys.count);
-    rows(call_.k, at.keys.slice(at.keys.count, std::min(at.keys.count, left)), keys_);
-    plan_.engine.decode.sum(at.tile, weights, cache(call_.v, value_rows_, keys_), rescale, output_);
+    if (prefetches_)
+      lookahead_.expect_keys(*task_, Lookahead::block_after(*task_, at.keys), {&call_.k});
+    plan_.engine.decode.sum(at.tile, weights, cache(call_.v, at.keys), rescale, output_,
+                            *lookahead_.queue());
   }
 
   Matrix output(Index /*number*/, Index /*lanes*/) const { return output_; }
 
  private:
-  Rows rows(const Tensor& tensor, const Tokens& keys, std::byte** starts) const {
-    return key_rows(call_, tensor, task_->sequence, task_->heads.begin / call_.group(), keys,
-                    starts);
+  static bool is_regular(const Tensor& tensor) {
+    return tensor.strides.dim == 1 && tensor.shape.dim % widest_vector == 0;
   }
 
-  CacheRows cache(const Tensor& tensor, const Rows& first_head, std::byte* const* ahead) const {
-    return {first_head, ahead, task_->heads.size() / call_.group(),
-            tensor.strides.heads * size_of(tensor.type)};
+  static Index padded_bytes(const Tensor& tensor) {
+    return round_up(tensor.shape.dim, widest_vector) * size_of(tensor.type);
+  }
+
+  /// Rows that are not whole, adjacent vectors go through a padded copy.
+  CacheRows cache(const Tensor& tensor, const Tokens& keys) const {
+    const Index size = size_of(tensor.type);
+    const Index heads = task_->heads.size() / call_.group();
+    const Index width = tensor.shape.dim;
+    key_rows(call_, tensor, task_->sequence, task_->heads.begin / call_.group(), keys, starts_);
+    if (is_regular(tensor)) return {starts_, width, heads, tensor.strides.heads * size};
+
+    const Index run = tensor.strides.dim == 1 ? width : 1;
+    const Index head_bytes = padded_bytes(tensor);
+    std::memset(copy_, 0, to_size(keys.count * heads * head_bytes));
+    for (Index key = 0; key < keys.count; ++key) {
+      std::byte* const row = copy_ + key * heads * head_bytes;
+      for (Index head = 0; head < heads; ++head) {
+        for (Index c = 0; c < width; c += run) {
+          std::memcpy(row + head * head_bytes + c * size,
+                      starts_[key] + (head * tensor.strides.heads + c * tensor.strides.dim) * size,
+                      to_size(run * size));
+        }
+      }
+      starts_[key] = row;
+    }
+    return {starts_, head_bytes / size, heads, head_bytes};
   }
 
   const Plan& plan_;
   const Call& call_;
+  Lookahead& lookahead_;
   const Task* task_ = nullptr;
+  bool prefetches_ = false;
   Matrix queries_{};
   Matrix output_{};
-  Rows value_rows_{};
-  std::byte** keys_ = nullptr;
-  std::byte** values_ = nullptr;
+  std::byte** starts_ = nullptr;
+  std::byte* copy_ = nullptr;
 };
 
 }  // namespace flashway::detail

@@ -22,9 +22,10 @@ class ForwardWorker {
   ForwardWorker(const Plan& plan, Arena& arena, ForwardOutput& output)
       : plan_(plan),
         output_(output),
-        rules_(plan, arena, /*backward=*/false),
-        panel_products_(plan, arena),
-        decode_products_(plan, arena),
+        lookahead_(plan, arena),
+        rules_(plan, arena, lookahead_, /*backward=*/false),
+        panel_products_(plan, arena, lookahead_),
+        decode_products_(plan, arena, lookahead_),
         softmax_(arena.take<RunningSoftmax>(plan.panels)),
         tile_(arena.tile(plan.key_block)),
         staging_(arena.matrix(panel_lanes, plan.call.v_dim())) {}
@@ -68,6 +69,7 @@ class ForwardWorker {
 
   const Plan& plan_;
   ForwardOutput& output_;
+  Lookahead lookahead_;
   TileRules rules_;
   PanelProducts panel_products_;
   DecodeProducts decode_products_;

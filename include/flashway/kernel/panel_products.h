@@ -7,7 +7,8 @@ namespace flashway::detail {
 
 class PanelProducts {
  public:
-  PanelProducts(const Plan& plan, Arena& arena) : plan_(plan), call_(plan.call), simd_(plan.simd) {
+  PanelProducts(const Plan& plan, Arena& arena, Lookahead& lookahead)
+      : plan_(plan), call_(plan.call), simd_(plan.simd), lookahead_(lookahead) {
     if (!plan.any_panels) return;
     const Index key_pairs = ceil_div(plan.key_block, simd_.per_word);
     queries_ = arena.panels(plan.panels, call_.dim(), simd_.per_word);
@@ -28,6 +29,7 @@ class PanelProducts {
     simd_.transpose(staging_, panel.lanes(), query_words(), queries_[number]);
     zero(outputs_[number], call_.v_dim());
     packed_key_ = -1;
+    if (number == 0) lookahead_.expect_task_end(task, call_.out, {&call_.q});
   }
 
   void scores(const Task& task, const KeyBlock& block, const VisibleTile& at, float* scores) {
@@ -57,11 +59,13 @@ class PanelProducts {
     cache.pack_channels(key_rows(call_, call_.k, task.sequence, kv_head, keys, starts_), keys_);
     cache.pack_rows(key_rows(call_, call_.v, task.sequence, kv_head, keys, starts_), values_);
     packed_key_ = keys.index;
+    lookahead_.expect_keys(task, Lookahead::block_after(task, keys), {&call_.k, &call_.v});
   }
 
   const Plan& plan_;
   const Call& call_;
   const Routines& simd_;
+  Lookahead& lookahead_;
   Blocks queries_{};
   Blocks outputs_{};
   Matrix keys_{};

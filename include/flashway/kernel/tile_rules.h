@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "flashway/kernel/key_walk.h"
+#include "flashway/kernel/lookahead.h"
 #include "flashway/kernel/rows.h"
 #include "flashway/kernel/scratch.h"
 
@@ -21,9 +22,10 @@ struct VisibleTile {
 
 class TileRules {
  public:
-  TileRules(const Plan& plan, Arena& arena, bool backward)
+  TileRules(const Plan& plan, Arena& arena, Lookahead& lookahead, bool backward)
       : plan_(plan),
         call_(plan.call),
+        lookahead_(lookahead),
         bits_(arena.take<std::uint64_t>(plan.key_block)),
         lanes_(arena.take<LaneOptions>(has_alibi() || has_dropout() ? plan.panels : 0)),
         bias_rows_(arena.matrix(call_.bias.given() ? panel_lanes : 0, plan.key_block)),
@@ -44,7 +46,11 @@ class TileRules {
     const Index panels = task_->panels();
     for (Index number = 0; number < panels; ++number) {
       const Panel panel = task_->panel(number);
-      VisibleTile at{number, panel, block.keys, 0, {block.keys.count, panel.lanes(), nullptr}};
+      VisibleTile at{number,
+                     panel,
+                     block.keys,
+                     0,
+                     {block.keys.count, panel.lanes(), nullptr, lookahead_.queue()}};
       if ((block.all_visible || apply_mask(at)) && (!call_.bias.given() || load_bias(at)))
         visit(at);
     }
@@ -161,6 +167,7 @@ class TileRules {
 
   const Plan& plan_;
   const Call& call_;
+  Lookahead& lookahead_;
   const Task* task_ = nullptr;
   std::uint64_t* bits_;
   LaneOptions* lanes_;

@@ -60,7 +60,7 @@ inline Tiling decode_tiling(const Call& call, Index queries) {
           .task_queries = queries,
           .panel_heads = heads,
           .panel_queries = queries,
-          .key_block = 32};
+          .key_block = 64};
 }
 
 /// `most_rows` bounds a task when the block size is automatic.

@@ -31,105 +31,97 @@ HWY_INLINE hn::Vec<Quad> sum_each(const Vector (&v)[4]) {
                                hn::BitCast(df, hn::InterleaveUpper(pairs, first, second))));
 }
 
-/// Where a register tile lies: a KV head, and `lane`, the first of some queries of its group.
-struct DecodeStep {
-  Index head_offset;  ///< In bytes.
-  Index lane;
+template <Element T>
+HWY_INLINE const T* row_of(const CacheRows& cache, Index key, Index head) {
+  return reinterpret_cast<const T*>(cache.starts[key] + head * cache.head_bytes);
+}
+
+/// Prefetches as many lines as `Vectors` vectors of the cache take up.
+template <Element T, int Vectors>
+HWY_INLINE void keep_pace(PrefetchQueue& queue) {
+  queue.step<ceil_div(Vectors * vector_lanes * Index{sizeof(T)}, 64)>();
+}
+
+/// For each KV head, the scores of `RowCount` of its queries, from number `first` on.
+template <Element T, int RowCount>
+HWY_NOINLINE void dot_rows_of_group(const Tile& tile, CacheRows cache, Index first, Matrix queries,
+                                    float scale, float* scores, PrefetchQueue& shared_queue) {
+  PrefetchQueue queue = shared_queue;  // A local copy, which the stores cannot alias.
+  const Index keys = tile.keys;
+  const Index group = tile.lanes / cache.heads;
+  // Keys outermost: in a token-major cache the heads of a key are adjacent.
+  for (Index key = 0; key < keys; key += decode_width) {
+    for (Index head = 0; head < cache.heads; ++head) {
+      const Index lane = head * group + first;
+      Vector sums[RowCount][decode_width];
+      const T* rows[decode_width];
+      HWY_UNROLL(4)
+      for (int k = 0; k < decode_width; ++k) {
+        // Past the tile's end the last key repeats, into scores that nothing reads.
+        rows[k] = row_of<T>(cache, std::min(key + k, keys - 1), head);
+        HWY_UNROLL(4)
+        for (int r = 0; r < RowCount; ++r) sums[r][k] = hn::Zero(df);
+      }
+
+      for (Index i = 0; i < cache.width; i += vector_lanes) {
+        keep_pace<T, decode_width>(queue);
+        Vector channels[decode_width];
+        HWY_UNROLL(4)
+        for (int k = 0; k < decode_width; ++k) channels[k] = widen(rows[k] + i);
+        HWY_UNROLL(4)
+        for (int r = 0; r < RowCount; ++r) {
+          const Vector query = load(queries.row(lane + r) + i);
+          HWY_UNROLL(4)
+          for (int k = 0; k < decode_width; ++k)
+            sums[r][k] = hn::MulAdd(query, channels[k], sums[r][k]);
+        }
+      }
+
+      HWY_UNROLL(4)
+      for (int r = 0; r < RowCount; ++r) {
+        alignas(16) float four[decode_width];
+        hn::Store(hn::Mul(sum_each(sums[r]), hn::Set(Quad(), scale)), Quad(), four);
+        HWY_UNROLL(4)
+        for (int k = 0; k < decode_width; ++k) scores[(key + k) * panel_lanes + lane + r] = four[k];
+      }
+    }
+  }
+  shared_queue = queue;
+}
+
+template <Element T>
+void decode_dot(const Tile& tile, const CacheRows& keys, Matrix queries, float scale, float* scores,
+                PrefetchQueue& queue) {
+  // The softmax works on whole vectors, so the lanes past the last must hold numbers too.
+  const Index last_vector = (tile.lanes - 1) / vector_lanes * vector_lanes;
+  for (Index key = 0; key < tile.keys; ++key) {
+    store(hn::Zero(df), scores + key * panel_lanes + last_vector);
+  }
+  const Index group = tile.lanes / keys.heads;
+  Index first = 0;
+  for (; group - first >= decode_rows; first += decode_rows) {
+    dot_rows_of_group<T, decode_rows>(tile, keys, first, queries, scale, scores, queue);
+  }
+  for (; group - first >= 2; first += 2) {
+    dot_rows_of_group<T, 2>(tile, keys, first, queries, scale, scores, queue);
+  }
+  if (first < group) dot_rows_of_group<T, 1>(tile, keys, first, queries, scale, scores, queue);
+}
+
+/// The arguments of decode_sum().
+struct DecodeSum {
+  const Tile& tile;
+  const float* weights;
+  const CacheRows& values;
+  const float* rescale;
+  Matrix out;
+  PrefetchQueue& queue;
 };
 
-template <Element T>
-HWY_INLINE const T* row_of(std::byte* const* starts, Index key, const DecodeStep& step) {
-  return reinterpret_cast<const T*>(starts[key] + step.head_offset);
-}
-
-/// Channels that cannot be loaded as a whole vector.
-template <Element T>
-HWY_INLINE Vector widen_rest(const Rows& rows, Index key, const DecodeStep& step, Index first) {
-  std::byte* const start = rows.starts[key] + step.head_offset;
-  return widen_any<T>({&start, 1, rows.width, rows.stride}, 0, first);
-}
-
-template <int RowCount>
-HWY_INLINE void add_products(const Vector (&keys)[decode_width], const float* queries, Index pitch,
-                             Vector (&sums)[RowCount][decode_width]) {
-  HWY_UNROLL(4)
-  for (int r = 0; r < RowCount; ++r) {
-    const Vector query = load(queries + r * pitch);
-    HWY_UNROLL(4)
-    for (int k = 0; k < decode_width; ++k) sums[r][k] = hn::MulAdd(query, keys[k], sums[r][k]);
-  }
-}
-
-/// The scores of `RowCount` queries and the four keys from `first_key` on. Past the tile's end the
-/// last key repeats, into rows of `scores` that nothing reads.
-template <Element T, int RowCount>
-HWY_NOINLINE void dot_four_keys(const CacheRows& cache, DecodeStep step, Index first_key,
-                                Matrix queries, float scale, float* scores) {
-  Vector sums[RowCount][decode_width];
-  Index key[decode_width];
-  const T* rows[decode_width];
-  const T* ahead[decode_width];
-  HWY_UNROLL(4)
-  for (int k = 0; k < decode_width; ++k) {
-    key[k] = std::min(first_key + k, cache.rows.count - 1);
-    rows[k] = row_of<T>(cache.rows.starts, key[k], step);
-    ahead[k] = row_of<T>(cache.ahead, key[k], step);
-    HWY_UNROLL(4)
-    for (int r = 0; r < RowCount; ++r) sums[r][k] = hn::Zero(df);
-  }
-
-  const Index whole = whole_vector_width(cache.rows);
-  Vector keys[decode_width];
-  for (Index i = 0; i < whole; i += vector_lanes) {
-    HWY_UNROLL(4)
-    for (int k = 0; k < decode_width; ++k) {
-      keys[k] = widen(rows[k] + i);
-      hwy::Prefetch(ahead[k] + i);
-    }
-    add_products(keys, queries.row(step.lane) + i, queries.pitch, sums);
-  }
-  for (Index i = whole; HWY_UNLIKELY(i < cache.rows.width); i += vector_lanes) {
-    HWY_UNROLL(4)
-    for (int k = 0; k < decode_width; ++k) keys[k] = widen_rest<T>(cache.rows, key[k], step, i);
-    add_products(keys, queries.row(step.lane) + i, queries.pitch, sums);
-  }
-
-  HWY_UNROLL(4)
-  for (int r = 0; r < RowCount; ++r) {
-    alignas(16) float four[decode_width];
-    hn::Store(hn::Mul(sum_each(sums[r]), hn::Set(Quad(), scale)), Quad(), four);
-    HWY_UNROLL(4)
-    for (int k = 0; k < decode_width; ++k) {
-      scores[(first_key + k) * panel_lanes + step.lane + r] = four[k];
-    }
-  }
-}
-
-template <Element T>
-void decode_dot(const Tile& tile, const CacheRows& keys, Matrix queries, float scale,
-                float* scores) {
-  const Index group = tile.lanes / keys.heads;
-  // Keys outermost: in a token-major cache the heads of a key are adjacent.
-  for (Index key = 0; key < tile.keys; key += decode_width) {
-    for (Index head = 0; head < keys.heads; ++head) {
-      DecodeStep step{head * keys.head_bytes, head * group};
-      const Index end = step.lane + group;
-      for (; end - step.lane >= decode_rows; step.lane += decode_rows) {
-        dot_four_keys<T, decode_rows>(keys, step, key, queries, scale, scores);
-      }
-      for (; end - step.lane >= 2; step.lane += 2) {
-        dot_four_keys<T, 2>(keys, step, key, queries, scale, scores);
-      }
-      if (step.lane < end) dot_four_keys<T, 1>(keys, step, key, queries, scale, scores);
-    }
-  }
-}
-
-/// The weighted sum for `RowCount` queries, in `VectorCount` vectors of channels from `first` on.
-/// With one vector, the channels may have any stride and end early.
+/// `RowCount` lanes of one KV head, in `VectorCount` vectors of channels from `channel` on.
 template <Element T, int RowCount, int VectorCount>
-HWY_INLINE void sum_strip(const Tile& tile, const float* weights, const CacheRows& cache,
-                          DecodeStep step, Index first, const float* rescale, Matrix out) {
+HWY_NOINLINE void sum_strip(const DecodeSum& all, Index head, Index lane, Index channel) {
+  PrefetchQueue queue = all.queue;
   Vector sums[RowCount][VectorCount];
   HWY_UNROLL(4)
   for (int r = 0; r < RowCount; ++r) {
@@ -137,64 +129,62 @@ HWY_INLINE void sum_strip(const Tile& tile, const float* weights, const CacheRow
     for (int v = 0; v < VectorCount; ++v) sums[r][v] = hn::Zero(df);
   }
 
-  const bool whole = VectorCount > 1 || first < whole_vector_width(cache.rows);
-  for (Index key = 0; key < tile.keys; ++key) {
+  const Tile tile = all.tile;
+  const CacheRows cache = all.values;
+  const float* weights = all.weights + lane;
+  for (Index key = 0; key < tile.keys; ++key, weights += panel_lanes) {
+    keep_pace<T, VectorCount>(queue);
     Vector values[VectorCount];
     HWY_UNROLL(4)
     for (int v = 0; v < VectorCount; ++v) {
-      const Index i = first + v * vector_lanes;
-      values[v] = whole ? widen(row_of<T>(cache.rows.starts, key, step) + i)
-                        : widen_rest<T>(cache.rows, key, step, i);
-      if (v * vector_lanes * Index{sizeof(T)} % 64 == 0)
-        hwy::Prefetch(row_of<T>(cache.ahead, key, step) + i);
+      values[v] = widen(row_of<T>(cache, key, head) + channel + v * vector_lanes);
     }
-    const std::uint64_t hidden = tile.visible != nullptr ? ~tile.visible[key] >> step.lane : 0;
+    const std::uint64_t hidden = tile.visible != nullptr ? ~tile.visible[key] >> lane : 0;
     HWY_UNROLL(4)
     for (int r = 0; r < RowCount; ++r) {
       if (HWY_UNLIKELY(hidden >> r & 1)) continue;  // The value may be NaN.
-      const Vector weight = splat(weights[key * panel_lanes + step.lane + r]);
+      const Vector weight = splat(weights[r]);
       HWY_UNROLL(4)
       for (int v = 0; v < VectorCount; ++v) sums[r][v] = hn::MulAdd(weight, values[v], sums[r][v]);
     }
   }
+  all.queue = queue;
 
+  const Matrix out = all.out;
   HWY_UNROLL(4)
   for (int r = 0; r < RowCount; ++r) {
+    const Vector rescale = splat(all.rescale[lane + r]);
     HWY_UNROLL(4)
     for (int v = 0; v < VectorCount; ++v) {
-      float* const target = out.row(step.lane + r) + first + v * vector_lanes;
-      store(hn::MulAdd(load(target), splat(rescale[step.lane + r]), sums[r][v]), target);
+      float* const target = out.row(lane + r) + channel + v * vector_lanes;
+      store(hn::MulAdd(load(target), rescale, sums[r][v]), target);
     }
   }
 }
 
 template <Element T, int RowCount>
-HWY_NOINLINE void sum_all_channels(const Tile& tile, const float* weights, const CacheRows& cache,
-                                   DecodeStep step, const float* rescale, Matrix out) {
+HWY_INLINE void sum_all_channels(const DecodeSum& all, Index head, Index lane) {
   constexpr Index strip = decode_width * vector_lanes;
-  Index first = 0;
-  for (; first + strip <= whole_vector_width(cache.rows); first += strip) {
-    sum_strip<T, RowCount, decode_width>(tile, weights, cache, step, first, rescale, out);
+  Index channel = 0;
+  for (; channel + strip <= all.values.width; channel += strip) {
+    sum_strip<T, RowCount, decode_width>(all, head, lane, channel);
   }
-  for (; first < cache.rows.width; first += vector_lanes) {
-    sum_strip<T, RowCount, 1>(tile, weights, cache, step, first, rescale, out);
+  for (; channel < all.values.width; channel += vector_lanes) {
+    sum_strip<T, RowCount, 1>(all, head, lane, channel);
   }
 }
 
 template <Element T>
 void decode_sum(const Tile& tile, const float* weights, const CacheRows& values,
-                const float* rescale, Matrix out) {
+                const float* rescale, Matrix out, PrefetchQueue& queue) {
+  const DecodeSum all{tile, weights, values, rescale, out, queue};
   const Index group = tile.lanes / values.heads;
-  for (Index head = 0; head < values.heads; ++head) {
-    DecodeStep step{head * values.head_bytes, head * group};
-    const Index end = step.lane + group;
-    for (; end - step.lane >= decode_rows; step.lane += decode_rows) {
-      sum_all_channels<T, decode_rows>(tile, weights, values, step, rescale, out);
-    }
-    for (; end - step.lane >= 2; step.lane += 2) {
-      sum_all_channels<T, 2>(tile, weights, values, step, rescale, out);
-    }
-    if (step.lane < end) sum_all_channels<T, 1>(tile, weights, values, step, rescale, out);
+  for (Index head = 0, lane = 0; head < values.heads; ++head) {
+    const Index end = lane + group;
+    for (; end - lane >= decode_rows; lane += decode_rows)
+      sum_all_channels<T, decode_rows>(all, head, lane);
+    for (; end - lane >= 2; lane += 2) sum_all_channels<T, 2>(all, head, lane);
+    if (lane < end) sum_all_channels<T, 1>(all, head, lane++);
   }
 }
 

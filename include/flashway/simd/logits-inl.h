@@ -59,7 +59,7 @@ inline void draw_dropout(const Tile& tile, const DropoutTags& tags, Index first_
                          float rate, float* keep) {
   const auto threshold = hn::Set(du, drop_threshold(rate));
   const Vector survivor = splat(1.0f / (1.0f - rate));
-  for (Index key = 0; key < tile.keys; ++key) {
+  for (Index key = 0; key < round_up(tile.keys, key_group); ++key) {
     const std::uint64_t tag = key_tag(first_key_position + key);
     const auto key_low = hn::Set(du, static_cast<std::uint32_t>(tag));
     const auto key_high = hn::Set(du, static_cast<std::uint32_t>(tag >> 32));

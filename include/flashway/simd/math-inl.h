@@ -3,41 +3,60 @@
 HWY_BEFORE_NAMESPACE();
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
+// 2^f on [-1/2, 1/2]: minimax in relative error, with the constant term held at 1.
+inline constexpr float exp2_cubic[] = {1.0f, 0.693282956f, 0.242211312f, 0.0550090218f};
+inline constexpr float exp2_quintic[] = {1.0f,          0.693146978f,   0.24022242f,
+                                         0.0555073375f, 0.00967151667f, 0.00132647387f};
+
 /// exp(x) for x below 88. exp(0) is exactly 1, and NaN stays NaN. The relative error is about
 /// 2e-7 + 2e-8·|x| at degree 5, and 1e-4 at degree 3, which is well inside bf16's rounding.
 ///
 /// Results below 2^-100 are 0. That leaves the products that follow 26 binary orders of room above
 /// the subnormal range, where many CPUs are a hundred times slower.
-template <int Degree>
-HWY_INLINE Vector exponential(Vector x) {
+///
+/// One evaluation is a chain of some 40 cycles, so it takes several vectors and interleaves them.
+template <int Degree, int Count>
+HWY_INLINE void exponentiate(Vector (&x)[Count]) {
+  static_assert(Degree == 3 || Degree == 5);
+  const float* const coefficients = Degree == 5 ? exp2_quintic : exp2_cubic;
   const Vector log2_e = splat(1.44269504f);
   // Adding 1.5·2^23 rounds to a whole number n, and leaves n + 127 in the low bits.
   const Vector rounder = splat(0x1.8p23f + 127.0f);
-  const Vector shifted = hn::MulAdd(x, log2_e, rounder);
-  const Vector f = hn::MulSub(x, log2_e, hn::Sub(shifted, rounder));
-  const Vector two_to_n = hn::BitCast(df, hn::ShiftLeft<23>(hn::BitCast(du, shifted)));
-
-  // 2^f on [-1/2, 1/2]: minimax in relative error, with the constant term held at 1.
-  Vector series;
-  if constexpr (Degree == 5) {
-    series = hn::MulAdd(f, splat(0.00132647387f), splat(0.00967151667f));
-    series = hn::MulAdd(f, series, splat(0.0555073375f));
-    series = hn::MulAdd(f, series, splat(0.24022242f));
-    series = hn::MulAdd(f, series, splat(0.693146978f));
-  } else {
-    static_assert(Degree == 3);
-    series = hn::MulAdd(f, splat(0.0550090218f), splat(0.242211312f));
-    series = hn::MulAdd(f, series, splat(0.693282956f));
+  Vector shifted[Count];
+  Vector fraction[Count];
+  Vector series[Count];
+  HWY_UNROLL(4)
+  for (int i = 0; i < Count; ++i) shifted[i] = hn::MulAdd(x[i], log2_e, rounder);
+  HWY_UNROLL(4)
+  for (int i = 0; i < Count; ++i) {
+    fraction[i] = hn::MulSub(x[i], log2_e, hn::Sub(shifted[i], rounder));
+    series[i] = splat(coefficients[Degree]);
   }
-  const Vector two_to_f = hn::MulAdd(f, series, splat(1.0f));
-  return hn::IfThenZeroElse(hn::Lt(x, splat(-69.3f)), hn::Mul(two_to_f, two_to_n));
+  HWY_UNROLL(5)
+  for (int power = Degree - 1; power >= 0; --power) {
+    HWY_UNROLL(4)
+    for (int i = 0; i < Count; ++i) {
+      series[i] = hn::MulAdd(fraction[i], series[i], splat(coefficients[power]));
+    }
+  }
+  HWY_UNROLL(4)
+  for (int i = 0; i < Count; ++i) {
+    const Vector two_to_n = hn::BitCast(df, hn::ShiftLeft<23>(hn::BitCast(du, shifted[i])));
+    x[i] = hn::IfThenElseZero(hn::Not(hn::Lt(x[i], splat(-69.3f))), hn::Mul(series[i], two_to_n));
+  }
+}
+
+HWY_INLINE Vector exponential(Vector x) {
+  Vector one[] = {x};
+  exponentiate<5>(one);
+  return one[0];
 }
 
 /// tanh(x) for any x, with a relative error of about 3e-7. NaN stays NaN.
 HWY_INLINE Vector hyperbolic_tangent(Vector x) {
   const Vector one = splat(1.0f);
   const Vector size = hn::Abs(x);
-  const Vector decay = exponential<5>(hn::Mul(size, splat(-2.0f)));
+  const Vector decay = exponential(hn::Mul(size, splat(-2.0f)));
   const Vector far = hn::Div(hn::Sub(one, decay), hn::Add(one, decay));
 
   // Near 0 that difference cancels, so use an odd minimax polynomial on [0, 0.625].

@@ -15,7 +15,8 @@ struct Product {
   const float* b;
   Index b_pitch;
   Matrix c;
-  bool accumulate = true;  ///< C += sum, or else C = scale · sum.
+  PrefetchQueue* prefetch;  ///< May be null.
+  bool accumulate = true;   ///< C += sum, or else C = scale · sum.
   float scale = 1.0f;
   const float* rescale =
       nullptr;  ///< For each column: what C is multiplied by before the addition.
@@ -26,8 +27,9 @@ struct Product {
 inline constexpr int tile_rows = 6;
 inline constexpr int tile_vectors = vector_registers / 8;
 
+/// Not inlined: in a loop, g++ hoists the epilogue's values into registers that the sums need.
 template <class Word, int RowCount, int VectorCount>
-HWY_INLINE void register_tile(const Product& p, Index row, Index column) {
+HWY_NOINLINE void register_tile(const Product& p, Index row, Index column) {
   Vector sums[RowCount][VectorCount];
   HWY_UNROLL(6)
   for (int r = 0; r < RowCount; ++r) {
@@ -54,36 +56,39 @@ HWY_INLINE void register_tile(const Product& p, Index row, Index column) {
     b += p.b_pitch;
   } while (--steps > 0);
 
-  float* const c = p.c.row(row) + column;
+  float* c = p.c.row(row) + column;
+  const Index pitch = p.c.pitch;
   if (p.accumulate) {
+    Vector factors[VectorCount];
     HWY_UNROLL(4)
     for (int v = 0; v < VectorCount; ++v) {
-      const Vector factor =
-          p.rescale != nullptr ? load(p.rescale + column + v * vector_lanes) : splat(1.0f);
-      HWY_UNROLL(6)
-      for (int r = 0; r < RowCount; ++r) {
-        float* const target = c + r * p.c.pitch + v * vector_lanes;
-        store(hn::MulAdd(load(target), factor, sums[r][v]), target);
+      factors[v] = p.rescale != nullptr ? load(p.rescale + column + v * vector_lanes) : splat(1.0f);
+    }
+    HWY_UNROLL(6)
+    for (int r = 0; r < RowCount; ++r, c += pitch) {
+      HWY_UNROLL(4)
+      for (int v = 0; v < VectorCount; ++v) {
+        store(hn::MulAdd(load(c + v * vector_lanes), factors[v], sums[r][v]), c + v * vector_lanes);
       }
     }
   } else {
+    const Vector scale = splat(p.scale);
     HWY_UNROLL(6)
-    for (int r = 0; r < RowCount; ++r) {
+    for (int r = 0; r < RowCount; ++r, c += pitch) {
       HWY_UNROLL(4)
-      for (int v = 0; v < VectorCount; ++v) {
-        store(hn::Mul(sums[r][v], splat(p.scale)), c + r * p.c.pitch + v * vector_lanes);
-      }
+      for (int v = 0; v < VectorCount; ++v) store(hn::Mul(sums[r][v], scale), c + v * vector_lanes);
     }
   }
 }
 
 /// All rows of C, in `VectorCount` vectors of its columns.
 template <class Word, int VectorCount>
-HWY_NOINLINE void column_strip(const Product& product, Index column) {
-  const Product p = product;  // A local copy, which the stores cannot alias.
+HWY_INLINE void column_strip(const Product& p, Index column) {
   Index row = 0;
   // A last tile of 2 rows would leave the units waiting: end with 4 + 4 instead of 6 + 2.
   for (; p.rows - row >= tile_rows && p.rows - row != 8; row += tile_rows) {
+    // Few enough lines at a time that none has to wait for a free miss buffer.
+    if (p.prefetch != nullptr) p.prefetch->burst(10);
     register_tile<Word, tile_rows, VectorCount>(p, row, column);
   }
   for (; p.rows - row >= 4; row += 4) register_tile<Word, 4, VectorCount>(p, row, column);

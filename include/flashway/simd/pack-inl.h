@@ -68,7 +68,8 @@ void pack_row_pairs(const Rows& from, Matrix to) {
         const Vector low = hn::BitCast(df, hn::ShiftRight<16>(hn::BitCast(du, even)));
         store(hn::Or(low, odd), to.row(row / 2) + i);
       } else {
-        store(PairWord::interleave(PairWord::concatenate(even, odd)), to.row(row / 2) + i);
+        const Vector both[] = {even, odd};
+        store(PairWord::from(both), to.row(row / 2) + i);
       }
     }
   }

@@ -15,6 +15,7 @@ void dot(const Tile& tile, Matrix keys, Index channels, const float* panel, floa
                   .b = panel,
                   .b_pitch = panel_lanes,
                   .c = {scores, panel_lanes},
+                  .prefetch = tile.prefetch,
                   .accumulate = false,
                   .scale = scale});
 }
@@ -71,6 +72,7 @@ void sum_over_keys(const Tile& tile, const float* weights, Matrix terms, Index c
                   .b = weights,
                   .b_pitch = panel_lanes,
                   .c = {panel, panel_lanes},
+                  .prefetch = tile.prefetch,
                   .rescale = rescale});
   if (!isolate) return;
   for (Index key = 0; key < tile.keys; ++key) {
@@ -100,7 +102,8 @@ void sum_over_lanes(const Tile& tile, const float* weights, Matrix terms, Index 
                   .a_step = 1,
                   .b = isolate ? spare : terms.data,
                   .b_pitch = terms.pitch,
-                  .c = out});
+                  .c = out,
+                  .prefetch = tile.prefetch});
   if (!isolate) return;
   for (Index lane = 0; lane < tile.lanes; ++lane) {
     for (Index channel = 0; channel < channels; ++channel) {

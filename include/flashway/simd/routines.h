@@ -14,7 +14,9 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "flashway/arguments.h"
+#include "flashway/dropout.h"
+#include "flashway/element.h"
+#include "flashway/simd/prefetch_queue.h"
 
 namespace flashway::detail {
 
@@ -45,7 +47,8 @@ struct Matrix {
 struct Tile {
   Index keys;
   Index lanes;
-  const std::uint64_t* visible;  ///< A word for each key; null if every pair is visible.
+  const std::uint64_t* visible;       ///< A word for each key; null if every pair is visible.
+  PrefetchQueue* prefetch = nullptr;  ///< What the panel products fetch meanwhile, if anything.
 };
 
 /// The running statistics of an online softmax.
@@ -81,7 +84,7 @@ struct alignas(64) GradientState {
   PerLane<float> delta;
 };
 
-/// The tiles of one step through the softmax's derivative. Tiles have an even number of rows.
+/// The tiles of one step through the softmax's derivative.
 struct GradientTiles {
   float* weights;   ///< Logits in; weights after dropout out, as words paired along lanes.
   float* d_scores;  ///< The weights' gradient in; the scaled products' out, paired likewise.
@@ -94,8 +97,8 @@ struct GradientTiles {
 
 /// The keys or values of a decode tile, read in place. Its lanes are `heads` groups of equal size.
 struct CacheRows {
-  Rows rows;                ///< Of the first KV head.
-  std::byte* const* ahead;  ///< As many rows that are needed next, to prefetch.
+  std::byte* const* starts;  ///< For each key, the first KV head's row.
+  Index width;               ///< Adjacent elements in a row: a multiple of `widest_vector`.
   Index heads;
   Index head_bytes;
 };
@@ -115,10 +118,11 @@ struct ElementRoutines {
 /// The two products with channels along the lanes, for too few queries to fill a vector.
 struct DecodeRoutines {
   /// scores[key][lane] = scale · keys[key] · queries[lane]
-  void (*dot)(const Tile& tile, const CacheRows& keys, Matrix queries, float scale, float* scores);
+  void (*dot)(const Tile& tile, const CacheRows& keys, Matrix queries, float scale, float* scores,
+              PrefetchQueue& queue);
   /// out[lane] = rescale[lane] · out[lane] + Σ weights[key][lane] · values[key]
   void (*sum)(const Tile& tile, const float* weights, const CacheRows& values, const float* rescale,
-              Matrix out);
+              Matrix out, PrefetchQueue& queue);
 };
 
 /// All routines for one instruction set and one kind of word.

@@ -22,6 +22,9 @@ inline constexpr bool converts_f16 = true;
 inline constexpr bool converts_f16 = HWY_ARCH_ARM_A64;
 #endif
 
+/// Keys whose softmax is interleaved.
+inline constexpr int key_group = 4;
+
 inline constexpr float infinity = std::numeric_limits<float>::infinity();
 
 HWY_INLINE Vector splat(float value) { return hn::Set(df, value); }
@@ -86,6 +89,8 @@ struct FloatWord {
   static constexpr Bits exponent_bits = 0x7f800000;
   static constexpr int exp_degree = 5;
 
+  static HWY_INLINE Vector from(const Vector* numbers) { return numbers[0]; }
+
   static HWY_INLINE Vector multiply_add(Vector a, Vector b, Vector sum) {
     return hn::MulAdd(a, b, sum);
   }
@@ -110,8 +115,9 @@ struct PairWord {
     return hn::BitCast(df, hn::OrderedDemote2To(Halves(), a, b));
   }
 
-  /// Turns concatenate(a, b) into the words (a[i], b[i]).
-  static HWY_INLINE Vector interleave(Vector halves) {
+  /// The words (numbers[0][i], numbers[1][i]).
+  static HWY_INLINE Vector from(const Vector* numbers) {
+    const Vector halves = concatenate(numbers[0], numbers[1]);
     const hn::Repartition<std::uint16_t, Floats> tag;
     const auto indices = hn::SetTableIndices(tag, interleaving.data());
     return hn::BitCast(df, hn::TableLookupLanes(hn::BitCast(tag, halves), indices));
