@@ -68,6 +68,11 @@ if(BUILD_TESTING)
     link_directories("${gtest_directory}")
   endif()
 
+  option(FLASHWAY_TEST_MPI "Build the MPI tests, example and benchmark" OFF)
+  if(FLASHWAY_TEST_MPI)
+    find_package(MPI REQUIRED COMPONENTS CXX)
+  endif()
+
   add_subdirectory(examples)
   add_subdirectory(tests)
   if(benchmark_FOUND)

@@ -4,8 +4,8 @@ channels:
   - conda-forge
   - nodefaults
 dependencies:
-  - libhwy >=1.2,<1.5
-  - eigen >=3.4,<6
+  - libhwy>=1.2,<1.5
+  - eigen>=3.4,<6
   # For the tests, benchmarks and examples only.
   - gtest
   - benchmark

@@ -1,0 +1,32 @@
+# The quick start is header-only, as a new user builds it. The rest share one build of the kernels.
+add_executable(quick_start quick_start.cc)
+target_link_libraries(quick_start PRIVATE flashway::flashway)
+add_test(NAME example_quick_start COMMAND quick_start)
+set_tests_properties(example_quick_start PROPERTIES
+  PASS_REGULAR_EXPRESSION "out - v = 0, \\|dQ\\| = [1-9]")
+
+add_executable(train train/main.cc)
+target_link_libraries(train PRIVATE flashway::compiled)
+
+foreach(example tree_mask versus_naive)
+  add_executable(${example} ${example}.cc)
+  target_link_libraries(${example} PRIVATE flashway::compiled)
+  add_test(NAME example_${example} COMMAND ${example})
+endforeach()
+
+find_package(OpenMP COMPONENTS CXX)
+if(OpenMP_CXX_FOUND)
+  add_executable(openmp openmp.cc)
+  target_link_libraries(openmp PRIVATE flashway::compiled OpenMP::OpenMP_CXX)
+  add_test(NAME example_openmp COMMAND openmp)
+endif()
+
+if(CLI11_FOUND AND nlohmann_json_FOUND)
+  add_executable(generate generate/main.cc)
+  target_link_libraries(generate PRIVATE flashway::compiled CLI11::CLI11 nlohmann_json::nlohmann_json)
+endif()
+
+if(FLASHWAY_TEST_MPI)
+  add_executable(ring ring.cc)
+  target_link_libraries(ring PRIVATE flashway::compiled flashway::mpi)
+endif()

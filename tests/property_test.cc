@@ -37,6 +37,21 @@ TEST_P(Property, WideHeadsMatchTheReference) {
   expect_right(case_count() / 10, {.longest = 70, .widest = 300});
 }
 
+TEST(HostileCalls, AreRefusedOrRight) {
+  std::mt19937 generator(1);
+  std::uint64_t refused = 0;
+  const std::uint64_t cases = 5 * case_count();
+  for (std::uint64_t number = 0; number < cases; ++number) {
+    std::vector<std::uint8_t> bytes(400);
+    for (std::uint8_t& byte : bytes) byte = static_cast<std::uint8_t>(generator());
+    const Verdict verdict = try_hostile_call(bytes);
+    EXPECT_EQ(verdict.faults, "") << "case " << number;
+    refused += verdict.refused ? 1 : 0;
+  }
+  EXPECT_GT(refused, cases / 20);
+  EXPECT_LT(refused, cases / 2);
+}
+
 TEST(Determinism, TheBitsDoNotDependOnTheThreads) {
   ThreadPool one(1);
   ThreadPool two(2);

@@ -98,7 +98,7 @@ class Ints {
 /// One integer for all batch rows, or a borrowed list with one for each.
 class PerRow {
  public:
-  PerRow(Index value = 0) : state_{.value = value} {}
+  constexpr PerRow(Index value = 0) : state_{.value = value} {}
   PerRow(Ints values) : state_{.values = values, .listed = true} {}
 
   template <detail::BorrowableInts R>

@@ -29,6 +29,7 @@ class DecodeProducts {
   void begin(const Task& task, Index number) {
     task_ = &task;
     const Panel panel = task.panel(number);
+    if (!is_regular(call_.k)) zero(queries_, panel.lanes());  // To match the padded keys.
     routines().of(call_.q.type).read(PanelRows(call_.q, task.sequence.batch, panel), queries_);
     zero(output_, panel.lanes());
     // For a cache that fits beside the core, prefetching only takes time.

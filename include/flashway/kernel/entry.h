@@ -27,6 +27,9 @@ FLASHWAY_ENTRY void run_forward(const Call& call, const TileOracle& mask, const 
 FLASHWAY_ENTRY void run_backward(const Call& call, const GradientCall& d, const TileOracle& mask,
                                  const Engine& engine);
 
+/// Converts `from` into `to`, which has its shape, or adds it to that.
+FLASHWAY_ENTRY void run_copy(const Tensor& from, const Tensor& to, bool add, const Engine& engine);
+
 /// An output and its `lse`.
 struct PartialResult {
   Tensor out;

@@ -1,4 +1,4 @@
-// Joins two results over different keys into the result over both.
+// Joins partial results: outputs over different keys by their lse, and gradients by addition.
 #pragma once
 
 #include <algorithm>
@@ -11,6 +11,37 @@
 
 namespace flashway::detail {
 
+/// Calls visit(batch row, panel, two matrices of scratch for its rows) over a whole tensor.
+template <class Visit>
+void for_each_panel(const Axes& shape, const Visit& visit) {
+  if (is_empty(shape)) return;
+  Buffer memory;
+  Arena arena(memory.reserve(2 * panel_lanes * pitch_for(shape.dim) * Index{sizeof(float)}));
+  const Blocks scratch = arena.blocks(2, panel_lanes, shape.dim);
+  for (Index batch = 0; batch < shape.batch; ++batch) {
+    for (Index token = 0; token < shape.seq; token += panel_lanes) {
+      const Tokens tokens{.index = token, .count = std::min(panel_lanes, shape.seq - token)};
+      for (Index head = 0; head < shape.heads; ++head) {
+        visit(batch, Panel{{head, head + 1}, tokens}, scratch[0], scratch[1]);
+      }
+    }
+  }
+}
+
+FLASHWAY_ENTRY void run_copy(const Tensor& from, const Tensor& to, bool add, const Engine& engine) {
+  const Routines& simd = *engine.floats;
+  for_each_panel(from.shape, [&](Index batch, const Panel& panel, Matrix sums, Matrix rows) {
+    const PanelRows target(to, batch, panel);
+    simd.of(from.type).read(PanelRows(from, batch, panel), sums);
+    if (add) {
+      simd.of(to.type).read(target, rows);
+      simd.add_rows(rows, nullptr, panel.lanes(), from.shape.dim, sums);
+    }
+    const float one = 1.0f;
+    simd.of(to.type).write(sums, &one, 0, target);
+  });
+}
+
 FLASHWAY_ENTRY void run_merge(const PartialResult& total, const PartialResult& part,
                               const Engine& engine) {
   const Axes& shape = total.out.shape;
@@ -22,46 +53,33 @@ FLASHWAY_ENTRY void run_merge(const PartialResult& total, const PartialResult& p
   check_per_row("merge's second lse", part.lse, shape);
   check_apart({{"merge's first out", total.out}, {"merge's first lse", total.lse}},
               {{"its second out", part.out}, {"its second lse", part.lse}});
-  if (is_empty(shape)) return;
 
   const Routines& simd = *engine.floats;
-  const Index pitch = pitch_for(shape.dim);
-  Buffer memory;
-  Arena arena(memory.reserve(2 * panel_lanes * pitch * Index{sizeof(float)}));
-  const Matrix sums = arena.matrix(panel_lanes, shape.dim);
-  const Matrix rows = arena.matrix(panel_lanes, shape.dim);
+  for_each_panel(shape, [&](Index batch, const Panel& panel, Matrix sums, Matrix rows) {
+    const Index lanes = panel.lanes();
+    const Index first = (batch * shape.heads + panel.heads.begin) * shape.seq + panel.queries.index;
+    PerLane<Denominator> both{};
+    for (Index lane = 0; lane < lanes; ++lane) {
+      const float logs[] = {total.lse[first + lane], part.lse[first + lane]};
+      both[to_size(lane)] = Denominator::of(logs);
+    }
 
-  for (Index plane = 0; plane < shape.batch * shape.heads; ++plane) {
-    const Index batch = plane / shape.heads;
-    const Index head = plane % shape.heads;
-    for (Index token = 0; token < shape.seq; token += panel_lanes) {
-      const Index lanes = std::min(panel_lanes, shape.seq - token);
-      const Panel panel{{head, head + 1}, {.index = token, .count = lanes}};
-      const Index first = plane * shape.seq + token;
-      PerLane<Denominator> both{};
+    zero(sums, lanes);
+    for (const PartialResult* side : {&total, &part}) {
+      simd.of(side->out.type).read(PanelRows(side->out, batch, panel), rows);
       PerLane<float> shares{};
       for (Index lane = 0; lane < lanes; ++lane) {
-        const float logs[] = {total.lse[first + lane], part.lse[first + lane]};
-        both[to_size(lane)] = Denominator::of(logs);
+        const float lse = side->lse[first + lane];
+        shares[to_size(lane)] = both[to_size(lane)].share(lse);
+        // A side that saw no key may hold anything.
+        if (lse == -std::numeric_limits<float>::infinity()) zero({rows.row(lane), rows.pitch}, 1);
       }
-
-      zero(sums, lanes);
-      for (const PartialResult* side : {&total, &part}) {
-        simd.of(side->out.type).read(PanelRows(side->out, batch, panel), rows);
-        for (Index lane = 0; lane < lanes; ++lane) {
-          const float lse = side->lse[first + lane];
-          shares[to_size(lane)] = both[to_size(lane)].share(lse);
-          // A side that saw no key may hold anything.
-          if (lse == -std::numeric_limits<float>::infinity()) zero({rows.row(lane), pitch}, 1);
-        }
-        simd.add_rows(rows, shares.data(), lanes, shape.dim, sums);
-      }
-      const float one = 1.0f;
-      simd.of(total.out.type).write(sums, &one, 0, PanelRows(total.out, batch, panel));
-      for (Index lane = 0; lane < lanes; ++lane)
-        total.lse[first + lane] = both[to_size(lane)].log();
+      simd.add_rows(rows, shares.data(), lanes, shape.dim, sums);
     }
-  }
+    const float one = 1.0f;
+    simd.of(total.out.type).write(sums, &one, 0, PanelRows(total.out, batch, panel));
+    for (Index lane = 0; lane < lanes; ++lane) total.lse[first + lane] = both[to_size(lane)].log();
+  });
 }
 
 }  // namespace flashway::detail

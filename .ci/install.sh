@@ -1,0 +1,93 @@
+# How ./run gets its tools and libraries. All but Debian's packages go into .deps/.
+# shellcheck shell=bash
+: "${root:?must name the checkout}"
+
+fail() {
+  echo "run: $*" >&2
+  exit 1
+}
+
+have() { command -v "$1" >/dev/null; }
+
+# Whether .deps/NAME was made from this recipe. is_made NAME RECIPE
+is_made() { [[ -f $root/.deps/$1/.recipe && $(<"$root/.deps/$1/.recipe") == "$2" ]]; }
+
+# conda_environment NAME PACKAGE...
+conda_environment() {
+  is_made "$1" "${*:2}" && return
+  local tool
+  for tool in micromamba mamba conda; do
+    have "$tool" || continue
+    echo "installing from conda-forge into .deps/$1: ${*:2}" >&2
+    rm -rf "$root/.deps/$1"
+    "$tool" create --quiet --yes --prefix "$root/.deps/$1" --override-channels \
+      --channel conda-forge "${@:2}" >&2
+    echo "${*:2}" >"$root/.deps/$1/.recipe"
+    return
+  done
+  fail "install micromamba, mamba or conda, so that this script can fetch: ${*:2}"
+}
+
+# python_environment NAME REQUIREMENTS_FILE
+python_environment() {
+  is_made "$1" "$(<"$2")" && return
+  echo "installing Python packages into .deps/$1" >&2
+  python3 -m venv --clear "$root/.deps/$1"
+  "$root/.deps/$1/bin/pip" install --quiet --disable-pip-version-check --requirement "$2" >&2
+  cp "$2" "$root/.deps/$1/.recipe"
+}
+
+# Installs the packages unless the command or file is there. need_debian_packages WHAT PACKAGE...
+need_debian_packages() {
+  if have "$1" || [[ -e $1 ]]; then return; fi
+  have apt-get || fail "$1 is missing; install what Debian calls ${*:2}"
+  local as_root=()
+  ((EUID == 0)) || as_root=(sudo)
+  echo "installing with apt-get: ${*:2}" >&2
+  "${as_root[@]}" apt-get update -qq
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes \
+    --no-install-recommends "${@:2}" >/dev/null
+}
+
+need_clang_runtimes() {
+  need_debian_packages clang++ clang
+  local version
+  version=$(clang++ -dumpversion)
+  need_debian_packages "$(clang++ -print-resource-dir)/lib/linux/libclang_rt.asan-$(uname -m).a" \
+    "libclang-rt-${version%%.*}-dev"
+}
+
+# Whether CMake finds all of environment.yml, and new enough, without help.
+system_has_libraries() {
+  local probe status=0
+  probe=$(mktemp -d)
+  cmake -S "$root" -B "$probe" -DCMAKE_REQUIRE_FIND_PACKAGE_{benchmark,CLI11,nlohmann_json}=ON \
+    &>/dev/null || status=$?
+  rm -rf "$probe"
+  return "$status"
+}
+
+# Sets `libraries` to the prefix of Highway, Eigen and the rest; it is empty for the system's.
+find_libraries() {
+  [[ -z ${libraries+set} ]] || return 0
+  have cmake || fail "install CMake 3.21 or later, and g++ 12 or clang 14 or later"
+  libraries=
+  if [[ -d $root/.deps/build ]] || ! system_has_libraries; then
+    local packages
+    read -rd '' -a packages < <(sed -n '/^dependencies:/,$s/^ *- //p' "$root/environment.yml") || :
+    conda_environment build "${packages[@]}"
+    libraries=$root/.deps/build
+  fi
+}
+
+# Highway and Eigen from conda-forge. Its GoogleTest needs a newer libstdc++ than Debian's cross
+# compiler has, so that one is built from Debian's source.
+install_arm_libraries() {
+  [[ -d $root/.deps/arm/include/gtest ]] && return
+  CONDA_SUBDIR=linux-aarch64 conda_environment arm --no-deps libhwy eigen
+  need_debian_packages /usr/src/googletest googletest
+  cmake -S /usr/src/googletest -B "$root/build/arm-googletest" -DCMAKE_SYSTEM_NAME=Linux \
+    -DCMAKE_{C_COMPILER=aarch64-linux-gnu-gcc,CXX_COMPILER=aarch64-linux-gnu-g++} \
+    "-DCMAKE_INSTALL_PREFIX=$root/.deps/arm" >/dev/null
+  cmake --build "$root/build/arm-googletest" --target install >/dev/null
+}

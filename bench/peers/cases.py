@@ -1,0 +1,161 @@
+"""The problems that every library is given, and what it hands back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+DOCUMENTS = (1500, 300, 700, 2048, 90, 1010, 512, 1200, 832)
+WINDOW = 1024
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    batch: int
+    heads: int
+    kv_heads: int
+    queries: int
+    keys: int
+    dim: int
+    v_dim: int
+    mask: str = "none"  # Or causal, packed or window.
+    type: str = "f32"  # Or bf16.
+    direction: str = "forward"
+
+    @property
+    def group(self) -> int:
+        return self.heads // self.kv_heads
+
+    def segment_ids(self) -> Array:
+        return np.repeat(np.arange(len(DOCUMENTS), dtype=np.int32), DOCUMENTS)
+
+    def visible(self) -> Array:
+        """[queries, keys]"""
+        if self.mask == "none":
+            return np.ones((self.queries, self.keys), bool)
+        seen = np.tri(self.queries, self.keys, dtype=bool)
+        if self.mask == "window":
+            seen &= ~np.tri(self.queries, self.keys, -WINDOW, dtype=bool)
+        if self.mask == "packed":
+            seen &= self.segment_ids()[:, None] == self.segment_ids()
+        return seen
+
+    def additive_mask(self) -> Array:
+        """[1, 1, queries, keys]"""
+        return np.where(self.visible(), np.float32(0), np.float32(-np.inf))[None, None]
+
+    def operations(self) -> float:
+        forward = self.direction == "forward"
+        width = self.dim + self.v_dim if forward else 3 * self.dim + 2 * self.v_dim
+        return 2.0 * width * self.batch * self.heads * int(self.visible().sum())
+
+
+DENSE = (
+    Case("bert", 8, 12, 12, 512, 512, 64, 64),
+    Case("llama-1b", 1, 32, 8, 2048, 2048, 64, 64, "causal"),
+    Case("long", 1, 8, 2, 4096, 4096, 128, 128, "causal"),
+    Case("full", 1, 8, 8, 2048, 2048, 128, 128),
+    Case("deepseek", 1, 8, 8, 2048, 2048, 192, 128, "causal"),
+    Case("gemma", 1, 8, 1, 2048, 2048, 256, 256, "causal"),
+)
+OTHERS = (
+    Case("packed", 1, 8, 2, 8192, 8192, 64, 64, "packed"),
+    Case("window", 1, 8, 2, 8192, 8192, 64, 64, "window"),
+    Case("decode", 1, 32, 8, 1, 16384, 128, 128),
+    Case("many-short", 64, 12, 12, 32, 32, 64, 64),
+)
+
+
+@dataclass
+class Tensors:
+    """Floats, [batch, seq, heads, dim]."""
+
+    q: Array
+    k: Array
+    v: Array
+    d_out: Array
+
+
+@dataclass
+class Attempt:
+    """One way for a library to compute a case. Only `run` is timed."""
+
+    run: Callable[[], object]
+    # After a run: the output, or dQ, dK and dV, as floats in [batch, seq, heads, dim].
+    results: Callable[[], list[Array]]
+
+
+# A library's ways, by name. Each is set up when it is called, and raises if it cannot do the case.
+Ways = dict[str, Callable[[], Attempt]]
+
+
+def aligned(array: Array) -> Array:
+    """A contiguous copy that starts on a cache line, as tensor libraries allocate."""
+    memory = np.empty(array.nbytes + 64, np.uint8)
+    skip = -memory.ctypes.data % 64
+    copy = memory[skip : skip + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def swap_layout(array: Array) -> Array:
+    """Between [batch, seq, heads, dim] and [batch, heads, seq, dim]."""
+    return aligned(array.swapaxes(1, 2))
+
+
+def to_type(array: Array, element_type: str) -> Array:
+    """numpy has no bf16, so those are 16-bit integers. Truncates."""
+    if element_type == "f32":
+        return aligned(array)
+    return aligned((array.view(np.uint32) >> 16).astype(np.uint16))
+
+
+def to_float(array: Array) -> Array:
+    if array.dtype == np.float32:
+        return array
+    return (array.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+
+
+def random_tensors(case: Case) -> Tensors:
+    """The same in every process, and exact in the case's type."""
+    generator = np.random.RandomState(1)  # Its stream is fixed for all versions of numpy.
+    pattern = to_float(to_type(generator.standard_normal(1000003).astype(np.float32), case.type))
+
+    def draw(seq: int, heads: int, dim: int) -> Array:
+        start = np.roll(pattern, generator.randint(len(pattern)))
+        return np.resize(start, (case.batch, seq, heads, dim))
+
+    return Tensors(
+        draw(case.queries, case.heads, case.dim),
+        draw(case.keys, case.kv_heads, case.dim),
+        draw(case.keys, case.kv_heads, case.v_dim),
+        draw(case.queries, case.heads, case.v_dim),
+    )
+
+
+def head_major(case: Case, tensors: Tensors, groups: str) -> tuple[Array, Array, Array]:
+    """Q, K and V as [batch, heads, seq, dim], with the KV heads shared, repeated or folded.
+
+    Folding makes the heads of a group into more queries, which is right without a mask.
+    """
+    q, k, v = (swap_layout(array) for array in (tensors.q, tensors.k, tensors.v))
+    if groups == "folded":
+        q = q.reshape(case.batch, case.kv_heads, -1, case.dim)
+    if groups == "repeated":
+        k, v = (aligned(np.repeat(array, case.group, axis=1)) for array in (k, v))
+    return q, k, v
+
+
+def from_head_major(case: Case, out: Array) -> Array:
+    return swap_layout(out.reshape(case.batch, case.heads, case.queries, -1)[..., : case.v_dim])
+
+
+def group_choices(case: Case) -> list[str]:
+    if case.group == 1:
+        return ["shared"]
+    return ["shared", "folded" if case.mask == "none" else "repeated"]

@@ -1,0 +1,29 @@
+"""flashway, with automatic block sizes, on [batch, seq, heads, dim] tensors."""
+
+from functools import partial
+
+import numpy as np
+
+from cases import Attempt, Case, Tensors, Ways, to_float, to_type
+from native import Library
+
+library = Library("flashway")
+version = library.version
+
+
+def ways(case: Case, tensors: Tensors, threads: int) -> Ways:
+    return {"AutoBlocks": partial(attempt, case, tensors, threads)}
+
+
+def attempt(case: Case, tensors: Tensors, threads: int) -> Attempt:
+    arrays = {name: to_type(array, case.type) for name, array in vars(tensors).items()}
+    results = {"out": "d_out"}
+    if case.direction == "backward":
+        results |= {"d_q": "q", "d_k": "k", "d_v": "v"}
+    for name, like in results.items():
+        arrays[name] = to_type(np.zeros(arrays[like].shape, np.float32), case.type)
+    if case.mask == "packed":
+        arrays["segment_ids"] = case.segment_ids()
+    run = library.prepare(case, threads, case.mask != "none", arrays)
+    names = ["out"] if case.direction == "forward" else ["d_q", "d_k", "d_v"]
+    return Attempt(run, lambda: [to_float(arrays[name]) for name in names])

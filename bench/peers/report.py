@@ -1,0 +1,89 @@
+"""The table and the chart."""
+
+from dataclasses import dataclass, field
+from itertools import groupby
+from pathlib import Path
+from statistics import geometric_mean
+
+import matplotlib as mpl
+from matplotlib.figure import Figure
+
+from cases import DENSE, Case
+
+US = "flashway"
+COLOURS = ("#0b5cad", "#d9822b", "#e8b984", "#6f9e58", "#9a7fb8", "#8a8f98")
+
+
+@dataclass
+class Row:
+    """Each library's best GFLOP/s on a case, and the way that gave it."""
+
+    case: Case
+    rates: dict[str, float] = field(default_factory=dict)
+    ways: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def kind(self) -> str:
+        return f"{self.case.type} {self.case.direction}"
+
+    @property
+    def best_peer(self) -> str:
+        return max(self.rates.keys() - {US}, key=self.rates.__getitem__)
+
+    @property
+    def lead(self) -> float:
+        return self.rates[US] / self.rates[self.best_peer]
+
+    def __str__(self) -> str:
+        rates = ", ".join(f"{name} {rate:.1f}" for name, rate in reversed(self.rates.items()))
+        return f"{self.case.name} {self.kind}: {rates}"
+
+
+def table(kind: str, rows: list[Row], names: list[str]) -> list[str]:
+    heading = [kind, *names, "Lead", "The best peer's configuration"]
+    lines = [heading, ["---"] + ["--:"] * (len(names) + 1) + ["---"]]
+    for row in rows:
+        rates = [f"{row.rates[name]:.1f}" if name in row.rates else "cannot" for name in names]
+        lines.append([row.case.name, *rates, f"{row.lead:.2f}", row.ways[row.best_peer]])
+    text = ["| " + " | ".join(line) + " |" for line in lines]
+    leads = [row.lead for row in rows if row.case.name in {case.name for case in DENSE}]
+    if leads:
+        mean = geometric_mean(leads)
+        text += ["", f"Geometric mean of the lead on {len(leads)} dense cases: {mean:.2f}."]
+    notes = [f"- Left out of {row.case.name}: {note}" for row in rows for note in row.notes]
+    return [*text, "", *notes, ""] if notes else [*text, ""]
+
+
+def draw_chart(kinds: dict[str, list[Row]], names: list[str], path: Path) -> None:
+    figure = Figure(figsize=(10, 0.4 + 2.1 * len(kinds)), layout="constrained")
+    panels = figure.subplots(len(kinds), squeeze=False)[:, 0]
+    width = 0.84 / len(names)
+    for axes, (kind, rows) in zip(panels, kinds.items(), strict=True):
+        for number, (name, colour) in enumerate(zip(names, COLOURS, strict=True)):
+            places = [place - 0.42 + (number + 0.5) * width for place in range(len(rows))]
+            rates = [row.rates.get(name, 0) for row in rows]
+            bars = axes.bar(places, rates, width, color=colour, label=name)
+            if name == US:
+                axes.bar_label(bars, [f"{row.lead:.1f}\u00d7" for row in rows], fontsize=9)
+        axes.set_xticks(range(len(rows)), [row.case.name for row in rows])
+        axes.set_ylabel(f"{kind}\nGFLOP/s")
+        axes.margins(x=0.01, y=0.12)
+        axes.spines[["top", "right"]].set_visible(False)
+    legend = panels[0].get_legend_handles_labels()
+    figure.legend(*legend, loc="outside upper center", ncols=len(names), frameon=False)
+    with mpl.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(path, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+
+
+def write_report(rows: list[Row], versions: dict[str, str], threads: int, folder: Path) -> str:
+    kinds = {kind: list(some) for kind, some in groupby(rows, lambda row: row.kind)}
+    names = list(versions)
+    libraries = ", ".join(f"{name} {version}" for name, version in versions.items())
+    lines = [f"GFLOP/s with {threads} threads: {libraries}.", ""]
+    for kind, some in kinds.items():
+        lines += table(kind, some, names)
+    text = "\n".join(lines)
+    (folder / "peers.md").write_text(text, encoding="utf-8")
+    draw_chart(kinds, names, folder / "peers.svg")
+    return text

@@ -1,0 +1,130 @@
+// A Llama-family decoder: Eigen for the linear layers, and flashway for prefill and decode.
+#pragma once
+
+#include <flashway/eigen.h>
+#include <flashway/flashway.h>
+#include <flashway/kv_cache.h>
+
+#include "config.h"
+
+namespace llama {
+
+class Model {
+ public:
+  explicit Model(const std::filesystem::path& folder) : config(folder / "config.json") {
+    const Config& c = config;
+    Checkpoint weights(folder);
+    embedding_ = weights.take("model.embed_tokens.weight", {c.vocabulary, c.width});
+    for (Index number = 0; number < c.layers; ++number) {
+      const auto take = [&](const char* name, const std::vector<Index>& shape) {
+        return weights.take("model.layers." + std::to_string(number) + "." + name + ".weight",
+                            shape);
+      };
+      layers_.push_back(
+          {take("input_layernorm", {c.width}), take("self_attn.q_proj", {c.heads * c.dim, c.width}),
+           take("self_attn.k_proj", {c.kv_heads * c.dim, c.width}),
+           take("self_attn.v_proj", {c.kv_heads * c.dim, c.width}),
+           take("self_attn.o_proj", {c.width, c.heads * c.dim}),
+           take("post_attention_layernorm", {c.width}), take("mlp.gate_proj", {c.hidden, c.width}),
+           take("mlp.up_proj", {c.hidden, c.width}), take("mlp.down_proj", {c.width, c.hidden}),
+           flashway::KVCache<float>({.kv_heads = c.kv_heads, .dim = c.dim, .window = c.window})});
+    }
+    final_norm_ = weights.take("model.norm.weight", {c.width});
+    if (!c.tied_embeddings) unembedding_ = weights.take("lm_head.weight", {c.vocabulary, c.width});
+    weights.require_all_taken();
+  }
+
+  /// Reads tokens that follow those read so far, a prompt or a single one. Returns their states.
+  Matrix read(const std::vector<Index>& tokens) {
+    for (const Index token : tokens) {
+      require(0 <= token && token < config.vocabulary, "token ", token,
+              " is outside the vocabulary of ", config.vocabulary);
+    }
+    const Index first_position = layers_[0].cache.length();
+    require(first_position + std::ssize(tokens) <= config.longest,
+            "the text is longer than the model's ", config.longest, " tokens");
+    Matrix x = embedding_(tokens, Eigen::seqN(0, config.width));
+    const Matrix angles =
+        Eigen::VectorXi::LinSpaced(x.rows(), 0, static_cast<int>(x.rows()) - 1)
+            .unaryExpr([&](int i) { return static_cast<float>(first_position + i); }) *
+        config.frequencies;
+    const Rotation rotation{angles.array().cos(), angles.array().sin()};
+
+    for (Layer& layer : layers_) {
+      x += linear(attend(layer, normalize(x, layer.attention_norm), rotation), layer.from_heads);
+      const Matrix normed = normalize(x, layer.feed_norm);
+      const Matrix gate = linear(normed, layer.gate);
+      x += linear(gate.array() / (1 + (-gate.array()).exp()) * linear(normed, layer.up).array(),
+                  layer.down);
+    }
+    return x;
+  }
+
+  /// For each state, the logits of the next token.
+  Matrix logits(const Matrix& states) const {
+    return linear(normalize(states, final_norm_),
+                  config.tied_embeddings ? embedding_ : unembedding_);
+  }
+
+  const Config config;
+
+ private:
+  struct Layer {
+    Matrix attention_norm, to_q, to_k, to_v, from_heads, feed_norm, gate, up, down;
+    flashway::KVCache<float> cache;
+  };
+
+  /// Turns channel i of each head together with channel i + dim / 2.
+  struct Rotation {
+    Matrix cos, sin;
+
+    Matrix operator()(const Matrix& x) const {
+      const Index half = cos.cols();
+      Matrix turned(x.rows(), x.cols());
+      for (Index head = 0; head < x.cols(); head += 2 * half) {
+        const auto first = x.middleCols(head, half);
+        const auto second = x.middleCols(head + half, half);
+        turned.middleCols(head, half) = first.cwiseProduct(cos) - second.cwiseProduct(sin);
+        turned.middleCols(head + half, half) = second.cwiseProduct(cos) + first.cwiseProduct(sin);
+      }
+      return turned;
+    }
+  };
+
+  Matrix attend(Layer& layer, const Matrix& x, const Rotation& rotate) {
+    using flashway::view;
+    const Matrix q = rotate(linear(x, layer.to_q));
+    const Matrix k = rotate(linear(x, layer.to_k));
+    const Matrix v = linear(x, layer.to_v);
+    layer.cache.append(view(k, config.kv_heads), view(v, config.kv_heads));
+    Matrix out(q.rows(), q.cols());
+    flashway::forward(layer.cache.inputs(view(q, config.heads)), {view(out, config.heads)},
+                      layer.cache.mask(),
+                      {.positions = layer.cache.positions(), .workspace = &workspace_});
+    return out;
+  }
+
+  Matrix normalize(const Matrix& x, const Matrix& gains) const {
+    const Eigen::VectorXf scales =
+        (x.array().square().rowwise().mean() + config.norm_epsilon).rsqrt();
+    return scales.asDiagonal() * x * gains.row(0).asDiagonal();
+  }
+
+  /// x · weightsᵀ, on flashway's threads.
+  static Matrix linear(const Matrix& x, const Matrix& weights) {
+    Matrix y(x.rows(), weights.rows());
+    const int parts = flashway::default_executor().threads();
+    flashway::default_executor().run(parts, [&](int part) {
+      const Index first = y.cols() * part / parts;
+      const Index count = y.cols() * (part + 1) / parts - first;
+      y.middleCols(first, count).noalias() = x * weights.middleRows(first, count).transpose();
+    });
+    return y;
+  }
+
+  Matrix embedding_, final_norm_, unembedding_;
+  std::vector<Layer> layers_;
+  flashway::Workspace workspace_;
+};
+
+}  // namespace llama

@@ -1,0 +1,122 @@
+// Ring attention's forward and backward. All sums stay in float until every step has succeeded.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <functional>
+#include <vector>
+
+#include "flashway/mpi/ring.h"
+
+namespace flashway::detail {
+
+/// A chunk's part of a [batch, heads, tokens] list such as lse; nothing if the list is empty.
+inline std::vector<float> rows_of(Span<const float> list, const Axes& shape,
+                                  const mpi::Chunk& chunk) {
+  std::vector<float> part;
+  for (Index at = chunk.local; at < list.size(); at += shape.seq) {
+    part.insert(part.end(), &list[at], &list[at] + chunk.count);
+  }
+  return part;
+}
+
+inline void ring_forward(Ring& ring, const Call& local, const OracleFactory& make_mask,
+                         const Engine& engine) {
+  const Axes& shape = local.out.shape;
+  const auto rows_in = [&](Index tokens) { return shape.batch * shape.heads * tokens; };
+  Parcel total;
+  Parcel part;
+  std::array<std::vector<float>, 2> total_lse;  // For each of this rank's chunks.
+  std::vector<float> part_lse;
+  const auto prepare = [&] {
+    validate_forward(local);
+    total = {ElementType::f32, shape.seq, shape};
+    part = {ElementType::f32, ring.longest_chunk(), shape};
+    for (auto* lse : {&total_lse[0], &total_lse[1], &part_lse})
+      lse->resize(to_size(rows_in(ring.longest_chunk())));
+  };
+  ring.begin(make_mask, prepare, 0);
+
+  for (int step = 0; step < ring.link.ranks(); ++step) {
+    ring.step(step, [&](Call call, std::size_t own, const mpi::Chunk& /*keys*/, bool first) {
+      const mpi::Chunk& queries = ring.chunks(0)[own];
+      const PartialResult so_far{slice(total.tensor(0, shape.seq), queries),
+                                 {total_lse[own].data(), rows_in(queries.count)}};
+      const PartialResult these{part.tensor(0, queries.count),
+                                {part_lse.data(), rows_in(queries.count)}};
+      call.out = first ? so_far.out : these.out;
+      call.lse = first ? so_far.lse : these.lse;
+      run_forward(call, ring, engine);
+      if (!first) run_merge(so_far, these, engine);
+    });
+  }
+  ring.link.share_failure();
+
+  run_copy(total.tensor(0, shape.seq), local.out, false, engine);
+  for (std::size_t own = 0; own < ring.chunks(0).size(); ++own) {
+    const mpi::Chunk& chunk = ring.chunks(0)[own];
+    for (Index row = 0; row * shape.seq < local.lse.size(); ++row) {
+      std::copy_n(total_lse[own].begin() + row * chunk.count, chunk.count,
+                  &local.lse[row * shape.seq + chunk.local]);
+    }
+  }
+}
+
+/// dK and dV follow their keys round the ring, a step behind, and each rank adds its part.
+inline void ring_backward(Ring& ring, const Call& local, const GradientCall& d,
+                          const OracleFactory& make_mask, const Engine& engine) {
+  const Index tokens = local.q.shape.seq;
+  Parcel d_q, d_q_part;
+  Parcel d_kv, d_kv_sent, d_kv_part;
+  std::vector<float> d_sinks, d_sinks_part;
+  const auto prepare = [&] {
+    validate_backward(local, d);
+    d_q = {ElementType::f32, tokens, d.q.shape};
+    d_q_part = {ElementType::f32, ring.longest_chunk(), d.q.shape};
+    d_kv = d_kv_sent = {ElementType::f32, ring.most_tokens(), d.k.shape, d.v.shape};
+    d_kv_part = {ElementType::f32, ring.longest_chunk(), d.k.shape, d.v.shape};
+    d_sinks.resize(to_size(d.sinks.size()));
+    d_sinks_part = d_sinks;
+  };
+  ring.begin(make_mask, prepare,
+             1 + 2 * Index{d.k.given()} + 4 * Index{d.v.given()} + 8 * Index{d.sinks.empty()});
+
+  for (int step = 0; step < ring.link.ranks(); ++step) {
+    ring.step(step, [&](Call call, std::size_t own, const mpi::Chunk& keys, bool first) {
+      const mpi::Chunk& queries = ring.chunks(0)[own];
+      std::vector<float> lse = rows_of(local.lse, local.q.shape, queries);
+      const std::vector<float> d_lse = rows_of(d.lse, local.q.shape, queries);
+      call.out = slice(local.out, queries);
+      call.lse = lse;
+      const GradientCall part{.out = slice(d.out, queries),
+                              .lse = d_lse,
+                              .q = d.q.given() ? d_q_part.tensor(0, queries.count) : Tensor(),
+                              .k = d.k.given() ? d_kv_part.tensor(0, keys.count) : Tensor(),
+                              .v = d.v.given() ? d_kv_part.tensor(1, keys.count) : Tensor(),
+                              .sinks = first ? Span<float>(d_sinks_part) : Span<float>(),
+                              .lse_as_given = true};
+      run_backward(call, part, ring, engine);
+
+      run_copy(part.q, slice(d_q.tensor(0, tokens), queries), true, engine);
+      std::transform(part.sinks.begin(), part.sinks.end(), d_sinks.begin(), d_sinks.begin(),
+                     std::plus());
+      ring.link.finish(Link::gradients);
+      run_copy(part.k, slice(d_kv.tensor(0, ring.tokens(step)), keys), true, engine);
+      run_copy(part.v, slice(d_kv.tensor(1, ring.tokens(step)), keys), true, engine);
+    });
+    ring.link.finish(Link::gradients);
+    std::swap(d_kv, d_kv_sent);
+    ring.link.start(Link::gradients, d_kv_sent.bytes(ring.tokens(step)),
+                    d_kv.bytes(ring.tokens(step + 1)));
+  }
+  ring.link.finish(Link::gradients);  // The last hop brings them home.
+  ring.link.share_failure();
+  ring.link.sum(d_sinks);
+
+  std::copy(d_sinks.begin(), d_sinks.end(), d.sinks.begin());
+  run_copy(d_q.tensor(0, tokens), d.q, false, engine);
+  run_copy(d_kv.tensor(0, tokens), d.k, false, engine);
+  run_copy(d_kv.tensor(1, tokens), d.v, false, engine);
+}
+
+}  // namespace flashway::detail

@@ -1,0 +1,243 @@
+// What the ring's forward and backward share: K and V on their way round, and each meeting of a
+// chunk of queries with a chunk of keys as an ordinary call.
+#pragma once
+
+#include <bit>
+#include <functional>
+#include <memory>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "flashway/kernel/entry.h"
+#include "flashway/mpi/link.h"
+#include "flashway/mpi/sharding.h"
+#include "flashway/workspace.h"
+
+namespace flashway::detail {
+
+inline Tensor slice(Tensor tensor, const mpi::Chunk& chunk) {
+  if (!is_empty(tensor.shape)) tensor.data = tensor.address(0, chunk.local, 0);
+  tensor.shape.seq = chunk.count;
+  return tensor;
+}
+
+/// Contiguous memory for one or two tensors that are shaped like given ones, but for their length.
+class Parcel {
+ public:
+  Parcel() = default;
+  Parcel(ElementType type, Index most_tokens, const Axes& first, const Axes& second = {})
+      : type_(type), shapes_{first, second}, memory_(to_size(bytes_before(2, most_tokens))) {}
+
+  Tensor tensor(std::size_t number, Index tokens) {
+    const Axes& s = shapes_[number];
+    return erase(memory_.data() + bytes_before(number, tokens), type_,
+                 Axes{s.batch, tokens, s.heads, s.dim},
+                 Axes{tokens * s.heads * s.dim, s.heads * s.dim, s.dim, 1});
+  }
+
+  std::span<std::byte> bytes(Index tokens) {
+    return {memory_.data(), to_size(bytes_before(2, tokens))};
+  }
+
+ private:
+  Index bytes_before(std::size_t number, Index tokens) const {
+    Index bytes = 0;
+    for (const Axes& s : std::span(shapes_).first(number)) {
+      bytes +=
+          checked_product({s.batch, tokens, s.heads, s.dim, size_of(type_), 2}, "a shard's size") /
+          2;
+    }
+    return bytes;
+  }
+
+  ElementType type_ = ElementType::f32;
+  std::array<Axes, 2> shapes_{};
+  std::vector<std::byte> memory_;
+};
+
+/// Checks the user's mask against the whole sequence.
+using OracleFactory = std::function<std::unique_ptr<TileOracle>(const MaskExtent&)>;
+
+/// It is also the mask of the current meeting: the user's, with indices made global.
+class Ring final : public TileOracle {
+ public:
+  Ring(MPI_Comm communicator, const mpi::Sharding& sharding, const Call& local,
+       const Engine& engine)
+      : link(communicator), sharding_(sharding), local_(local), engine_(engine) {}
+
+  /// Runs the checks and allocations of all ranks, and throws on each if any fails. `prepare` has
+  /// those of the pass, and `pass` is a number that tells which, with its gradients.
+  void begin(const OracleFactory& make_mask, const std::function<void()>& prepare, Index pass) {
+    link.attempt([&] {
+      require(
+          !local_.bias.given() && !local_.paged() && !has_lengths(),
+          "a bias, Lengths and Pages cannot be sharded; expected none (Segments can mask padding)");
+      MaskExtent whole = validate_inputs(local_);
+      require(sharding_.ranks() == link.ranks(), "the Sharding has ", sharding_.ranks(),
+              " ranks; expected the communicator's ", link.ranks());
+      for (int rank = 0; rank < link.ranks(); ++rank) {
+        chunks_.push_back(sharding_.chunks(rank));
+        tokens_.push_back(sharding_.tokens(rank));
+      }
+      require(whole.queries == tokens(0) && whole.keys == tokens(0), "rank ", link.rank(), " has ",
+              whole.queries, " queries and ", whole.keys, " keys; expected the Sharding's ",
+              tokens(0), " of each");
+      whole.queries = whole.keys = sharding_.length();
+      mask_ = make_mask(whole);
+      prepare();
+      for (Parcel& parcel : keys_)
+        parcel = {local_.k.type, most_tokens(), local_.k.shape, local_.v.shape};
+      run_copy(local_.k, keys_[0].tensor(0, tokens(0)), false, engine_);
+      run_copy(local_.v, keys_[0].tensor(1, tokens(0)), false, engine_);
+    });
+    link.share_failure();
+    require_same_call(pass);
+  }
+
+  /// The chunks and the length of the shard that is here after `step` steps: at 0, this rank's own.
+  const std::vector<mpi::Chunk>& chunks(int step) const {
+    return chunks_[to_size(link.origin(step))];
+  }
+  Index tokens(int step) const { return tokens_[to_size(link.origin(step))]; }
+  Index most_tokens() const { return *std::max_element(tokens_.begin(), tokens_.end()); }
+  Index longest_chunk() const { return chunks_[0].empty() ? 0 : chunks_[0][0].count; }
+
+  /// Sends this step's keys on while it calls meet(call, queries' number, keys, first) for each
+  /// pair of chunks that is not hidden. `first` marks one call for each chunk of queries, which
+  /// comes before its others, is never skipped, and alone has the sinks.
+  template <class Meet>
+  void step(int number, const Meet& meet) {
+    if (number + 1 < link.ranks()) {
+      link.start(Link::keys, keys_[0].bytes(tokens(number)), keys_[1].bytes(tokens(number + 1)));
+    }
+    link.attempt([&] {
+      for (std::size_t own = 0; own < chunks(0).size(); ++own) {
+        for (const mpi::Chunk& keys : chunks(number)) {
+          const bool first = number == 0 && keys.local == 0;
+          const Call call = meeting(chunks(0)[own], keys, tokens(number), first);
+          if (first || any_visible(call)) meet(call, own, keys, first);
+        }
+      }
+    });
+    link.finish(Link::keys);
+    std::swap(keys_[0], keys_[1]);
+  }
+
+  /// Also lets the messages move. A wide tile is called partial, so that this happens often.
+  Visibility classify(const MaskTile& tile) const override {
+    constexpr Index keys_between_polls = 1024;
+    if (std::this_thread::get_id() == caller_) link.poll();
+    const Visibility visibility = mask_->classify(global(tile));
+    return visibility == Visibility::full && tile.keys.count > keys_between_polls
+               ? Visibility::partial
+               : visibility;
+  }
+
+  void fill(const MaskTile& tile, KeyBits bits) const override { mask_->fill(global(tile), bits); }
+
+  mutable Link link;
+
+ private:
+  bool has_lengths() const {
+    const LengthsState& l = local_.lengths;
+    return l.packed || !l.q.begins.empty() || !l.q.ends.empty() || !l.kv.begins.empty() ||
+           !l.kv.ends.empty();
+  }
+
+  void require_same_call(Index pass) {
+    const auto digest = [](const auto&... values) {
+      std::uint64_t all = 0;
+      ((all = scramble(all ^ static_cast<std::uint64_t>(values))), ...);
+      return all;
+    };
+    const auto bits = [](float value) { return std::bit_cast<std::uint32_t>(value); };
+    const auto list = [&](Span<const float> values) {
+      std::uint64_t all = digest(values.size());
+      for (const float value : values) all = digest(all, bits(value));
+      return all;
+    };
+    const Options& o = local_.options;
+    std::uint64_t positions = 0;
+    for (Index row = 0; row < local_.q.shape.batch; ++row) {
+      positions = digest(positions, first_positions(row).first, first_positions(row).second);
+    }
+    link.require_alike(std::array{
+        Setting{"the call or the gradients asked for", digest(pass)},
+        Setting{"the Sharding", digest(sharding_.length(), sharding_.layout())},
+        Setting{"the element type", digest(local_.q.type)},
+        Setting{"the batch, heads or head sizes",
+                digest(local_.q.shape.batch, local_.heads(), local_.k.shape.heads, local_.dim(),
+                       local_.v_dim())},
+        Setting{"the scale or soft cap",
+                digest(o.scale.has_value(), bits(o.scale.value_or(0)), bits(o.soft_cap))},
+        Setting{"the dropout",
+                o.dropout.rate > 0 ? digest(bits(o.dropout.rate), o.dropout.seed) : 0},
+        Setting{"the ALiBi slopes or sinks",
+                digest(list(o.alibi_slopes), list(local_.sinks.logits), local_.sinks.per_head)},
+        Setting{"the positions", positions}});
+  }
+
+  /// Of the whole sequence's first query and first key. The two lengths are equal.
+  std::pair<Index, Index> first_positions(Index row) const {
+    const PositionsState& given = Access::state(local_.options.positions);
+    return {given.kind == PositionsState::Kind::bottom_right ? given.kv[row] : given.q[row],
+            given.kv[row]};
+  }
+
+  Call meeting(const mpi::Chunk& queries, const mpi::Chunk& keys, Index shard_tokens, bool first) {
+    first_query_ = queries.global;
+    first_key_ = keys.global;
+    query_offsets_.clear();
+    key_offsets_.clear();
+    for (Index row = 0; row < local_.q.shape.batch; ++row) {
+      query_offsets_.push_back(first_positions(row).first + queries.global);
+      key_offsets_.push_back(first_positions(row).second + keys.global);
+    }
+    Call call = local_;
+    call.q = slice(local_.q, queries);
+    call.k = slice(keys_[0].tensor(0, shard_tokens), keys);
+    call.v = slice(keys_[0].tensor(1, shard_tokens), keys);
+    if (!first) call.sinks = {};
+    call.options.positions = Positions::offset(query_offsets_, key_offsets_);
+    if (call.options.workspace == nullptr) call.options.workspace = &workspace_;
+    return call;
+  }
+
+  bool any_visible(const Call& call) const {
+    for (Index row = 0; row < call.q.shape.batch; ++row) {
+      for (Index head = 0; head < call.heads(); ++head) {
+        const MaskTile all{row,
+                           row,
+                           head,
+                           {0, query_offsets_[to_size(row)], call.q.shape.seq},
+                           {0, key_offsets_[to_size(row)], call.k.shape.seq}};
+        if (mask_->classify(global(all)) != Visibility::hidden) return true;
+      }
+    }
+    return false;
+  }
+
+  MaskTile global(MaskTile tile) const {
+    tile.queries.index += first_query_;
+    tile.keys.index += first_key_;
+    return tile;
+  }
+
+  const mpi::Sharding& sharding_;
+  const Call& local_;
+  const Engine& engine_;
+  std::thread::id caller_ = std::this_thread::get_id();
+  std::vector<std::vector<mpi::Chunk>> chunks_;  ///< For each rank.
+  std::vector<Index> tokens_;
+  std::unique_ptr<TileOracle> mask_;
+  std::array<Parcel, 2> keys_;  ///< The shard in use, and the one arriving.
+  Workspace workspace_;
+
+  Index first_query_ = 0;
+  Index first_key_ = 0;
+  std::vector<Index> query_offsets_;
+  std::vector<Index> key_offsets_;
+};
+
+}  // namespace flashway::detail

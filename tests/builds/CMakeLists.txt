@@ -1,0 +1,61 @@
+# The ways in which other people's programs build flashway.
+
+function(add_consumer_test way link flags)
+  add_test(NAME consumer_from_${way} WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}"
+    COMMAND "${CMAKE_COMMAND}" -DWAY=${way} -DLINK=${link} "-DFLAGS=${flags}"
+      "-DSOURCE=${PROJECT_SOURCE_DIR}" -DVERSION=${PROJECT_VERSION} "-DCOMPILER=${CMAKE_CXX_COMPILER}"
+      "-Dhwy_DIR=${hwy_DIR}" "-DEigen3_DIR=${Eigen3_DIR}" -P consume.cmake)
+  set_tests_properties(consumer_from_${way} PROPERTIES COST 30)
+endfunction()
+add_consumer_test(git flashway::flashway "")
+add_consumer_test(archive flashway::flashway "")
+add_consumer_test(install flashway::compiled "-O0 -ffast-math")
+
+add_test(NAME readme_shows_the_quick_start
+  COMMAND "${CMAKE_COMMAND}" "-DSOURCE=${PROJECT_SOURCE_DIR}" -P "${CMAKE_CURRENT_SOURCE_DIR}/readme.cmake")
+
+add_executable(highway_first_and_mixed_flags highway_first.cc native.cc)
+set_source_files_properties(native.cc PROPERTIES COMPILE_OPTIONS -march=native)
+target_link_libraries(highway_first_and_mixed_flags PRIVATE flashway::flashway)
+
+add_executable(fast_math main.cc)
+target_compile_options(fast_math PRIVATE -ffast-math)
+target_link_options(fast_math PRIVATE -ffast-math)
+add_executable(own_targets_first own_targets.cc)
+add_executable(own_targets_last own_targets.cc)
+target_compile_definitions(own_targets_last PRIVATE FLASHWAY_COMES_FIRST)
+foreach(program fast_math own_targets_first own_targets_last)
+  target_include_directories(${program} PRIVATE .)
+  target_link_libraries(${program} PRIVATE flashway::compiled)
+endforeach()
+foreach(program highway_first_and_mixed_flags fast_math own_targets_first own_targets_last)
+  add_test(NAME builds_with_${program} COMMAND ${program})
+endforeach()
+
+# Header-only, these two have to stop with a message that names the way out.
+function(add_refused_build name source)
+  add_test(NAME refuses_${name} COMMAND "${CMAKE_CXX_COMPILER}" -std=c++20 -M -MF /dev/null ${ARGN}
+    "-I$<JOIN:$<TARGET_PROPERTY:fast_math,INCLUDE_DIRECTORIES>,;-I>" "${CMAKE_CURRENT_SOURCE_DIR}/${source}"
+    COMMAND_EXPAND_LISTS)
+  set_tests_properties(refuses_${name} PROPERTIES PASS_REGULAR_EXPRESSION "error.*Link flashway::compiled")
+endfunction()
+add_refused_build(fast_math main.cc -ffast-math)
+add_refused_build(own_targets own_targets.cc)
+
+# Each public header alone. The umbrella is header-only, and so brings in the kernels' headers.
+file(GLOB headers RELATIVE "${flashway_INCLUDE_DIR}" CONFIGURE_DEPENDS
+  "${flashway_INCLUDE_DIR}/flashway/*.h" "${flashway_INCLUDE_DIR}/flashway/mask/*.h")
+if(NOT FLASHWAY_TEST_MPI)
+  list(REMOVE_ITEM headers flashway/mpi.h)
+endif()
+add_library(headers_alone OBJECT)
+target_link_libraries(headers_alone PRIVATE flashway::flashway $<$<BOOL:${FLASHWAY_TEST_MPI}>:flashway::mpi>)
+set_target_properties(headers_alone PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+foreach(header IN LISTS headers)
+  file(CONFIGURE OUTPUT "${header}.cc" CONTENT "#include <${header}>\n")
+  target_sources(headers_alone PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/${header}.cc")
+  if(NOT header STREQUAL "flashway/flashway.h")
+    set_source_files_properties("${CMAKE_CURRENT_BINARY_DIR}/${header}.cc" PROPERTIES
+      COMPILE_DEFINITIONS FLASHWAY_COMPILED)
+  endif()
+endforeach()

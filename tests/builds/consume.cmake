@@ -1,0 +1,41 @@
+# Builds and runs a consumer in a temporary folder. WAY is install, archive or git.
+execute_process(COMMAND mktemp -d OUTPUT_VARIABLE work OUTPUT_STRIP_TRAILING_WHITESPACE
+  COMMAND_ERROR_IS_FATAL ANY)
+
+function(run)
+  execute_process(COMMAND ${ARGN} WORKING_DIRECTORY "${work}" RESULT_VARIABLE status)
+  if(NOT status EQUAL 0)
+    file(REMOVE_RECURSE "${work}")
+    message(FATAL_ERROR "failed: ${ARGN}")
+  endif()
+endfunction()
+
+# Shows that nothing but Highway and Eigen is needed.
+set(settings --no-warn-unused-cli "-DCMAKE_CXX_COMPILER=${COMPILER}" "-Dhwy_DIR=${hwy_DIR}"
+  "-DEigen3_DIR=${Eigen3_DIR}" -DCMAKE_DISABLE_FIND_PACKAGE_GTest=ON
+  -DCMAKE_DISABLE_FIND_PACKAGE_benchmark=ON)
+
+if(WAY STREQUAL "git")
+  file(COPY "${SOURCE}/CMakeLists.txt" "${SOURCE}/include" DESTINATION "${work}/origin")
+  run(git init --quiet --initial-branch=main origin)
+  run(git -C origin add .)
+  run(git -C origin -c user.name=test -c user.email=test@example.invalid -c commit.gpgsign=false
+    commit --quiet --message=test)
+  list(APPEND settings "-DGIT_URL=file://${work}/origin")
+else()
+  run("${CMAKE_COMMAND}" -S "${SOURCE}" -B package -DBUILD_TESTING=OFF ${settings})
+  if(WAY STREQUAL "install")
+    run("${CMAKE_COMMAND}" --install package --prefix "${work}/flashway-${VERSION}")
+  else()
+    run("${CMAKE_COMMAND}" --build package --target package)
+    run("${CMAKE_COMMAND}" -E tar xf "package/flashway-${VERSION}.tar.gz")
+  endif()
+  file(REMOVE_RECURSE "${work}/package")
+  list(APPEND settings "-DCMAKE_PREFIX_PATH=${work}/flashway-${VERSION}")
+endif()
+
+file(COPY consumer/CMakeLists.txt main.cc check_attention.h DESTINATION "${work}/consumer")
+run("${CMAKE_COMMAND}" -S consumer -B build "-DLINK=${LINK}" "-DCMAKE_CXX_FLAGS=${FLAGS}" ${settings})
+run("${CMAKE_COMMAND}" --build build --parallel 2)
+run(build/consumer)
+file(REMOVE_RECURSE "${work}")

@@ -1,0 +1,3 @@
+#include "check_attention.h"
+
+int main() { return attention_is_right() ? 0 : 1; }

@@ -1,0 +1,10 @@
+// Built with -march=native, which on Zen 4 and 5 does not by itself give Highway its bf16 product.
+#include <hwy/highway.h>
+
+#include "check_attention.h"
+
+bool right_with_other_flags() {
+  const flashway::detail::Engine engine = flashway::detail::best_engine<flashway::bf16>();
+  const bool has_bf16_product = (hwy::SupportedTargets() & HWY_TARGETS & HWY_AVX3_ZEN4) != 0;
+  return attention_is_right() && (!has_bf16_product || engine.bf16_pairs->per_word == 2);
+}

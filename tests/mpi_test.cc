@@ -1,0 +1,197 @@
+// Ring attention against the single-process reference. CTest runs it on 1, 2, 3 and 4 ranks.
+#include "flashway/mpi.h"
+
+#include "flashway/reference.h"
+#include "support/dense.h"
+#include "support/random_mask.h"
+
+namespace flashway::test {
+namespace {
+
+int world(int (*query)(MPI_Comm, int*)) {
+  int value = 0;
+  query(MPI_COMM_WORLD, &value);
+  return value;
+}
+int rank() { return world(MPI_Comm_rank); }
+int ranks() { return world(MPI_Comm_size); }
+
+/// A whole problem, which every rank builds alike, and this rank's shard of it.
+template <class T>
+struct Sharded {
+  Sharded(const Sizes& all, mpi::Layout layout)
+      : sizes(all),
+        sharding(all.keys, ranks(), layout),
+        whole(all),
+        local({all.batch, sharding.tokens(rank()), sharding.tokens(rank()), all.heads, all.kv_heads,
+               all.dim, all.v_dim}) {
+    for (const auto input : {&Dense<T>::q, &Dense<T>::k, &Dense<T>::v, &Dense<T>::d_out}) {
+      scatter(whole.*input, local.*input, sizes.batch);
+    }
+  }
+
+  /// Calls visit(local element, whole element) for tensors of [planes, tokens, any width].
+  template <class E, class Visit>
+  void pair_up(std::vector<E>& all, std::vector<E>& mine, Index planes, const Visit& visit) const {
+    const Index tokens = sharding.tokens(rank());
+    const Index width = std::ssize(all) / std::max<Index>(1, planes * sizes.keys);
+    for (Index row = 0; row < planes * tokens; ++row) {
+      const Index global = row / tokens * sizes.keys + sharding.global_index(rank(), row % tokens);
+      for (Index i = 0; i < width; ++i)
+        visit(mine.data()[row * width + i], all.data()[global * width + i]);
+    }
+  }
+
+  template <class E>
+  void scatter(std::vector<E>& all, std::vector<E>& mine, Index planes) const {
+    pair_up(all, mine, planes, [](E& to, const E& from) { to = from; });
+  }
+
+  template <class E>
+  void gather(std::vector<E>& all, std::vector<E>& mine, Index planes) const {
+    std::ranges::fill(all, hwy::ConvertScalarTo<E>(0.0f));
+    pair_up(all, mine, planes, [](const E& from, E& to) { to = from; });
+    if (all.empty()) return;
+    MPI_Allreduce(MPI_IN_PLACE, all.data(), static_cast<int>(all.size() * sizeof(E)), MPI_BYTE,
+                  MPI_BOR, MPI_COMM_WORLD);
+  }
+
+  void run(const AnyMask& mask = {}, const Options& options = {}) {
+    mpi::forward(MPI_COMM_WORLD, sharding, local.in, local.result, mask, options);
+    mpi::backward(MPI_COMM_WORLD, sharding, local.in, local.result, local.d, mask, options);
+  }
+
+  testing::AssertionResult is_right(const AnyMask& mask = {}, const Options& options = {}) {
+    run(mask, options);
+    for (const auto output : {&Dense<T>::out, &Dense<T>::d_q, &Dense<T>::d_k, &Dense<T>::d_v}) {
+      gather(whole.*output, local.*output, sizes.batch);
+    }
+    gather(whole.lse, local.lse, sizes.batch * sizes.heads);
+    const auto output = reference::check_forward(whole.in, whole.result, mask, options);
+    const auto gradients =
+        reference::check_backward(whole.in, whole.result, whole.d, mask, options);
+    return testing::AssertionResult(output.ok() && gradients.ok()) << '\n' << output << gradients;
+  }
+
+  Sizes sizes;
+  mpi::Sharding sharding;
+  Dense<T> whole;
+  Dense<T> local;
+};
+
+template <class T>
+void expect_a_random_mix_is_right(std::uint64_t seed) {
+  Choices choices(seed);
+  const auto length = choices.among<Index>({0, 1, 3, 7, 64, 101, 200, 233});
+  Sharded<T> p({2, length, length, 4, choices.among<Index>({1, 2, 4}), 24, 17},
+               choices.among({mpi::Layout::balanced, mpi::Layout::contiguous}));
+  IntLists lists;
+  const RandomMask mask = draw_mask(choices, {2, 2, 4, length, length}, lists);
+  const std::vector<float> slopes{0.01f, 0.02f, 0.04f, 0.08f};
+  const std::vector<float> sinks = normals(8, 5);
+  std::vector<float> d_sinks = poisoned(8);
+  std::vector<float> d_lse = normals(std::ssize(p.whole.lse), 6);
+  std::vector<float> local_d_lse = p.local.lse;
+  const int offsets[] = {4, -9};
+
+  Options options;
+  if (choices.one_in(2)) options.soft_cap = 4;
+  if (choices.one_in(2)) options.alibi_slopes = slopes;
+  if (choices.one_in(2)) options.dropout = {0.2f, seed};
+  options.positions =
+      choices.among({Positions(), Positions::offset(offsets, 2), Positions::bottom_right(7)});
+  if (choices.one_in(2)) {
+    p.whole.in.sinks = p.local.in.sinks = Sinks::per_head(sinks);
+    p.whole.d.sinks = p.local.d.sinks = d_sinks;
+  }
+  if (choices.one_in(2)) {
+    p.scatter(d_lse, local_d_lse, 8);
+    p.whole.d.lse = d_lse;
+    p.local.d.lse = local_d_lse;
+  }
+  for (const auto gradient : {&Gradients<T>::q, &Gradients<T>::k, &Gradients<T>::v}) {
+    if (choices.one_in(5)) p.whole.d.*gradient = p.local.d.*gradient = {};
+  }
+  EXPECT_TRUE(p.is_right(mask.mask, options)) << "seed " << seed << ": " << mask.name;
+}
+
+TEST(Ring, EveryMixMatchesOneProcess) {
+  for (std::uint64_t seed = 0; seed < 90; seed += 3) {
+    expect_a_random_mix_is_right<float>(seed);
+    expect_a_random_mix_is_right<bf16>(seed + 1);
+    expect_a_random_mix_is_right<f16>(seed + 2);
+  }
+}
+
+TEST(Ring, LongMessagesGoInPiecesWhileThreadsCompute) {
+  const std::size_t usual = std::exchange(detail::longest_message, 5000);
+  ThreadPool pool(2);
+  EXPECT_TRUE(Sharded<float>({1, 2300, 2300, 1, 1}, mpi::Layout::balanced)
+                  .is_right(Causal{}, {.executor = &pool}));
+  detail::longest_message = usual;
+}
+
+TEST(Sharding, DealsEveryTokenOnceAndBalancesCausalWork) {
+  for (const Index length : {0, 5, 1000, 1003}) {
+    const mpi::Sharding sharding(length, 4);
+    std::vector<int> holders(detail::to_size(length));
+    for (int holder = 0; holder < 4; ++holder) {
+      Index pairs = 0;
+      for (Index local = 0; local < sharding.tokens(holder); ++local) {
+        ++holders[detail::to_size(sharding.global_index(holder, local))];
+        pairs += sharding.global_index(holder, local) + 1;
+      }
+      EXPECT_LE(std::abs(pairs - length * (length + 1) / 8), length);
+    }
+    EXPECT_THAT(holders, testing::Each(1));
+  }
+  EXPECT_EQ(mpi::Sharding(80, 4).chunks(1)[1].global, 60);
+  EXPECT_THAT([] { mpi::Sharding(80, 4).global_index(0, 20); }, is_refused("no token 20"));
+}
+
+TEST(Ring, OneRanksBadArgumentIsRefusedOnAll) {
+  const auto expect_refusal = [](const std::string& words, const auto& spoil) {
+    Sharded<float> p({}, mpi::Layout::balanced);
+    Options options;
+    if (rank() == ranks() - 1) spoil(p, options);
+    EXPECT_THAT([&] { p.run({}, options); }, is_refused(words));
+    EXPECT_THAT(p.local.d_q, testing::Each(testing::IsNan()));
+  };
+  static const float bias = 0;
+  static const int lengths[] = {1};
+  expect_refusal("soft_cap is -1", [](auto&, Options& options) { options.soft_cap = -1; });
+  expect_refusal("cannot be sharded",
+                 [](auto& p, Options&) { p.local.in.bias = bhqk(&bias, 1, 1, 1, 1); });
+  expect_refusal("cannot be sharded",
+                 [](auto& p, Options&) { p.local.in.lengths = Lengths::padded(lengths, {}); });
+  expect_refusal("expected the Sharding's", [](auto& p, Options&) { p.sharding = {500, ranks()}; });
+  expect_refusal("the communicator's", [](auto& p, Options&) { p.sharding = {70, 9}; });
+  expect_refusal("Gradients::out", [](auto& p, Options&) { p.local.d.out = {}; });
+  if (ranks() == 1) return;
+  expect_refusal("differ in the dropout",
+                 [](auto&, Options& options) { options.dropout.rate = 0.5f; });
+  expect_refusal("gradients asked for", [](auto& p, Options&) { p.local.d.k = {}; });
+}
+
+TEST(Ring, AMasksExceptionOnOneRankEndsTheCallOnAll) {
+  Sharded<float> p({}, mpi::Layout::contiguous);
+  const Predicate mask([](Index /*batch*/, Index /*head*/, Index query, Index key) {
+    return query == 0 && key == 69 ? throw std::domain_error("from the mask") : true;
+  });
+  EXPECT_THAT([&] { p.run(mask); },
+              testing::ThrowsMessage<std::logic_error>(testing::HasSubstr("from the mask")));
+  EXPECT_THAT(p.local.out, testing::Each(testing::IsNan()));
+  EXPECT_TRUE(p.is_right(Causal{}));
+}
+
+}  // namespace
+}  // namespace flashway::test
+
+int main(int argc, char** argv) {
+  int provided = 0;
+  MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &provided);
+  testing::InitGoogleTest(&argc, argv);
+  const int status = RUN_ALL_TESTS();
+  MPI_Finalize();
+  return status;
+}

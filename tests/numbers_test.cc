@@ -1,0 +1,182 @@
+// Extreme and undefined values, on every instruction set.
+#include <cfenv>
+
+#include "support/dense.h"
+#include "support/targets.h"
+#if defined(__SSE__)
+#include <xmmintrin.h>
+#endif
+
+namespace flashway::test {
+namespace {
+
+using detail::to_size;
+
+FLASHWAY_SUITE_ON_EACH_TARGET(Numbers);
+
+TEST_P(Numbers, LogitsFromTinyToHuge) {
+  for (const float scale : {1e-30f, 1e-10f, 1e-3f, 1.0f, 10.0f, 100.0f, 1e4f, 1e10f, 1e29f}) {
+    for (const Index queries : {2, 70}) {
+      Dense p({.queries = queries});
+      EXPECT_TRUE(p.is_right({}, {.scale = scale})) << scale;
+      // Under a cap the gradient comes from the few products that nearly cancel. These values make
+      // the products exact, or the order of one sum would decide the test.
+      for (auto* values : {&p.q, &p.k}) {
+        for (float& value : *values) value = std::round(value * 64) / 64;
+      }
+      EXPECT_TRUE(p.is_right({}, {.scale = scale, .soft_cap = 30})) << scale;
+      EXPECT_TRUE(Dense<bf16>({.queries = queries}).is_right({}, {.scale = scale})) << scale;
+    }
+  }
+}
+
+TEST_P(Numbers, AWholeRowBiasedFarDown) {
+  // With q = 0 the weights are exactly even, however much of the sum a float lse has lost.
+  for (const float level : {-1e9f, 1e9f, 3000.0f}) {
+    Dense p({1, 1, 4, 1, 1, 16, 16});
+    std::ranges::fill(p.q, 0);
+    std::ranges::fill(p.d_out, 1);
+    const float sink[] = {level};
+    float d_sink[] = {NAN};
+    p.in.bias = bhqk(&level, 1, 1, 1, 1);
+    p.in.sinks = Sinks::shared(sink);
+    p.d.sinks = d_sink;
+    EXPECT_TRUE(p.is_right());
+    EXPECT_THAT(p.d_v, testing::Each(testing::FloatNear(0.2f, 1e-6f)));
+  }
+  Dense p;
+  std::vector<float> bias(70);
+  bias[33] = -1e9f;
+  p.in.bias = bhqk(bias.data(), 1, 1, 70, 1);
+  EXPECT_TRUE(p.is_right(Causal{}, {.dropout = {0.2f, 1}}));
+}
+
+TEST_P(Numbers, AHundredThousandKeysInSixteenBits) {
+  const auto check = []<class T>(Dense<T>&& p) {
+    // A sum kept in 16 bits would stall long before the end, and miss this mean.
+    for (T& value : p.v) detail::store_float(1 + detail::load_float(&value), &value);
+    EXPECT_TRUE(p.is_right());
+  };
+  for (const Index queries : {1, 17}) {
+    check(Dense<bf16>({1, queries, 100000, 1, 1, 4, 4}));
+    if (queries == 1) check(Dense<f16>({1, queries, 100000, 1, 1, 4, 4}));
+  }
+}
+
+template <class T>
+void expect_poison_stays_in_its_document(float poison) {
+  std::vector<int> ids(150);
+  for (std::size_t i = 0; i < ids.size(); ++i) ids[i] = static_cast<int>(i / 51);
+  const Sizes sizes{1, 150, 150, 2, 1, 24, 24};
+  Dense<T> clean(sizes);
+  clean.run(Segments{ids, ids});
+  for (const auto input : {&Dense<T>::q, &Dense<T>::k, &Dense<T>::v, &Dense<T>::d_out}) {
+    Dense<T> p(sizes);
+    const std::size_t width = (p.*input).size() / 150;
+    std::fill_n(&(p.*input)[51 * width], 51 * width, hwy::ConvertScalarTo<T>(poison));
+    p.run(Segments{ids, ids});
+    for (const auto output : {&Dense<T>::out, &Dense<T>::d_q, &Dense<T>::d_k, &Dense<T>::d_v}) {
+      const bool depends = !(output == &Dense<T>::out && input == &Dense<T>::d_out) &&
+                           !(output == &Dense<T>::d_v && input == &Dense<T>::v);
+      for (std::size_t i = 0; i < (p.*output).size(); ++i) {
+        const float got = detail::load_float(&(p.*output)[i]);
+        if (depends && ids[i * 150 / (p.*output).size()] == 1) {
+          ASSERT_FALSE(std::isfinite(got)) << i;
+        } else {
+          ASSERT_EQ(got, detail::load_float(&(clean.*output)[i])) << i;
+        }
+      }
+    }
+  }
+}
+
+TEST_P(Numbers, OneDocumentCannotPoisonItsNeighbours) {
+  for (const float poison : {NAN, INFINITY, -INFINITY}) {
+    expect_poison_stays_in_its_document<float>(poison);
+    expect_poison_stays_in_its_document<bf16>(poison);
+    expect_poison_stays_in_its_document<f16>(poison);
+  }
+}
+
+TEST_P(Numbers, AnInfiniteKeyDoesNotPassForAnEmptyRow) {
+  for (const Index queries : {1, 40}) {
+    Dense p({1, queries, 1, 1, 1, 1, 1});
+    std::ranges::fill(p.q, 1);
+    p.k[0] = -INFINITY;
+    p.run();
+    EXPECT_THAT(p.out, testing::Each(testing::IsNan()));
+  }
+}
+
+TEST_P(Numbers, ANaNWithANegligibleWeightStillShows) {
+  for (const Index queries : {1, 40}) {
+    Dense p({1, queries, 2000, 1, 1, 1, 1});
+    std::ranges::fill(p.q, 1);
+    p.k.back() = 1000;
+    p.v.front() = NAN;
+    p.run();
+    EXPECT_THAT(p.out, testing::Each(testing::IsNan()));
+  }
+}
+
+// With one key the output is V, so each bit pattern makes the round trip through float.
+TEST_P(Numbers, EveryHalfValueSurvives) {
+  std::vector<std::uint16_t> all(65536);
+  for (std::size_t i = 0; i < all.size(); ++i) all[i] = static_cast<std::uint16_t>(i);
+  std::vector<std::uint16_t> out(all.size());
+  const std::vector<std::uint16_t> zeros(8);
+  const auto q = bshd<f16>(zeros.data(), 8, 1, 1, 1);
+  forward<f16>({q, q, bshd<f16>(all.data(), 8, 1, 1, 8192)},
+               {bshd<f16>(out.data(), 8, 1, 1, 8192)});
+  for (std::size_t i = 0; i < all.size(); ++i) {
+    const bool is_nan = (i & 0x7fff) > 0x7c00;
+    ASSERT_TRUE(is_nan ? (out[i] & 0x7fff) > 0x7c00 : out[i] == (i == 0x8000 ? 0 : i)) << i;
+    ASSERT_EQ(std::isnan(detail::load_float(reinterpret_cast<const f16*>(&all[i]))), is_nan) << i;
+  }
+}
+
+TEST_P(Numbers, TheCallersFloatingPointModeIsUnchanged) {
+  const auto mode = [] {
+#if defined(__SSE__)
+    return _mm_getcsr() & ~0x3fU;  // Without the sticky exception flags.
+#else
+    return std::fegetround();
+#endif
+  };
+  const auto before = mode();
+  EXPECT_TRUE(Dense({.queries = 300, .keys = 300}).is_right({}, {.scale = 4.0f}));
+  EXPECT_EQ(mode(), before);
+}
+
+TEST_P(Numbers, ASequencesBitsDoNotDependOnItsBatch) {
+  for (const Index queries : {1, 20, 300}) {
+    Dense<bf16> together({3, queries, 700});
+    const Index used_keys[] = {650, 700, 90};
+    together.in.lengths = Lengths::padded({}, used_keys);
+    const Options options{.positions = Positions::bottom_right()};
+    together.run(Causal{}, options);
+    // The same random values, as the first row's are a prefix of the batch's.
+    Dense<bf16> alone({1, queries, 650});
+    alone.run(Causal{}, options);
+    for (const auto tensor :
+         {&Dense<bf16>::out, &Dense<bf16>::d_q, &Dense<bf16>::d_k, &Dense<bf16>::d_v}) {
+      (together.*tensor).resize((alone.*tensor).size());
+      EXPECT_TRUE(same_bits(together.*tensor, alone.*tensor)) << queries;
+    }
+  }
+}
+
+TEST_P(Numbers, TheLargestHeadSize) { EXPECT_TRUE(Dense({1, 18, 5, 1, 1, 8192, 8191}).is_right()); }
+
+TEST_P(Numbers, PositionsFarFromZero) {
+  const std::vector<float> slopes{0.1f, 0.2f, 0.3f, 0.4f};
+  const Index far = Index{1} << 60;
+  EXPECT_TRUE(Dense().is_right(Window{9, Window::unbounded} & Chunked{50},
+                               {.alibi_slopes = slopes,
+                                .dropout = {0.1f, 1},
+                                .positions = Positions::offset(far, far - 3)}));
+  EXPECT_TRUE(Dense().is_right(Window{}, {.positions = Positions::offset(-far, far)}));
+}
+
+}  // namespace
+}  // namespace flashway::test
