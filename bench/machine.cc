@@ -1,3 +1,5 @@
+// The targets that flashway does not have either.
+#define HWY_DISABLED_TARGETS (HWY_SSSE3 | HWY_SSE4 | HWY_AVX3_DL)
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "machine.cc"
 #include "machine.h"
@@ -12,6 +14,8 @@
 
 HWY_BEFORE_NAMESPACE();
 namespace flashway::bench::HWY_NAMESPACE {
+
+namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
@@ -64,6 +68,7 @@ std::uint8_t read_bytes(const std::uint8_t* bytes, std::size_t count) {
   return static_cast<std::uint8_t>(hn::CountTrue(tag, hn::Eq(even, odd)));
 }
 
+}  // namespace
 }  // namespace flashway::bench::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstdio>
 #include <thread>
+#include <utility>
 
 #include "flashway/mpi.h"
 #include "workload.h"
@@ -103,7 +104,7 @@ int main(int argc, char** argv) {
   bench::Shard shard(rank, ranks);
   bench::report_peak_memory(shard, rank, ranks);
   // With more ranks than cores, a time would mean nothing.
-  if (ranks <= static_cast<int>(std::thread::hardware_concurrency()))
+  if (std::cmp_less_equal(ranks, std::thread::hardware_concurrency()))
     bench::report_speed(shard, rank, ranks);
   MPI_Finalize();
   return 0;

@@ -71,15 +71,19 @@ void add_suite() {
     };
     add_contest("naive/" + shape.name, "GFLOP/s", "times_naive", make, "f32/forward");
   }
-  add_contest("naive/small_step", "GFLOP/s", "times_naive", [] {
-    constexpr int calls = 200;
-    const auto workload = Workload::make({.keys = 128, .dim = 64, .queries = 1}, Type::f32);
-    const auto steps = [=] {
-      for (int call = 0; call < calls; ++call) workload->run(Pass::forward);
-      return workload->operations(Pass::forward) * calls;
-    };
-    return Contest{steps, naive_side(*workload, nullptr, calls)};
-  });
+  for (const Index bytes : {0, 16}) {
+    add_contest(bytes == 0 ? "naive/small_step" : "naive/small_step_misaligned", "GFLOP/s",
+                "times_naive", [=] {
+                  constexpr int calls = 200;
+                  const auto workload = Workload::make(
+                      {.keys = 128, .dim = 64, .queries = 1, .misalignment = bytes}, Type::f32);
+                  const auto steps = [=] {
+                    for (int call = 0; call < calls; ++call) workload->run(Pass::forward);
+                    return workload->operations(Pass::forward) * calls;
+                  };
+                  return Contest{steps, naive_side(*workload, nullptr, calls)};
+                });
+  }
 }
 
 void add_shape_costs() {
@@ -101,6 +105,8 @@ void add_shape_costs() {
                with_length(round));
   }
   add_beside("head_major", changed("full", [](Shape& s) { s.head_major = true; }),
+             suite_shape("full"));
+  add_beside("misaligned", changed("full", [](Shape& s) { s.misalignment = 16; }),
              suite_shape("full"));
   add_beside("group_7_vs_4", changed("long", [](Shape& s) { s.heads = 7, s.kv_heads = 1; }),
              suite_shape("long"));

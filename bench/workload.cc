@@ -62,8 +62,8 @@ class TypedWorkload final : public Workload {
   }
 
   std::vector<std::span<const std::byte>> cache() const override {
-    std::vector parts{std::as_bytes(std::span(tensors_[0]))};
-    if (!shape.latent) parts.push_back(std::as_bytes(std::span(tensors_[1])));
+    std::vector parts{std::as_bytes(tensors_[0])};
+    if (!shape.latent) parts.push_back(std::as_bytes(tensors_[1]));
     return parts;
   }
 
@@ -71,12 +71,18 @@ class TypedWorkload final : public Workload {
   View<T> tensor(const Axes& a) {
     const Index count =
         detail::checked_product({a.batch, a.seq, a.heads, a.dim}, "a tensor's size");
-    T* const data = tensors_.emplace_back(normal_values<T>(count)).data();
+    std::vector<T>& memory = memory_.emplace_back(normal_values<T>(count + 2 * detail::cache_line));
+    const auto past_a_line =
+        static_cast<Index>(reinterpret_cast<std::uintptr_t>(memory.data()) % detail::cache_line);
+    T* const data =
+        memory.data() + (detail::cache_line - past_a_line + shape.misalignment) / Index{sizeof(T)};
+    tensors_.emplace_back(data, to_size(count));
     return shape.head_major ? bhsd(data, a.batch, a.heads, a.seq, a.dim)
                             : bshd(data, a.batch, a.seq, a.heads, a.dim);
   }
 
-  std::vector<std::vector<T>> tensors_;
+  std::vector<std::vector<T>> memory_;
+  std::vector<std::span<T>> tensors_;
   std::vector<std::int32_t> table_;
   std::vector<float> lse_;
   Inputs<T> in_;

@@ -18,6 +18,9 @@ find_package(OpenMP COMPONENTS CXX)
 if(OpenMP_CXX_FOUND)
   add_executable(openmp openmp.cc)
   target_link_libraries(openmp PRIVATE flashway::compiled OpenMP::OpenMP_CXX)
+  # The compiler's libgomp or conda-forge's will do, so CMake need not warn that it cannot choose.
+  set_target_properties(openmp PROPERTIES BUILD_WITH_INSTALL_RPATH ON
+    INSTALL_RPATH "$<TARGET_FILE_DIR:hwy::hwy>;${gtest_directory}")
   add_test(NAME example_openmp COMMAND openmp)
 endif()
 

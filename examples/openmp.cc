@@ -7,6 +7,8 @@
 
 namespace fw = flashway;
 
+namespace {
+
 class OpenMpExecutor final : public fw::Executor {
  public:
   int threads() const override { return omp_get_max_threads(); }
@@ -16,6 +18,8 @@ class OpenMpExecutor final : public fw::Executor {
     for (int index = 0; index < count; ++index) job(index);
   }
 };
+
+}  // namespace
 
 int main() {
   const fw::Index tokens = 1024, heads = 4, dim = 64;

@@ -9,6 +9,8 @@
 
 namespace fw = flashway;
 
+namespace {
+
 /// The queries are the tree's nodes, with parents before their children. The keys are the prompt
 /// and then the same nodes.
 class TreeMask {
@@ -52,6 +54,8 @@ class TreeMask {
 };
 
 static_assert(fw::Mask<TreeMask>);
+
+}  // namespace
 
 int main() {
   const fw::Index prompt = 256, nodes = 255, heads = 4, dim = 64;

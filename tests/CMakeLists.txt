@@ -20,6 +20,8 @@ if(nlohmann_json_FOUND)
 endif()
 foreach(program numerics_tests unit_tests threads_tests memory_tests example_tests)
   target_link_libraries(${program} PRIVATE test_support GTest::gtest_main)
+  # Most of a file's time goes to parsing Eigen and GoogleTest, and to compiling the reference.
+  set_target_properties(${program} PROPERTIES UNITY_BUILD ON)
   gtest_discover_tests(${program} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
     PROPERTIES TIMEOUT 900 LABELS ${program})
 endforeach()

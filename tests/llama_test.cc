@@ -1,4 +1,4 @@
-// The generation example on a tiny random checkpoint. optional/versus_transformers.py runs a real
+// The generation example on a tiny random checkpoint. optional/test_transformers.py runs a real
 // one.
 #include "../examples/generate/llama.h"
 

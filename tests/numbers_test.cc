@@ -3,7 +3,7 @@
 
 #include "support/dense.h"
 #include "support/targets.h"
-#if defined(__SSE__)
+#ifdef __SSE__
 #include <xmmintrin.h>
 #endif
 
@@ -137,7 +137,7 @@ TEST_P(Numbers, EveryHalfValueSurvives) {
 
 TEST_P(Numbers, TheCallersFloatingPointModeIsUnchanged) {
   const auto mode = [] {
-#if defined(__SSE__)
+#ifdef __SSE__
     return _mm_getcsr() & ~0x3fU;  // Without the sticky exception flags.
 #else
     return std::fegetround();

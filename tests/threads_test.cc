@@ -120,6 +120,20 @@ TEST(Threads, AWorkspaceServesOneCallAtATime) {
   EXPECT_TRUE(second.is_right({}, {.workspace = &workspace}));
 }
 
+TEST(Threads, ManyShortSequencesAreClaimedWhole) {
+  ThreadPool single(1);
+  ThreadPool many(3);
+  Dense p({.batch = 101, .queries = 20, .keys = 20, .heads = 6, .kv_heads = 3});
+  const std::vector<float> bias = normals(400, 1);
+  std::vector<float> d_bias = bias;
+  p.in.bias = bhqk(bias.data(), 1, 1, 20, 20);
+  p.d.bias = bhqk(d_bias.data(), 1, 1, 20, 20);
+  EXPECT_TRUE(p.is_right(Causal{}, {.executor = &many}));
+  const std::vector<float> together = d_bias;
+  p.run(Causal{}, {.executor = &single});
+  EXPECT_TRUE(same_bits(d_bias, together));
+}
+
 TEST(Threads, ABroadcastBiasGradientIsSummedInOrder) {
   ThreadPool single(1);
   ThreadPool many(8);

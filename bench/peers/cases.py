@@ -86,8 +86,8 @@ class Attempt:
     """One way for a library to compute a case. Only `run` is timed."""
 
     run: Callable[[], object]
-    # After a run: the output, or dQ, dK and dV, as floats in [batch, seq, heads, dim].
-    results: Callable[[], list[Array]]
+    # From what a run returned: the output, or dQ, dK and dV, as floats in [batch, seq, heads, dim].
+    results: Callable[[Any], list[Array]]
 
 
 # A library's ways, by name. Each is set up when it is called, and raises if it cannot do the case.

@@ -26,7 +26,7 @@ LIBRARIES = (
     ("PyTorch MKL", "torch-mkl", "torch_ways"),
     ("PyTorch OpenBLAS", "torch-openblas", "torch_ways"),
     ("ONNX Runtime", "peers", "onnx_ways"),
-    ("oneDNN", "peers", "onednn_ways"),
+    ("oneDNN", "onednn", "onednn_ways"),
     ("OpenVINO", "peers", "openvino_ways"),
 )
 
@@ -118,8 +118,9 @@ def measure(case: Case, processes: list[Process], folder: Path, rounds: int) -> 
         # Noise does not explain a factor of two.
         best = min((entrant.seconds for entrant in entrants[1:]), default=0.0)
         running = entrants[:1] + [entrant for entrant in running[1:] if entrant.seconds < 2 * best]
+    operations = case.operations()
     for entrant in sorted(entrants, key=lambda entrant: -entrant.seconds):
-        row.rates[entrant.process.name] = case.operations() / entrant.seconds / 1e9
+        row.rates[entrant.process.name] = operations / entrant.seconds / 1e9
         row.ways[entrant.process.name] = entrant.way
     return row
 

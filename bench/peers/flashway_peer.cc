@@ -29,7 +29,9 @@ Call prepare_for(const Problem& p) {
   };
   const auto pool = std::make_shared<fw::ThreadPool>(static_cast<int>(p.threads));
   const auto workspace = std::make_shared<fw::Workspace>();
-  const auto options = [=] { return fw::Options{.executor = pool.get(), .workspace = workspace.get()}; };
+  const auto options = [=] {
+    return fw::Options{.executor = pool.get(), .workspace = workspace.get()};
+  };
   const fw::Inputs<T> in{queries(p.q, p.dim), keys(p.k, p.dim), keys(p.v, p.v_dim)};
   const fw::View<T> out = queries(p.out, p.v_dim);
   const fw::AnyMask mask = mask_of(p);

@@ -26,4 +26,4 @@ def attempt(case: Case, tensors: Tensors, threads: int) -> Attempt:
         arrays["segment_ids"] = case.segment_ids()
     run = library.prepare(case, threads, case.mask != "none", arrays)
     names = ["out"] if case.direction == "forward" else ["d_q", "d_k", "d_v"]
-    return Attempt(run, lambda: [to_float(arrays[name]) for name in names])
+    return Attempt(run, lambda _: [to_float(arrays[name]) for name in names])

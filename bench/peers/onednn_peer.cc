@@ -31,7 +31,8 @@ class Fused {
 
   template <class Value = bool>
   logical_tensor add(op::kind kind, const std::vector<logical_tensor>& inputs,
-                     const logical_tensor& output, const std::map<op::attr, Value>& attributes = {}) {
+                     const logical_tensor& output,
+                     const std::map<op::attr, Value>& attributes = {}) {
     op node(next_id_++, kind, inputs, {output});
     for (const auto& [name, value] : attributes) node.set_attr(name, value);
     graph_.add_op(node);
@@ -90,16 +91,17 @@ Call prepare(const Problem& p) {
   };
   const auto scores = [&](Type of = Type::f32) { return g.tensor(of, by_query(p.keys)); };
 
-  logical_tensor s =
-      g.add(op::kind::MatMul, {g.tensor(type, by_query(p.dim), p.q), g.tensor(type, by_key(p.dim), p.k)},
-            scores(), {{op::attr::transpose_b, true}});
+  logical_tensor s = g.add(
+      op::kind::MatMul, {g.tensor(type, by_query(p.dim), p.q), g.tensor(type, by_key(p.dim), p.k)},
+      scores(), {{op::attr::transpose_b, true}});
   s = g.add(op::kind::Divide, {s, g.constant(std::sqrt(static_cast<float>(p.dim)))}, scores());
   if (p.additive_mask != nullptr) {
     const auto mask = g.tensor(type, dims({1, 1, 1, p.queries, p.keys}), p.additive_mask);
     s = g.add(op::kind::Add, {s, mask}, scores());
   } else if (p.causal != 0) {
     const auto index = [&](std::int64_t axis) {
-      return g.add<std::int64_t>(op::kind::GenIndex, {s}, scores(Type::s32), {{op::attr::axis, axis}});
+      return g.add<std::int64_t>(op::kind::GenIndex, {s}, scores(Type::s32),
+                                 {{op::attr::axis, axis}});
     };
     const auto seen = g.add(op::kind::GreaterEqual, {index(-2), index(-1)}, scores(Type::boolean));
     s = g.add(op::kind::Select, {seen, s, g.constant(-INFINITY)}, scores());

@@ -43,4 +43,4 @@ def attempt(case: Case, tensors: Tensors, threads: int, groups: str, masking: st
     arrays = {name: to_type(array, case.type) for name, array in floats.items()}
     shaped = replace(case, heads=q.shape[1], queries=q.shape[2], kv_heads=k.shape[1])
     run = library.prepare(shaped, threads, masking == "implicit", arrays)
-    return Attempt(run, lambda: [from_head_major(case, to_float(arrays["out"]))])
+    return Attempt(run, lambda _: [from_head_major(case, to_float(arrays["out"]))])

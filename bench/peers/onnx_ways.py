@@ -87,7 +87,7 @@ def multi_head(case: Case, tensors: Tensors, threads: int) -> Attempt:
     )
     out = aligned(np.zeros((case.batch, q.shape[2], q.shape[1], case.v_dim), np.float32))
     run = session(node, inputs, {"out": out.reshape(*out.shape[:2], -1)}, threads)
-    return Attempt(run, lambda: [from_head_major(case, swap_layout(out))])
+    return Attempt(run, lambda _: [from_head_major(case, swap_layout(out))])
 
 
 def standard(case: Case, tensors: Tensors, threads: int) -> Attempt:
@@ -98,7 +98,7 @@ def standard(case: Case, tensors: Tensors, threads: int) -> Attempt:
     node = helper.make_node("Attention", list(inputs), ["out"], is_causal=case.mask == "causal")
     out = aligned(np.zeros((*q.shape[:3], case.v_dim), np.float32))
     run = session(node, inputs, {"out": out}, threads)
-    return Attempt(run, lambda: [from_head_major(case, out)])
+    return Attempt(run, lambda _: [from_head_major(case, out)])
 
 
 def group_query(case: Case, tensors: Tensors, threads: int) -> Attempt:
@@ -125,4 +125,4 @@ def group_query(case: Case, tensors: Tensors, threads: int) -> Attempt:
         local_window_size=WINDOW if case.mask == "window" else -1,
     )
     run = session(node, inputs, outputs, threads)
-    return Attempt(run, lambda: [out.reshape(tensors.d_out.shape)])
+    return Attempt(run, lambda _: [out.reshape(tensors.d_out.shape)])

@@ -52,5 +52,5 @@ def attempt(case: Case, tensors: Tensors, threads: int, masking: str) -> Attempt
         request.set_input_tensor(number, openvino.Tensor(array, array.shape, element))
     return Attempt(
         lambda _alive=arrays: request.infer(share_outputs=True),  # type: ignore[misc]
-        lambda: [from_head_major(case, to_float(request.get_output_tensor().data))],
+        lambda _: [from_head_major(case, to_float(request.get_output_tensor().data))],
     )

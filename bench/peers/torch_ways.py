@@ -37,15 +37,15 @@ def attempt(case: Case, tensors: Tensors, groups: str) -> Attempt:
         enable_gqa=groups == "shared" and case.group > 1,
     )
     if case.direction == "forward":
-        return Attempt(attend, lambda: [from_head_major(case, attend().float().numpy())])
+        return Attempt(attend, lambda out: [from_head_major(case, out.float().numpy())])
 
     for tensor in inputs:
         tensor.requires_grad_()
     d_out = convert(tensors.d_out).transpose(1, 2)
     differentiate = partial(torch.autograd.grad, attend(), inputs, d_out, retain_graph=True)
 
-    def results() -> list[Array]:
-        d_q, d_k, d_v = (d.float().transpose(1, 2).numpy() for d in differentiate())
+    def results(gradients: Any) -> list[Array]:
+        d_q, d_k, d_v = (d.float().transpose(1, 2).numpy() for d in gradients)
         return [d_q, d_k, d_v[..., : case.v_dim]]
 
     return Attempt(differentiate, results)

@@ -32,8 +32,7 @@ class Worker:
 
     def prepare(self, way: str, results_path: str) -> None:
         attempt = self.ways[way]()
-        attempt.run()
-        np.savez(results_path, *attempt.results())
+        np.savez(results_path, *attempt.results(attempt.run()))
         self.attempts[way] = attempt
 
     def time(self, way: str, seconds: float) -> float:

@@ -36,8 +36,8 @@ class Config {
     const Json type = json["model_type"];
     require(type == "llama" || type == "mistral", "config.json has the unsupported model_type ",
             type, "; expected llama or mistral");
-    require(json.value("hidden_act", "silu") == "silu",
-            "config.json has the unsupported hidden_act ", json["hidden_act"]);
+    const Json activation = json.value("hidden_act", Json("silu"));
+    require(activation == "silu", "config.json has the unsupported hidden_act ", activation);
     require(!json.contains("quantization_config"), "quantized checkpoints are not supported");
     vocabulary = size("vocab_size");
     width = size("hidden_size");

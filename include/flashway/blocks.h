@@ -9,8 +9,7 @@ namespace flashway {
 
 /// Block sizes chosen at run time. A field that is 0 is chosen as by AutoBlocks.
 struct BlockSizes {
-  Index q =
-      0;  ///< The queries of a task. They, and the heads of their group, share each key block.
+  Index q = 0;   ///< The queries of a task, which share each key block with their group's heads.
   Index kv = 0;  ///< The keys that are packed and multiplied at a time.
 
   constexpr BlockSizes block_sizes() const { return *this; }

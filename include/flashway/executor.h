@@ -63,7 +63,7 @@ class ThreadPool final : public Executor {
       for (int helper = std::min(count, threads()) - 1; helper > 0; --helper) {
         helpers_->Schedule([batch] { batch->work(); });
       }
-    } catch (const std::bad_alloc&) {
+    } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
       // Jobs may have started, so the call has to go on: with the helpers that it has.
     }
     batch->work();

@@ -9,6 +9,7 @@
 #include "flashway/arguments.h"
 #include "flashway/layout_checks.h"
 #include "flashway/mask/window.h"
+#include "flashway/workspace.h"
 
 namespace flashway {
 
@@ -126,10 +127,15 @@ class KVCache {
   void inputs(const View<Q>& q) const&& = delete;
 
  private:
+  /// Decoding is up to a third faster where no vector straddles two cache lines.
+  struct alignas(detail::cache_line) Line {
+    std::byte bytes[detail::cache_line];
+  };
+
   struct Storage {
     Index capacity = 0;
-    std::vector<T> keys{};
-    std::vector<T> values{};
+    std::vector<Line> keys{};
+    std::vector<Line> values{};
   };
 
   Index held(Index row) const { return held_[detail::to_size(row)]; }
@@ -139,9 +145,11 @@ class KVCache {
     return config_.window > 0 ? std::min(held(row), config_.window - 1) : held(row);
   }
 
-  template <class Elements>
-  auto view_of(Elements& elements, Index dim) const {
-    return bshd(elements.data(), config_.batch, storage_.capacity, config_.kv_heads, dim);
+  template <class Lines>
+  auto view_of(Lines& lines, Index dim) const {
+    using Viewed = std::conditional_t<std::is_const_v<Lines>, const T, T>;
+    return bshd(reinterpret_cast<Viewed*>(lines.data()), config_.batch, storage_.capacity,
+                config_.kv_heads, dim);
   }
 
   template <class From>
@@ -192,7 +200,7 @@ class KVCache {
     const auto allocate = [&](Index dim) {
       const Index bytes = detail::checked_product(
           {config_.batch, capacity, config_.kv_heads, dim, sizeof(T)}, "the size of the KVCache");
-      return std::vector<T>(detail::to_size(bytes) / sizeof(T));
+      return std::vector<Line>(detail::to_size(detail::ceil_div(bytes, detail::cache_line)));
     };
     const View<const T> old_keys = keys();
     const View<const T> old_values = values();

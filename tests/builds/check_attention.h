@@ -8,6 +8,9 @@
 #include <cstring>
 #include <vector>
 
+/// The same in native.cc, for the program that has that file.
+bool right_with_other_flags();
+
 /// `static`, so that each file of a program compiles its own.
 static bool attention_is_right() {
   namespace fw = flashway;

@@ -7,14 +7,14 @@
 // After flashway: its guard has to work as if nothing had happened.
 #include <hwy/contrib/math/math-inl.h>
 
-bool right_with_other_flags();
-
 HWY_BEFORE_NAMESPACE();
-static float own_exp(float x) {
+namespace {
+float own_exp(float x) {
   namespace hn = hwy::HWY_NAMESPACE;
   const hn::ScalableTag<float> tag;
   return hn::GetLane(hn::Exp(tag, hn::Set(tag, x)));
 }
+}  // namespace
 HWY_AFTER_NAMESPACE();
 
 static_assert(HWY_TARGET == HWY_STATIC_TARGET);

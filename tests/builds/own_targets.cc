@@ -12,7 +12,9 @@
 #include "check_attention.h"
 
 namespace HWY_NAMESPACE {
+namespace {
 std::int64_t own_target() { return HWY_TARGET; }
+}  // namespace
 }  // namespace HWY_NAMESPACE
 
 #if HWY_ONCE

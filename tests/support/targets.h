@@ -44,7 +44,9 @@ class OnEachTarget : public testing::TestWithParam<Target> {
 
 }  // namespace flashway::test
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name.
 #define FLASHWAY_SUITE_ON_EACH_TARGET(suite)                                                 \
   using suite = flashway::test::OnEachTarget;                                                \
   INSTANTIATE_TEST_SUITE_P(On, suite, testing::ValuesIn(flashway::test::runnable_targets()), \
                            testing::PrintToStringParamName())
+// NOLINTEND(bugprone-macro-parentheses)

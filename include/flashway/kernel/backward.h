@@ -119,8 +119,11 @@ class BackwardWorker {
     }
   }
 
+  /// A bias that is constant along the keys has a gradient that cancels, row by row. What is left
+  /// of it is the rounding of lse and O, so such rows take neither from forward.
   bool is_inexact(float lse) const {
-    return std::abs(lse) > largest_exact_lse && std::isfinite(lse) && !d_.lse_as_given;
+    const bool cancels = d_.bias.given() && d_.bias.shape.keys == 1;
+    return (cancels || std::abs(lse) > largest_exact_lse) && std::isfinite(lse) && !d_.lse_as_given;
   }
 
   /// Packs the task's queries, and finds each one's GradientState.
@@ -150,8 +153,8 @@ class BackwardWorker {
     });
   }
 
-  /// With huge logits, takes the maximum and the sum from the keys again. Δ too, as Σ P ∘ dP: such
-  /// rows have nearly all weight on one key, where dP - Δ has to cancel exactly.
+  /// Takes the maximum and the sum from the keys again. Δ too, as Σ P ∘ dP: huge logits put nearly
+  /// all weight on one key, where dP - Δ has to cancel exactly.
   void recompute_inexact_rows(const Task& task) {
     const auto for_all_tiles = [&](const auto& visit) {
       for_each_key_block(plan_, task, task.keys,

@@ -34,7 +34,7 @@ class DecodeProducts {
     zero(output_, panel.lanes());
     // For a cache that fits beside the core, prefetching only takes time.
     const Index row_bytes = call_.k.shape.heads * (padded_bytes(call_.k) + padded_bytes(call_.v));
-    prefetches_ = task.sequence.keys.count > level2_cache_bytes() / row_bytes;
+    prefetches_ = task.sequence.keys.count > cache_bytes().level2 / row_bytes;
   }
 
   /// The tile's values arrive while its keys are read.

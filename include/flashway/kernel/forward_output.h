@@ -109,7 +109,7 @@ class ForwardOutput {
   Matrix parts_{};
   Denominator* denominators_ = nullptr;
   std::atomic<Index>* finished_ =
-      nullptr;  ///< Splits that are done, at their first sibling's number.
+      nullptr;  ///< Splits that are done, kept at the first one's number.
 };
 
 }  // namespace flashway::detail

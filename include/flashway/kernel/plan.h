@@ -24,6 +24,7 @@ struct Plan {
   Executor* executor = nullptr;  ///< Null if the calling thread works alone.
   Index workers = 1;
   std::span<Task> tasks{};
+  Index run = 1;  ///< Consecutive tasks that a thread claims at once: one, or a whole sequence's.
 
   // The most that any task needs.
   Index panels = 0;
@@ -105,6 +106,21 @@ inline void order_tasks(std::span<Task> tasks, Index group, bool backward) {
   }
 }
 
+/// Those wait for memory more than they compute, and it arrives faster as whole sequences, in
+/// order, than head by head. Two of them have to fit the second-level cache.
+inline bool has_many_short_sequences(const Plan& plan) {
+  const Call& call = plan.call;
+  const Index head_bytes = (call.dim() + call.v_dim()) * size_of(call.q.type);
+  const auto is_short = [&](const Task& task) {
+    const Index keys = task.sequence.keys.count;
+    return !task.tiling.decode && task.rows() == task.sequence.queries.count * call.group() &&
+           keys <= task.tiling.key_block &&
+           task.rows() + keys <= cache_bytes().level2 / 2 / head_bytes / call.k.shape.heads;
+  };
+  return !plan.tasks.empty() && std::ssize(plan.tasks) / call.k.shape.heads >= 4 * plan.workers &&
+         std::ranges::all_of(plan.tasks, is_short);
+}
+
 inline Plan make_plan(const Call& call, const TileOracle& mask, const Engine& engine, bool backward,
                       Buffer& memory) {
   const auto usual_scale = static_cast<float>(1 / std::sqrt(static_cast<double>(call.dim())));
@@ -139,6 +155,7 @@ inline Plan make_plan(const Call& call, const TileOracle& mask, const Engine& en
   });
   order_tasks(plan.tasks, call.group(), backward);
   plan.workers = std::min(plan.workers, count);
+  if (has_many_short_sequences(plan)) plan.run = call.k.shape.heads;
   return plan;
 }
 

@@ -20,13 +20,29 @@ inline const Routines& panel_routines(const Call& call, const Engine& engine) {
   return may_round ? *engine.bf16_pairs : *engine.floats;
 }
 
-inline Index level2_cache_bytes() {
-  constexpr Index typical = Index{512} * 1024;
+struct CacheBytes {
+  Index level1 = Index{32} * 1024;
+  Index level2 = Index{512} * 1024;
+};
+
+/// One core's data caches, or typical ones where the C library does not tell.
+inline const CacheBytes& cache_bytes() {
+  static const CacheBytes sizes = [] {
+    CacheBytes all;
 #ifdef _SC_LEVEL2_CACHE_SIZE
-  static const Index reported = sysconf(_SC_LEVEL2_CACHE_SIZE);
-  if (reported > 0) return std::clamp(reported, typical / 2, typical * 4);
+    all.level1 = std::max<Index>(all.level1, sysconf(_SC_LEVEL1_DCACHE_SIZE));
+    const Index level2 = sysconf(_SC_LEVEL2_CACHE_SIZE);
+    if (level2 > 0) all.level2 = std::clamp(level2, all.level2 / 2, all.level2 * 4);
 #endif
-  return typical;
+    return all;
+  }();
+  return sizes;
+}
+
+/// The second product reads a tile of weights over and over, so it should fill no more than three
+/// quarters of the first-level cache.
+inline Index keys_per_block(Index per_word) {
+  return std::min<Index>(128, cache_bytes().level1 * 3 / 4 * per_word / (panel_lanes * 4));
 }
 
 /// The rows that share each packed key block. More rows spread the cost of packing, until their
@@ -35,7 +51,8 @@ inline Index rows_per_task(const Call& call, Index per_word, bool backward) {
   const Index operands = (call.dim() + call.v_dim()) * 4 / per_word;
   const Index row_bytes =
       backward ? 2 * operands + 4 * call.dim() : call.dim() * 4 / per_word + call.v_dim() * 4;
-  return std::clamp<Index>(level2_cache_bytes() / 2 / row_bytes / panel_lanes, 4, 16) * panel_lanes;
+  return std::clamp<Index>(cache_bytes().level2 * 2 / 3 / row_bytes / panel_lanes, 6, 16) *
+         panel_lanes;
 }
 
 /// Heads that share a panel make it narrower in queries, so less of it lies across a causal
@@ -64,7 +81,7 @@ inline Tiling decode_tiling(const Call& call, Index queries) {
 }
 
 /// `most_rows` bounds a task when the block size is automatic.
-inline Tiling panel_tiling(const Call& call, Index queries, Index most_rows) {
+inline Tiling panel_tiling(const Call& call, Index queries, Index most_rows, Index per_word) {
   constexpr Index usual_heads = 8;
   const Index panel_heads = heads_per_panel(call, queries);
   const Index panel_queries = std::min(queries, panel_lanes / panel_heads);
@@ -80,7 +97,7 @@ inline Tiling panel_tiling(const Call& call, Index queries, Index most_rows) {
           .task_queries = round_up(even_share, call.blocks.q > 0 ? 1 : panel_queries),
           .panel_heads = panel_heads,
           .panel_queries = panel_queries,
-          .key_block = 128};
+          .key_block = keys_per_block(per_word)};
 }
 
 /// `parallel_rows` is how small a forward task should be to give every thread work. Forward may
@@ -96,7 +113,8 @@ inline Tiling choose_tiling(const Call& call, const Sequence& sequence, Index pe
   const Index most_rows = std::clamp(backward ? rows / least_backward_tasks : parallel_rows,
                                      panel_lanes, rows_per_task(call, per_word, backward));
   const bool decode = !backward && call.group() * all_queries <= most_decode_rows;
-  Tiling tiling = decode ? decode_tiling(call, queries) : panel_tiling(call, queries, most_rows);
+  Tiling tiling =
+      decode ? decode_tiling(call, queries) : panel_tiling(call, queries, most_rows, per_word);
   tiling.key_block = std::min(keys, call.blocks.kv > 0 ? call.blocks.kv : tiling.key_block);
 
   // Few rows make few tasks, so split their keys too.

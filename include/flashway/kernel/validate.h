@@ -1,6 +1,7 @@
 // Refuses a bad call before anything is written.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <initializer_list>
 #include <limits>
@@ -142,7 +143,8 @@ inline void check_sequences(const Call& call) {
   // Without lists all sequences are alike, and there may be any number of them.
   const bool alike = !call.paged() && lengths.q.begins.empty() && lengths.q.ends.empty() &&
                      lengths.kv.begins.empty() && lengths.kv.ends.empty();
-  for (Index number = 0; number < sequence_count(call) && !(alike && number > 0); ++number) {
+  const Index distinct = alike ? std::min<Index>(sequence_count(call), 1) : sequence_count(call);
+  for (Index number = 0; number < distinct; ++number) {
     check_range("queries", lengths.q, number, call.q.shape.seq);
     check_range("keys", lengths.kv, number, key_axis(call));
     const Sequence sequence = sequence_at(call, number);

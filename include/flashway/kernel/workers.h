@@ -52,8 +52,9 @@ class Crew {
     try {
       Arena arena(own_memory_ + number * own_bytes_);
       Worker worker(plan_, arena, shared_);
-      for (Index task = next_++; task < std::ssize(plan_.tasks) && !failed_; task = next_++) {
+      for (Index task = next_.fetch_add(plan_.run); task < std::ssize(plan_.tasks) && !failed_;) {
         worker.run(task);
+        if (++task % plan_.run == 0) task = next_.fetch_add(plan_.run);
       }
     } catch (...) {  // From the user's mask.
       if (!failed_.exchange(true)) failure_ = std::current_exception();

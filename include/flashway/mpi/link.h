@@ -125,8 +125,8 @@ class Link {
   /// Throws on every rank unless all give the same values.
   template <std::size_t Count>
   void require_alike(const std::array<Setting, Count>& settings) {
-    std::array<std::uint64_t, 2 * Count>
-        any{};  // Each bit that is 1 on any rank, then each that is 0.
+    // Each bit that is 1 on any rank, then each that is 0.
+    std::array<std::uint64_t, 2 * Count> any{};
     for (std::size_t i = 0; i < Count; ++i) {
       any[i] = settings[i].value;
       any[Count + i] = ~settings[i].value;

@@ -93,6 +93,7 @@ inline void ring_backward(Ring& ring, const Call& local, const GradientCall& d,
                               .q = d.q.given() ? d_q_part.tensor(0, queries.count) : Tensor(),
                               .k = d.k.given() ? d_kv_part.tensor(0, keys.count) : Tensor(),
                               .v = d.v.given() ? d_kv_part.tensor(1, keys.count) : Tensor(),
+                              .bias = {},
                               .sinks = first ? Span<float>(d_sinks_part) : Span<float>(),
                               .lse_as_given = true};
       run_backward(call, part, ring, engine);

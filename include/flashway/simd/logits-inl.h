@@ -39,10 +39,9 @@ inline void apply_options(const Tile& tile, const LogitOptions& options, float* 
         logit = hn::MulAdd(load(o.bias + at), splat(o.bias_factor), logit);
       }
       if (capped) {
-        const Vector ratio = hyperbolic_tangent(hn::Mul(logit, inverse_cap));
-        logit = hn::Mul(ratio, splat(o.soft_cap));
-        if (o.cap_slope != nullptr)
-          store(hn::NegMulAdd(ratio, ratio, splat(1.0f)), o.cap_slope + at);
+        const Tangent tangent = hyperbolic_tangent(hn::Mul(logit, inverse_cap));
+        logit = hn::Mul(tangent.value, splat(o.soft_cap));
+        if (o.cap_slope != nullptr) store(tangent.slope, o.cap_slope + at);
       }
       if (o.bias != nullptr && !o.bias_before_cap) logit = hn::Add(logit, load(o.bias + at));
       if (o.alibi_slopes != nullptr) {

@@ -52,14 +52,20 @@ HWY_INLINE Vector exponential(Vector x) {
   return one[0];
 }
 
+struct Tangent {
+  Vector value;
+  Vector slope;  ///< 1 - value², without that form's cancellation. 0 where it is below 2e-10.
+};
+
 /// tanh(x) for any x, with a relative error of about 3e-7. NaN stays NaN.
-HWY_INLINE Vector hyperbolic_tangent(Vector x) {
+HWY_INLINE Tangent hyperbolic_tangent(Vector x) {
   const Vector one = splat(1.0f);
   const Vector size = hn::Abs(x);
   const Vector decay = exponential(hn::Mul(size, splat(-2.0f)));
-  const Vector far = hn::Div(hn::Sub(one, decay), hn::Add(one, decay));
+  const Vector gap = hn::Div(hn::Add(decay, decay), hn::Add(one, decay));
+  const Vector far = hn::Sub(one, gap);
 
-  // Near 0 that difference cancels, so use an odd minimax polynomial on [0, 0.625].
+  // Near 0 that last difference cancels, so use an odd minimax polynomial on [0, 0.625].
   // Below 2^-20 its first term is all of it, and the square could be subnormal.
   const Vector floored = hn::Max(size, splat(0x1p-20f));
   const Vector square = hn::Mul(floored, floored);
@@ -68,7 +74,8 @@ HWY_INLINE Vector hyperbolic_tangent(Vector x) {
   series = hn::MulAdd(square, series, splat(0.133314421f));
   series = hn::MulAdd(square, series, splat(-0.333332819f));
   const Vector near = hn::MulAdd(hn::Mul(square, series), size, size);
-  return hn::CopySignToAbs(hn::IfThenElse(hn::Lt(size, splat(0.625f)), near, far), x);
+  return {hn::CopySignToAbs(hn::IfThenElse(hn::Lt(size, splat(0.625f)), near, far), x),
+          hn::IfThenZeroElse(hn::Gt(size, splat(12.0f)), hn::MulAdd(gap, far, gap))};
 }
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE

@@ -18,8 +18,7 @@ struct Product {
   PrefetchQueue* prefetch;  ///< May be null.
   bool accumulate = true;   ///< C += sum, or else C = scale · sum.
   float scale = 1.0f;
-  const float* rescale =
-      nullptr;  ///< For each column: what C is multiplied by before the addition.
+  const float* rescale = nullptr;  ///< For each column: C's factor before the addition.
 };
 
 // Two multiply-add units with a latency of up to 6 cycles need 12 independent sums. 6 × 4 sums, 4
@@ -87,8 +86,7 @@ HWY_INLINE void column_strip(const Product& p, Index column) {
   Index row = 0;
   // A last tile of 2 rows would leave the units waiting: end with 4 + 4 instead of 6 + 2.
   for (; p.rows - row >= tile_rows && p.rows - row != 8; row += tile_rows) {
-    // Few enough lines at a time that none has to wait for a free miss buffer.
-    if (p.prefetch != nullptr) p.prefetch->burst(10);
+    if (p.prefetch != nullptr) p.prefetch->burst();
     register_tile<Word, tile_rows, VectorCount>(p, row, column);
   }
   for (; p.rows - row >= 4; row += 4) register_tile<Word, 4, VectorCount>(p, row, column);

@@ -19,9 +19,10 @@ class PrefetchQueue {
   };
 
   PrefetchQueue() = default;
-  PrefetchQueue(Region* storage, Index capacity) : regions_(storage), capacity_(capacity) {}
+  PrefetchQueue(Region* storage, Index capacity, Index pace)
+      : regions_(storage), capacity_(capacity), pace_(pace) {}
 
-  void clear() { *this = {regions_, capacity_}; }
+  void clear() { *this = {regions_, capacity_, pace_}; }
   bool empty() const { return current_.begin >= current_.end && next_ == count_; }
 
   /// A full queue drops the request.
@@ -43,10 +44,10 @@ class PrefetchQueue {
     for (int i = 0; i < Lines; ++i, current_.begin += line) fetch(current_.begin);
   }
 
-  /// Requests up to this many lines of one region.
-  [[gnu::always_inline]] void burst(std::uintptr_t lines) {
+  /// Requests up to `pace` lines of one region.
+  [[gnu::always_inline]] void burst() {
     if (!find_region()) return;
-    const std::uintptr_t end = std::min(current_.end, current_.begin + lines * line);
+    const std::uintptr_t end = std::min(current_.end, current_.begin + to_size(pace_) * line);
     for (std::uintptr_t at = std::exchange(current_.begin, end); at < end; at += line) fetch(at);
   }
 
@@ -68,6 +69,7 @@ class PrefetchQueue {
 
   Region* regions_ = nullptr;
   Index capacity_ = 0;
+  Index pace_ = 0;
   Index count_ = 0;
   Index next_ = 0;
   Region current_{};
