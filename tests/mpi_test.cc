@@ -141,7 +141,8 @@ TEST(Sharding, DealsEveryTokenOnceAndBalancesCausalWork) {
         ++holders[detail::to_size(sharding.global_index(holder, local))];
         pairs += sharding.global_index(holder, local) + 1;
       }
-      EXPECT_LE(std::abs(pairs - length * (length + 1) / 8), length);
+      // Each of a rank's two chunks may have a token more than the others.
+      EXPECT_LE(std::abs(pairs - length * (length + 1) / 8), 2 * length);
     }
     EXPECT_THAT(holders, testing::Each(1));
   }

@@ -76,8 +76,12 @@ class GradientSums {
     panel.for_each_lane([&](Index lane, Index head, Index query) {
       auto* const target = reinterpret_cast<float*>(
           d.bias.address(task.sequence.batch, head, panel.queries.index + query, keys.index));
-      for (Index key = 0; key < keys.count; ++key)
-        target[key * step] += factor * rows.row(lane)[key];
+      const float* const row = rows.row(lane);
+      if (d.bias.shape.keys == 1) {  // Rounded once a row, since its terms mostly cancel.
+        *target += factor * static_cast<float>(std::accumulate(row, row + keys.count, 0.0));
+      } else {
+        for (Index key = 0; key < keys.count; ++key) target[key * step] += factor * row[key];
+      }
     });
   }
 
