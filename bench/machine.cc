@@ -51,8 +51,10 @@ double multiply_add_rounds(float* sink) {
 }
 
 double multiply_add(bool in_bf16, float* sink) {
-  return in_bf16 ? multiply_add_rounds<HWY_NATIVE_DOT_BF16 != 0>(sink)
-                 : multiply_add_rounds<false>(sink);
+  if constexpr (HWY_NATIVE_DOT_BF16 != 0) {
+    if (in_bf16) return multiply_add_rounds<true>(sink);
+  }
+  return multiply_add_rounds<false>(sink);
 }
 #endif
 

@@ -35,7 +35,7 @@ int main(int argc, char** argv) {
                     fw::Causal{});
 
   std::cout << "rank " << rank << ": position " << v.back() << " has output " << out.back()
-            << " and dV " << d_v.back() << std::endl;
+            << " and dV " << d_v.back() << '\n';
   MPI_Finalize();
   return std::abs(out.back() - v.back() / 2) < 0.01f ? 0 : 1;
 }

@@ -8,7 +8,7 @@ namespace {
 using Layer = DotProductAttention<float>;
 using Matrix = Layer::Matrix;
 
-const LayerConfig config{.heads = 4, .kv_heads = 2, .dim = 32, .v_dim = 16};
+constexpr LayerConfig config{.heads = 4, .kv_heads = 2, .dim = 32, .v_dim = 16};
 
 Matrix matrix(const std::vector<float>& values, Index columns) {
   return Eigen::Map<const Matrix>(values.data(), std::ssize(values) / columns, columns);

@@ -69,6 +69,7 @@ TEST(Threads, AForkedChildCanCallAndExit) {
 TEST(ThreadsDeathTest, AStaticDestructorCanCall) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   struct CallsAtExit {
+    // NOLINTNEXTLINE(bugprone-exception-escape): that would fail the test, as it should.
     ~CallsAtExit() { std::fputs(works_on(nullptr) ? "right at exit" : "wrong", stderr); }
   };
   const auto program = [] {

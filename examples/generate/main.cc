@@ -48,7 +48,7 @@ void generate(const Request& request) {
   const Clock::time_point prefilled = Clock::now();
   Index steps = 0;
   while (request.past_the_end || std::ranges::count(model.config.end_tokens, token) == 0) {
-    std::cout << token << std::endl;
+    std::cout << token << '\n' << std::flush;
     if (steps + 1 == request.most_tokens || std::ssize(prompt) + steps == model.config.longest)
       break;
     token = next_after({token});

@@ -49,12 +49,12 @@ concept NotATemporaryOwner =
 
 template <template <class> class AnyView, class Shape, class M>
 auto view_of_tensor(M& tensor) {
-  std::array<Index, 4> sizes{};
+  const auto& given = tensor.dimensions();
+  const std::array<Index, 4> sizes{given[0], given[1], given[2], given[3]};
   std::array<Index, 4> steps{};
   Index step = 1;
   for (std::size_t i = 0; i < 4; ++i) {
     const std::size_t axis = int{M::Layout} == int{Eigen::RowMajor} ? 3 - i : i;
-    sizes[axis] = tensor.dimensions()[static_cast<int>(axis)];
     steps[axis] = step;
     step *= sizes[axis];
   }

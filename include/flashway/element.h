@@ -70,7 +70,7 @@ template <Element T>
 float load_float(const T* address) {
   T value;
   std::memcpy(static_cast<void*>(&value), address, sizeof value);
-  const float wide = hwy::ConvertScalarTo<float>(value);
+  const auto wide = hwy::ConvertScalarTo<float>(value);
   if (!std::same_as<T, f16> || (-f16_overflow < wide && wide < f16_overflow)) return wide;
   return std::bit_cast<float>(std::bit_cast<std::uint32_t>(wide) | 0x7f800000U);
 }

@@ -80,7 +80,7 @@ class ThreadPool final : public Executor {
     void work() {
       for (int index = next_++; index < count_; index = next_++) {
         (*job_)(index);
-        const std::lock_guard lock(mutex_);
+        const std::scoped_lock lock(mutex_);
         if (++finished_ == count_) all_finished_.notify_one();
       }
     }

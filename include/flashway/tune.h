@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <functional>
 #include <limits>
@@ -56,12 +57,13 @@ inline std::vector<BlockSizes> candidates(const TuneOptions& tuning, const MaskE
     }
   }
   // A short budget goes to the likely winners first.
-  const auto distance = [](BlockSizes blocks) {
-    return std::max(blocks.q, Index{256}) / std::min(blocks.q, Index{256}) +
-           std::max(blocks.kv, Index{128}) / std::min(blocks.kv, Index{128});
+  const auto rank = [](BlockSizes blocks) {
+    const Index distance = std::max(blocks.q, Index{256}) / std::min(blocks.q, Index{256}) +
+                           std::max(blocks.kv, Index{128}) / std::min(blocks.kv, Index{128});
+    return std::array{distance, blocks.q, blocks.kv};
   };
-  std::stable_sort(all.begin() + 1, all.end(),
-                   [&](BlockSizes a, BlockSizes b) { return distance(a) < distance(b); });
+  std::sort(all.begin() + 1, all.end(),
+            [&](BlockSizes a, BlockSizes b) { return rank(a) < rank(b); });
   return all;
 }
 

@@ -12,7 +12,7 @@ using detail::to_size;
 
 /// Runs of ids, which may repeat later, with padding among them.
 std::vector<Index> draw_ids(Choices& choices, Index count) {
-  const Index longest = choices.among<Index>({3, 40, 300});
+  const auto longest = choices.among<Index>({3, 40, 300});
   const bool sorted = choices.one_in(2);
   std::vector<Index> ids;
   for (Index run = 0; std::ssize(ids) < count; ++run) {
@@ -49,7 +49,7 @@ RandomMask draw_dense(Choices& choices, const MaskExtent& extent) {
   }
   const auto elements = std::make_shared<StridedTensor<T>>(choices, sizes);
   const std::vector<Index> ids = draw_ids(choices, sizes[0] + std::max(sizes[2], sizes[3]));
-  const Index offset = choices.among<Index>({1000000, 0, 5, -3});
+  const auto offset = choices.among<Index>({1000000, 0, 5, -3});
   const auto one_flip_in = choices.among<std::uint64_t>({~0U, ~0U, 2, 5000});
   elements->for_each([&](const Four& at, T& element) {
     const Index id = ids[to_size(at[0] + at[2])];

@@ -219,7 +219,7 @@ class Problem final : public RandomProblem {
   /// Scatters the used keys over pages. Other slots stay NaN, and other table entries are -1.
   void draw_pages() {
     const Geometry& g = geometry_;
-    const Index page_size = choices_.among<Index>({1, 3, 16, 50});
+    const auto page_size = choices_.among<Index>({1, 3, 16, 50});
     const Index per_row = detail::ceil_div(extent_.keys, page_size);
     const Index pages = extent_.sequences * per_row;
     extent_.keys = g.packed ? g.keys.back().end : per_row * page_size;

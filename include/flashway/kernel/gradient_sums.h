@@ -54,7 +54,7 @@ class GradientSums {
     const Task& task = task_at(number);
     if (number != task.siblings.begin) return;
     {
-      const std::lock_guard lock(mutex_);
+      const std::scoped_lock lock(mutex_);
       families_[number].slot = free_slots_[--free_count_];
     }
     if (d.k.given()) zero(d_keys_[families_[number].slot], task.keys.count);

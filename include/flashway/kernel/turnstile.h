@@ -25,7 +25,7 @@ class Turnstile {
 
   /// Says that `task` will add to no key before `key`.
   void advance(Index task, Index key) {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     reached_[task] = key;
     moved_.notify_all();
   }
@@ -45,7 +45,7 @@ class Turnstile {
 
   /// Releases all who wait, after a task has failed.
   void abandon() {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     abandoned_ = true;
     moved_.notify_all();
   }

@@ -32,7 +32,7 @@ inline void ring_forward(Ring& ring, const Call& local, const OracleFactory& mak
     validate_forward(local);
     total = {ElementType::f32, shape.seq, shape};
     part = {ElementType::f32, ring.longest_chunk(), shape};
-    for (auto* lse : {&total_lse[0], &total_lse[1], &part_lse})
+    for (auto* lse : {&total_lse.front(), &total_lse.back(), &part_lse})
       lse->resize(to_size(rows_in(ring.longest_chunk())));
   };
   ring.begin(make_mask, prepare, 0);

@@ -107,7 +107,7 @@ inline reference::Difference difference(const std::string& name, const Doubles& 
     if (hwy::ScalarIsFinite(a) && hwy::ScalarIsFinite(b)) {
       error = std::abs(a - b);
     } else if (!hwy::ScalarIsFinite(a) && !hwy::ScalarIsFinite(round_to(type, b)) &&
-               !(is_lse && is_empty_row(a) != is_empty_row(b))) {
+               (!is_lse || is_empty_row(a) == is_empty_row(b))) {
       error = 0;
     }
     if (error > worst.error || flat == 0) worst = {name, error, at, a, b};

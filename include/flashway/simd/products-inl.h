@@ -5,7 +5,7 @@ namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 template <class Word>
 void dot(const Tile& tile, Matrix keys, Index channels, const float* panel, float scale,
-         float* scores) {
+         float* scores) {  // NOLINT(readability-non-const-parameter): it is the product's C.
   multiply<Word>({.rows = tile.keys,
                   .columns = tile.lanes,
                   .steps = ceil_div(channels, Word::size),
