@@ -21,13 +21,14 @@ HWY_INLINE Vector widen_at(const Rows& rows, Index whole, Index row, Index first
 
 template <Element T>
 void read_rows(const Rows& from, Matrix to) {
-  const Index whole = whole_vector_width(from);
-  for (Index row = 0; row < from.count; ++row) {
-    prefetch_row<T>(from, row);
-    const T* const source = reinterpret_cast<const T*>(from.starts[row]);
+  const Rows rows = from;  // A local copy, which the stores cannot alias.
+  const Index whole = whole_vector_width(rows);
+  for (Index row = 0; row < rows.count; ++row) {
+    prefetch_row<T>(rows, row);
+    const T* const source = reinterpret_cast<const T*>(rows.starts[row]);
     float* const target = to.row(row);
     for (Index i = 0; i < whole; i += vector_lanes) store(widen(source + i), target + i);
-    for (Index i = whole; i < from.width; i += vector_lanes) {
+    for (Index i = whole; i < rows.width; i += vector_lanes) {
       store(widen_any<T>(from, row, i), target + i);
     }
   }
