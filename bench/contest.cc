@@ -9,6 +9,8 @@
 namespace flashway::bench {
 namespace {
 
+constexpr int opening_turns = 3;
+
 /// The latest ratio of each benchmark, by group.
 std::map<std::string, std::map<std::string, double>>& groups() {
   static std::map<std::string, std::map<std::string, double>> all;
@@ -39,7 +41,11 @@ void add_contest(const std::string& name, const std::string& unit, const std::st
     if (standing.name != name) {
       standing = {};  // Frees the last tensors first.
       standing = {name, make()};
-      standing.contest.subject();
+      // A slow case gets one iteration, and a first turn also pays for allocation.
+      for (int turn = 0; turn < opening_turns; ++turn) {
+        take_turn(standing.contest.yardstick, standing.yardstick);
+        take_turn(standing.contest.subject, standing.subject);
+      }
     }
     for ([[maybe_unused]] const auto iteration : state) {
       take_turn(standing.contest.yardstick, standing.yardstick);

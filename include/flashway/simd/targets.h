@@ -13,7 +13,12 @@ inline std::atomic<std::int64_t> allowed_targets = ~std::int64_t{0};
 
 inline std::int64_t usable_targets() {
   // Asked once: CPUID takes microseconds in a virtual machine.
-  static const std::int64_t supported = hwy::SupportedTargets();
+  static const std::int64_t supported = [] {
+    const std::int64_t targets = hwy::SupportedTargets();
+    // Asking resets the program's own dispatch, and Highway expects the caller to set it again.
+    hwy::GetChosenTarget().Update(targets);
+    return targets;
+  }();
   return supported & allowed_targets.load(std::memory_order_relaxed);
 }
 
