@@ -21,8 +21,12 @@ Side bytes_decoded(const std::shared_ptr<Workload>& workload) {
 void add_against_read(const std::string& name, const Shape& shape, Type type) {
   add_contest("decode/" + name + "/" + name_of(type), "GB/s", "of_plain_read", [=] {
     const auto workload = Workload::make(shape, type);
+    const auto page_bytes = [=](std::size_t all) {
+      return all / detail::to_size(shape.keys) * detail::to_size(shape.page_size);
+    };
     return Contest{bytes_decoded(workload), [=] {
-                     for (const auto part : workload->cache()) plain_read(part);
+                     for (const auto part : workload->cache())
+                       plain_read(part, page_bytes(part.size()));
                      return cache_bytes(*workload);
                    }};
   });
@@ -38,7 +42,8 @@ void add_decode() {
     add_against_read("large", large, type);
     Shape paged = large;
     paged.page_size = 16;
-    add_contest("decode/pages_of_16/" + name_of(type), "GB/s", "of_unpaged_speed", [=] {
+    add_against_read("pages_of_16", paged, type);
+    add_contest("decode/paged_vs_plain/" + name_of(type), "GB/s", "of_unpaged_speed", [=] {
       return Contest{bytes_decoded(Workload::make(paged, type)),
                      bytes_decoded(Workload::make(large, type))};
     });

@@ -91,15 +91,22 @@ double multiply_add_at_peak(double operations, bool in_bf16) {
   return done;
 }
 
-void plain_read(std::span<const std::byte> bytes) {
+void plain_read(std::span<const std::byte> bytes, std::size_t page_bytes) {
   constexpr std::size_t chunk = std::size_t{1} << 20;
+  const std::size_t page = page_bytes > 0 ? page_bytes : chunk;
+  const std::size_t scatter = page_bytes > 0 ? 1000003 : 1;  // A prime, so no page repeats.
   std::atomic<std::size_t> next = 0;
   std::atomic<unsigned> sink = 0;
   default_executor().run(default_executor().threads(), [&](int /*thread*/) {
+    unsigned seen = 0;
     for (std::size_t at = next.fetch_add(chunk); at < bytes.size(); at = next.fetch_add(chunk)) {
-      sink += HWY_DYNAMIC_DISPATCH(read_bytes)(reinterpret_cast<const std::uint8_t*>(&bytes[at]),
-                                               std::min(chunk, bytes.size() - at));
+      for (const std::size_t end = std::min(at + chunk, bytes.size()); at < end; at += page) {
+        const auto* const first = &bytes[at * scatter % bytes.size()];
+        seen += HWY_DYNAMIC_DISPATCH(read_bytes)(reinterpret_cast<const std::uint8_t*>(first),
+                                                 std::min(page, end - at));
+      }
     }
+    sink += seen;
   });
 }
 

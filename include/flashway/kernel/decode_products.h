@@ -38,16 +38,15 @@ class DecodeProducts {
   }
 
   /// The tile's values arrive while its keys are read.
-  void scores(const Task& task, const KeyBlock& /*block*/, const VisibleTile& at, float* scores) {
-    if (prefetches_) lookahead_.expect_keys(task, at.keys, {&call_.v});
+  void scores(const Task& /*task*/, const KeyBlock& /*block*/, const VisibleTile& at, float* scores) {
+    expect(call_.v, at.keys);
     plan_.engine.decode.dot(at.tile, cache(call_.k, at.keys), queries_, plan_.scale, scores,
                             *lookahead_.queue());
   }
 
   /// The next keys arrive while the values are read.
   void accumulate(const VisibleTile& at, const float* weights, const float* rescale) {
-    if (prefetches_)
-      lookahead_.expect_keys(*task_, Lookahead::block_after(*task_, at.keys), {&call_.k});
+    expect(call_.k, Lookahead::block_after(*task_, at.keys));
     plan_.engine.decode.sum(at.tile, weights, cache(call_.v, at.keys), rescale, output_,
                             *lookahead_.queue());
   }
@@ -55,6 +54,12 @@ class DecodeProducts {
   Matrix output(Index /*number*/, Index /*lanes*/) const { return output_; }
 
  private:
+  void expect(const Tensor& tensor, const Tokens& keys) {
+    if (!prefetches_) return;
+    lookahead_.expect_keys(*task_, keys, {&tensor});
+    lookahead_.queue()->touch_pages();
+  }
+
   static bool is_regular(const Tensor& tensor) {
     return tensor.strides.dim == 1 && tensor.shape.dim % widest_vector == 0;
   }

@@ -72,12 +72,14 @@ inline constexpr Index most_decode_rows = 16;
 inline Tiling decode_tiling(const Call& call, Index queries) {
   const Index kv_heads = std::min(call.k.shape.heads, panel_lanes / (call.group() * queries));
   const Index heads = call.group() * kv_heads;
+  // A block has to stay in the second-level cache beside the next one, which is arriving.
+  const Index key_block = kv_heads * call.dim() >= 1024 ? 32 : 64;
   return {.decode = true,
           .task_heads = heads,
           .task_queries = queries,
           .panel_heads = heads,
           .panel_queries = queries,
-          .key_block = 64};
+          .key_block = key_block};
 }
 
 /// `most_rows` bounds a task when the block size is automatic.

@@ -18,6 +18,8 @@ class PrefetchQueue {
     std::uintptr_t end;
   };
 
+  enum class Cache { level1, level2 };
+
   PrefetchQueue() = default;
   PrefetchQueue(Region* storage, Index capacity, Index pace)
       : regions_(storage), capacity_(capacity), pace_(pace) {}
@@ -36,12 +38,19 @@ class PrefetchQueue {
     }
   }
 
+  /// Requests a line of each memory page at once, so that their address translations overlap.
+  void touch_pages() const {
+    for (const Region* region = regions_ + next_; region != regions_ + count_; ++region) {
+      for (std::uintptr_t at = region->begin; at < region->end; at += page) fetch(at);
+    }
+  }
+
   /// Requests exactly this many lines, if any are left, whether or not the region ends before.
-  template <int Lines>
+  template <int Lines, Cache Into>
   [[gnu::always_inline]] void step() {
     if (!find_region()) return;
 #pragma GCC unroll 4
-    for (int i = 0; i < Lines; ++i, current_.begin += line) fetch(current_.begin);
+    for (int i = 0; i < Lines; ++i, current_.begin += line) fetch<Into>(current_.begin);
   }
 
   /// Requests up to `pace` lines of one region.
@@ -52,10 +61,11 @@ class PrefetchQueue {
   }
 
  private:
-  /// Into the second-level cache: the lines would crowd the first.
+  /// Usually into the second-level cache: the lines would crowd the first.
+  template <Cache Into = Cache::level2>
   [[gnu::always_inline]] static void fetch(std::uintptr_t address) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, Into == Cache::level1 ? 3 : 2);
   }
 
   [[gnu::always_inline]] bool find_region() {
@@ -66,6 +76,7 @@ class PrefetchQueue {
   }
 
   static constexpr std::uintptr_t line = 64;
+  static constexpr std::uintptr_t page = 4096;
 
   Region* regions_ = nullptr;
   Index capacity_ = 0;
