@@ -38,7 +38,8 @@ class DecodeProducts {
   }
 
   /// The tile's values arrive while its keys are read.
-  void scores(const Task& /*task*/, const KeyBlock& /*block*/, const VisibleTile& at, float* scores) {
+  void scores(const Task& /*task*/, const KeyBlock& /*block*/, const VisibleTile& at,
+              float* scores) {
     expect(call_.v, at.keys);
     plan_.engine.decode.dot(at.tile, cache(call_.k, at.keys), queries_, plan_.scale, scores,
                             *lookahead_.queue());
