@@ -32,7 +32,9 @@ LIBRARIES = (
 
 # The largest difference from flashway, as a share of the tensor's largest value.
 TOLERANCE = {"f32": 1e-4, "bf16": 4e-2}
-SECONDS_A_TURN = 0.15
+SECONDS_A_TURN = 0.1
+# A library that is this many times slower than another peer sits out the type's other cases.
+HOPELESS = 20
 
 
 class RefusedError(Exception):
@@ -125,11 +127,15 @@ def measure(case: Case, processes: list[Process], folder: Path, rounds: int) -> 
     return row
 
 
+def hopeless(row: Row) -> set[str]:
+    return {name for name, rate in row.rates.items() if rate * HOPELESS < row.rates[row.best_peer]}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./run peers", description=__doc__)
     parser.add_argument("--filter", default="", help="a regular expression, such as bert/f32")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--rounds", type=int, default=6, help="turns that each library gets")
+    parser.add_argument("--rounds", type=int, default=12, help="turns that each library gets")
     parser.add_argument("--out", type=Path, default=ROOT / "build" / "peers", help="a folder")
     arguments = parser.parse_args()
     if min(arguments.threads, arguments.rounds) < 1:
@@ -154,9 +160,12 @@ def main() -> None:
             for library in LIBRARIES
         ]
         versions = {process.name: process.ask("version") for process in processes}
-        rows = []
+        rows: list[Row] = []
         for number, case in enumerate(cases, 1):
-            rows.append(measure(case, processes, folder, arguments.rounds))
+            absent = {name for row in rows if row.case.type == case.type for name in hopeless(row)}
+            present = [process for process in processes if process.name not in absent]
+            rows.append(measure(case, present, folder, arguments.rounds))
+            rows[-1].too_slow = absent
             print(f"{number}/{len(cases)} {rows[-1]}", file=sys.stderr)
     print(write_report(rows, versions, arguments.threads, arguments.out))
     print(f"wrote peers.md and peers.svg to {arguments.out}", file=sys.stderr)

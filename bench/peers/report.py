@@ -22,6 +22,12 @@ class Row:
     rates: dict[str, float] = field(default_factory=dict)
     ways: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    too_slow: set[str] = field(default_factory=set)
+
+    def cell(self, name: str) -> str:
+        if name in self.rates:
+            return f"{self.rates[name]:.0f}"
+        return "too slow" if name in self.too_slow else "cannot"
 
     @property
     def kind(self) -> str:
@@ -44,7 +50,7 @@ def table(kind: str, rows: list[Row], names: list[str]) -> list[str]:
     heading = [kind, *names, "Lead", "The best peer's configuration"]
     lines = [heading, ["---"] + ["--:"] * (len(names) + 1) + ["---"]]
     for row in rows:
-        rates = [f"{row.rates[name]:.1f}" if name in row.rates else "cannot" for name in names]
+        rates = map(row.cell, names)
         lines.append([row.case.name, *rates, f"{row.lead:.2f}", row.ways[row.best_peer]])
     text = ["| " + " | ".join(line) + " |" for line in lines]
     leads = [row.lead for row in rows if row.case.name in {case.name for case in DENSE}]

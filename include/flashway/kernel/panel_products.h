@@ -13,8 +13,8 @@ class PanelProducts {
     const Index key_pairs = ceil_div(plan.key_block, simd_.per_word);
     queries_ = arena.panels(plan.panels, call_.dim(), simd_.per_word);
     outputs_ = arena.panels(plan.panels, call_.v_dim());
-    keys_ = arena.matrix(plan.key_block, query_words());
-    values_ = arena.matrix(key_pairs, call_.v_dim());
+    packed_keys_ = arena.matrix(plan.key_block, query_words());
+    packed_values_ = arena.matrix(key_pairs, call_.v_dim());
     spare_ = arena.matrix(key_pairs, call_.v_dim()).data;
     staging_ = arena.matrix(panel_lanes, std::max(query_words(), call_.v_dim()));
     starts_ = arena.take<std::byte*>(plan.key_block);
@@ -33,7 +33,7 @@ class PanelProducts {
   }
 
   void scores(const Task& task, const KeyBlock& block, const VisibleTile& at, float* scores) {
-    if (packed_key_ != block.keys.index) pack(task, block.keys);
+    if (packed_key_ != block.keys.index) pack(task, block.keys, at.tile);
     simd_.dot(at.tile, {keys_.row(at.skip), keys_.pitch}, call_.dim(),
               queries_[at.panel_number].data, plan_.scale, scores);
   }
@@ -52,12 +52,27 @@ class PanelProducts {
  private:
   Index query_words() const { return ceil_div(call_.dim(), simd_.per_word); }
 
+  /// A copy pays if several panels share it, or if the rows are enough to crowd a cache set.
+  /// A partial tile needs one too, to look for NaN.
+  bool needs_copy(const Task& task, const Tile& tile) const {
+    constexpr Index few_keys = 32;
+    return task.panels() > 1 || task.keys.count > few_keys || tile.visible != nullptr ||
+           call_.paged() || call_.k.type != ElementType::f32 || simd_.per_word > 1;
+  }
+
   /// Once for all panels, and only if one of them sees the block.
-  void pack(const Task& task, const Tokens& keys) {
+  void pack(const Task& task, const Tokens& keys, const Tile& first_tile) {
     const Index kv_head = task.heads.begin / call_.group();
-    const ElementRoutines& cache = simd_.of(call_.k.type);
-    cache.pack_channels(key_rows(call_, call_.k, task.sequence, kv_head, keys, starts_), keys_);
-    cache.pack_rows(key_rows(call_, call_.v, task.sequence, kv_head, keys, starts_), values_);
+    const auto operand = [&](const Tensor& tensor, auto copy, Matrix packed) {
+      if (tensor.strides.dim == 1 && !needs_copy(task, first_tile)) {
+        std::byte* const first = tensor.address(task.sequence.batch, keys.index, kv_head);
+        return Matrix{reinterpret_cast<float*>(first), tensor.strides.seq};
+      }
+      copy(key_rows(call_, tensor, task.sequence, kv_head, keys, starts_), packed);
+      return packed;
+    };
+    keys_ = operand(call_.k, simd_.of(call_.k.type).pack_channels, packed_keys_);
+    values_ = operand(call_.v, simd_.of(call_.v.type).pack_rows, packed_values_);
     packed_key_ = keys.index;
     lookahead_.expect_keys(task, Lookahead::block_after(task, keys), {&call_.k, &call_.v});
   }
@@ -68,8 +83,8 @@ class PanelProducts {
   Lookahead& lookahead_;
   Blocks queries_{};
   Blocks outputs_{};
-  Matrix keys_{};
-  Matrix values_{};
+  Matrix packed_keys_{}, packed_values_{};
+  Matrix keys_{}, values_{};  ///< The current block.
   Matrix staging_{};
   float* spare_ = nullptr;
   std::byte** starts_ = nullptr;
