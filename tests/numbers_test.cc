@@ -166,6 +166,27 @@ TEST_P(Numbers, ASequencesBitsDoNotDependOnItsBatch) {
   }
 }
 
+/// A row with one key has dS = 0, but dO · O carries the rounding of each channel of O.
+template <class T>
+void expect_a_lone_key_cancels(const Options& options) {
+  for (const Index dim : {64, 512}) {
+    Dense<T> p({1, 70, 70, 2, 1, dim, dim});
+    const std::vector<float> bias = normals(4900, 1);
+    std::vector<float> d_bias = bias;
+    EXPECT_TRUE(p.is_right(Window{0, 0}, options));
+    p.in.bias = bhqk(bias.data(), 1, 1, 70, 70);
+    p.d.bias = bhqk(d_bias.data(), 1, 1, 70, 70);
+    EXPECT_TRUE(p.is_right(Window{0, 0}, options));
+  }
+}
+
+TEST_P(Numbers, TheGradientOfALoneKeysLogitCancels) {
+  expect_a_lone_key_cancels<float>({.dropout = {0.1f, 1}});
+  expect_a_lone_key_cancels<float>({.precision = Precision::bf16});
+  expect_a_lone_key_cancels<bf16>({.dropout = {0.1f, 1}});
+  expect_a_lone_key_cancels<f16>({.dropout = {0.1f, 1}});
+}
+
 TEST_P(Numbers, TheLargestHeadSize) { EXPECT_TRUE(Dense({1, 18, 5, 1, 1, 8192, 8191}).is_right()); }
 
 TEST_P(Numbers, PositionsFarFromZero) {

@@ -119,11 +119,13 @@ class BackwardWorker {
     }
   }
 
-  /// A bias that is constant along the keys has a gradient that cancels, row by row. What is left
-  /// of it is the rounding of lse and O, so such rows take neither from forward.
+  /// Where dS cancels, what is left is the rounding of lse and O, and no scale shrinks it on its way
+  /// into dBias. It adds up over the rows of a bias that is constant along the keys, and over the
+  /// channels of a wide O. Such rows take neither from forward.
   bool is_inexact(float lse) const {
-    const bool cancels = d_.bias.given() && d_.bias.shape.keys == 1;
-    return (cancels || std::abs(lse) > largest_exact_lse) && std::isfinite(lse) && !d_.lse_as_given;
+    constexpr Index wide = 64;
+    const bool shows = d_.bias.given() && (d_.bias.shape.keys == 1 || call_.v_dim() > wide);
+    return (shows || std::abs(lse) > largest_exact_lse) && std::isfinite(lse) && !d_.lse_as_given;
   }
 
   /// Packs the task's queries, and finds each one's GradientState.
