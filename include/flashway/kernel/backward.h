@@ -119,9 +119,9 @@ class BackwardWorker {
     }
   }
 
-  /// Where dS cancels, what is left is the rounding of lse and O, and no scale shrinks it on its way
-  /// into dBias. It adds up over the rows of a bias that is constant along the keys, and over the
-  /// channels of a wide O. Such rows take neither from forward.
+  /// Where dS cancels, what is left is the rounding of lse and O, and no scale shrinks it on its
+  /// way into dBias. It adds up over the rows of a bias that is constant along the keys, and over
+  /// the channels of a wide O. Such rows take neither from forward.
   bool is_inexact(float lse) const {
     constexpr Index wide = 64;
     const bool shows = d_.bias.given() && (d_.bias.shape.keys == 1 || call_.v_dim() > wide);
