@@ -123,6 +123,14 @@ TEST(Ring, EveryMixMatchesOneProcess) {
   }
 }
 
+TEST(Ring, ShortChunksRoundAlikeInBothPasses) {
+  Sharded<float> p({4, 16, 16, 2, 2, 64, 64}, mpi::Layout::balanced);
+  for (Dense<float>* side : {&p.whole, &p.local}) {
+    for (std::size_t i = 0; i < side->q.size(); ++i) side->q[i] = 4 * side->k[i];
+  }
+  EXPECT_TRUE(p.is_right({}, {.precision = Precision::bf16}));
+}
+
 TEST(Ring, LongMessagesGoInPiecesWhileThreadsCompute) {
   const std::size_t usual = std::exchange(detail::longest_message, 5000);
   ThreadPool pool(2);

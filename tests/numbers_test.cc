@@ -30,6 +30,18 @@ TEST_P(Numbers, LogitsFromTinyToHuge) {
   }
 }
 
+// Few queries take other products in forward than in backward, and peaked weights magnify the
+// difference between the two.
+TEST_P(Numbers, BackwardAgreesWithAForwardThatDecoded) {
+  for (const Precision precision : {Precision::tensor, Precision::bf16}) {
+    for (const Index queries : {1, 16}) {
+      Dense p({4, queries, queries, 2, 2, 64, 64});
+      for (std::size_t i = 0; i < p.q.size(); ++i) p.q[i] = 16 * p.k[i];
+      EXPECT_TRUE(p.is_right({}, {.precision = precision})) << queries;
+    }
+  }
+}
+
 TEST_P(Numbers, AWholeRowBiasedFarDown) {
   // With q = 0 the weights are exactly even, however much of the sum a float lse has lost.
   for (const float level : {-1e9f, 1e9f, 3000.0f}) {

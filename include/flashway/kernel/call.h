@@ -59,6 +59,8 @@ struct Call {
   Options options;
   BlockSizes blocks;
   MaskTraits mask_traits;
+  /// Set for one step of a ring. Backward's `lse` then sums over other keys too.
+  bool has_only_some_keys = false;
 
   Index heads() const { return q.shape.heads; }
   Index group() const { return q.shape.heads / k.shape.heads; }
@@ -85,11 +87,9 @@ struct GradientCall {
   Tensor q, k, v;
   PairTensor bias;
   Span<float> sinks;
-  /// Set where the call holds only some of the keys that `lse` sums over: it cannot be recomputed.
-  bool lse_as_given = false;
 };
 
-/// `Out` is `T`, or float for results that will be summed further.
+/// `Out` is `T` in forward, and `const T` in backward.
 template <class T, class KV, class Out, Mask M>
 Call describe(const Inputs<T, KV>& in, const Outputs<Out>& result, const M& mask,
               const Options& options, BlockSizes blocks) {

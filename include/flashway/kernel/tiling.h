@@ -66,8 +66,13 @@ inline Index heads_per_panel(const Call& call, Index queries) {
   return std::clamp<Index>(panel_lanes / queries, 1, call.group());
 }
 
-/// Up to this many rows for each KV head, channels along the lanes are faster than queries.
-inline constexpr Index most_decode_rows = 16;
+/// With few rows for each KV head, channels along the lanes are faster than queries. Backward has
+/// no such products, and so has to recompute the lse of these rows, for which it needs all their
+/// keys.
+inline bool forward_decodes(const Call& call, const Sequence& sequence) {
+  constexpr Index most_rows = 16;
+  return call.group() * sequence.queries.count <= most_rows && !call.has_only_some_keys;
+}
 
 inline Tiling decode_tiling(const Call& call, Index queries) {
   const Index kv_heads = std::min(call.k.shape.heads, panel_lanes / (call.group() * queries));
@@ -114,7 +119,7 @@ inline Tiling choose_tiling(const Call& call, const Sequence& sequence, Index pe
   constexpr Index least_backward_tasks = 8;
   const Index most_rows = std::clamp(backward ? rows / least_backward_tasks : parallel_rows,
                                      panel_lanes, rows_per_task(call, per_word, backward));
-  const bool decode = !backward && call.group() * all_queries <= most_decode_rows;
+  const bool decode = !backward && forward_decodes(call, sequence);
   Tiling tiling =
       decode ? decode_tiling(call, queries) : panel_tiling(call, queries, most_rows, per_word);
   tiling.key_block = std::min(keys, call.blocks.kv > 0 ? call.blocks.kv : tiling.key_block);

@@ -94,8 +94,7 @@ inline void ring_backward(Ring& ring, const Call& local, const GradientCall& d,
                               .k = d.k.given() ? d_kv_part.tensor(0, keys.count) : Tensor(),
                               .v = d.v.given() ? d_kv_part.tensor(1, keys.count) : Tensor(),
                               .bias = {},
-                              .sinks = first ? Span<float>(d_sinks_part) : Span<float>(),
-                              .lse_as_given = true};
+                              .sinks = first ? Span<float>(d_sinks_part) : Span<float>()};
       run_backward(call, part, ring, engine);
 
       run_copy(part.q, slice(d_q.tensor(0, tokens), queries), true, engine);

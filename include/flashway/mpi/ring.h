@@ -198,6 +198,7 @@ class Ring final : public TileOracle {
     call.q = slice(local_.q, queries);
     call.k = slice(keys_[0].tensor(0, shard_tokens), keys);
     call.v = slice(keys_[0].tensor(1, shard_tokens), keys);
+    call.has_only_some_keys = true;
     if (!first) call.sinks = {};
     call.options.positions = Positions::offset(query_offsets_, key_offsets_);
     if (call.options.workspace == nullptr) call.options.workspace = &workspace_;
