@@ -163,6 +163,16 @@ TEST(KVCache, RowsMayHaveTheirOwnLengths) {
   EXPECT_EQ(cache.length(0), 0);
 }
 
+TEST(KVCache, RefusesQueriesWhoseKeysAreGone) {
+  const Dense p({1, 20, 20});
+  KVCache<float> cache({.kv_heads = 2, .dim = 32, .v_dim = 16, .window = 4});
+  for (const Index first : {0, 10}) {
+    cache.append(p.in.k.slice_seq(first, 10), p.in.v.slice_seq(first, 10));
+  }
+  EXPECT_THAT([&] { cache.inputs(p.in.q.slice_seq(9, 11)); }, is_refused("expected at most 10"));
+  EXPECT_EQ(cache.inputs(p.in.q.slice_seq(10, 10)).q.shape().seq, 10);
+}
+
 TEST(KVCache, AWindowGivesBackALongPromptsMemory) {
   const Dense p({1, 1, 5000});
   KVCache<f16> cache({.kv_heads = 2, .dim = 32, .v_dim = 16, .window = 8});

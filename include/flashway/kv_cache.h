@@ -74,7 +74,7 @@ class KVCache {
   void roll_back(PerRow tokens) {
     tokens.check("the count of tokens to roll back", config_.batch, 0, detail::max_seq);
     for (Index row = 0; row < config_.batch; ++row) {
-      const Index most = held(row) - (dropped_[detail::to_size(row)] > 0 ? config_.window - 1 : 0);
+      const Index most = with_whole_windows(row);
       detail::require(tokens[row] <= most, "row ", row, " cannot roll back ", tokens[row],
                       " tokens; expected at most ", most);
     }
@@ -99,9 +99,13 @@ class KVCache {
   /// The tokens that a row has room for.
   Index capacity() const { return storage_.capacity; }
 
-  /// [batch, capacity, KV heads, dim]; lengths() says which slots are used.
+  /// [batch, capacity, KV heads, dim]
   View<const T> keys() const& { return view_of(storage_.keys, config_.dim); }
+
+  /// [batch, capacity, KV heads, V dim]
   View<const T> values() const& { return view_of(storage_.values, config_.v_dim); }
+
+  /// Which slots of each row are used, and the last append's counts as those of the queries.
   Lengths lengths() const& { return Lengths::padded(query_counts_, held_); }
 
   /// Makes the queries the last tokens of each row.
@@ -112,9 +116,16 @@ class KVCache {
     return config_.window > 0 ? Window::causal(config_.window) : Window{.right = 0};
   }
 
-  /// `q` with the cache's keys, values and lengths.
+  /// `q` with the cache's keys, values and lengths. With a window, queries from before the last
+  /// append are refused if they would need keys that were let go.
   template <class Q>
   Inputs<std::remove_const_t<Q>, T> inputs(const View<Q>& q) const& {
+    for (Index row = 0; row < config_.batch && query_counts_.empty(); ++row) {
+      detail::require(!has_dropped(row) || q.shape().seq <= with_whole_windows(row), "q has ",
+                      q.shape().seq,
+                      " queries, but the KVCache has let go of keys that they need; ",
+                      "expected at most ", with_whole_windows(row));
+    }
     return {.q = q, .k = keys(), .v = values(), .lengths = lengths()};
   }
 
@@ -139,6 +150,13 @@ class KVCache {
   };
 
   Index held(Index row) const { return held_[detail::to_size(row)]; }
+
+  bool has_dropped(Index row) const { return dropped_[detail::to_size(row)] > 0; }
+
+  /// How many of a row's last tokens still have all the keys that they see.
+  Index with_whole_windows(Index row) const {
+    return held(row) - (has_dropped(row) ? config_.window - 1 : 0);
+  }
 
   /// Of a row's keys, those that later queries can see.
   Index needed(Index row) const {
