@@ -149,6 +149,17 @@ TEST(TileSkipping, NarrowMasksAreAskedALinearNumberOfQuestions) {
   }
 }
 
+TEST(Segments, AnUnsignedIdIsNeverNegative) {
+  const std::uint64_t hashes[] = {~std::uint64_t{0}, 5};
+  const std::int64_t same_bits[] = {-1, 5};
+  const auto picture = [](const Segments& mask) {
+    return testing::PrintToString(TileMap(mask, 2, 2, {.tile = {1, 2}})).substr(0, 4);
+  };
+  EXPECT_EQ(picture({hashes, hashes}), "+\n+\n");
+  EXPECT_EQ(picture({same_bits, hashes}), ".\n+\n");
+  EXPECT_EQ(picture({hashes, same_bits}), ".\n+\n");
+}
+
 TEST(TileMap, ShowsTilesAndTheShareSkipped) {
   std::ostringstream causal;
   causal << TileMap(Causal{}, 192, 192);

@@ -113,6 +113,22 @@ TEST(Serving, OnePackedCallMixesPrefillAndDecodeOverSharedPages) {
   EXPECT_LT(c.error(), 5e-6);
 }
 
+TEST(Serving, APagedBatchMayBeEmpty) {
+  Dense p({3, 2, 16});
+  const std::vector<int> table;
+  p.in.pages.table = table;
+  const View<const float> q = p.in.q;
+  p.in.q = q.slice_batch(0, 0);
+  EXPECT_NO_THROW(forward(p.in, {p.result.out.slice_batch(0, 0)}));
+
+  const int starts[] = {0};
+  p.in.q = q.slice_batch(0, 1);
+  p.in.lengths = Lengths::packed(starts, starts);
+  p.out.resize(p.out.size() / 3);
+  forward(p.in, {p.result.out.slice_batch(0, 1)});
+  EXPECT_THAT(p.out, testing::Each(0.0f));
+}
+
 TEST(Serving, LatentAttentionReadsVFromK) {
   for (const Index heads : {16, 128}) {
     Dense<bf16> p({1, 1, 600, heads, 1, 576, 512});

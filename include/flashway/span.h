@@ -64,8 +64,7 @@ class Ints {
   Ints() = default;
 
   template <detail::WideInteger T>
-  Ints(const T* data, Index size)
-      : data_(data), size_(size), wide_(sizeof(T) == 8), signed_(std::is_signed_v<T>) {
+  Ints(const T* data, Index size) : state_{data, size, sizeof(T), std::is_signed_v<T>} {
     detail::require(size == 0 || (size > 0 && data != nullptr), "a list of ", size,
                     " integers needs a size from 0 up and a pointer that is not null");
   }
@@ -73,26 +72,30 @@ class Ints {
   template <detail::BorrowableInts R>
   Ints(R&& range) : Ints(std::ranges::data(range), std::ranges::ssize(range)) {}
 
-  Index size() const { return size_; }
-  bool empty() const { return size_ == 0; }
+  Index size() const { return state_.size; }
+  bool empty() const { return state_.size == 0; }
 
   Index operator[](Index index) const {
-    if (wide_) return load<std::int64_t>(index);
-    return signed_ ? Index{load<std::int32_t>(index)} : Index{load<std::uint32_t>(index)};
+    if (state_.element_bytes == 8) return load<std::int64_t>(index);
+    return state_.is_signed ? Index{load<std::int32_t>(index)} : Index{load<std::uint32_t>(index)};
   }
 
  private:
   template <class T>
   T load(Index index) const {
     T value;
-    std::memcpy(&value, static_cast<const T*>(data_) + index, sizeof value);
+    std::memcpy(&value, static_cast<const T*>(state_.data) + index, sizeof value);
     return value;
   }
 
-  const void* data_ = nullptr;
-  Index size_ = 0;
-  bool wide_ = false;
-  bool signed_ = true;
+  friend detail::Access;
+  struct State {
+    const void* data = nullptr;
+    Index size = 0;
+    std::uint8_t element_bytes = 0;  ///< 0 if no list was given, not even an empty one.
+    bool is_signed = true;
+  };
+  State state_;
 };
 
 /// One integer for all batch rows, or a borrowed list with one for each.

@@ -66,7 +66,12 @@ struct Call {
   Index group() const { return q.shape.heads / k.shape.heads; }
   Index dim() const { return q.shape.dim; }
   Index v_dim() const { return v.shape.dim; }
-  bool paged() const { return !page_table.empty(); }
+  Index sequences() const { return lengths.packed ? lengths.q.begins.size() - 1 : q.shape.batch; }
+
+  /// An empty table stands for none, unless there is no sequence that would need an entry.
+  bool paged() const {
+    return !page_table.empty() || (sequences() == 0 && Access::state(page_table).element_bytes > 0);
+  }
 
   /// Where a row is in `lse`, and in anything else of that shape.
   Index row_index(Index batch, Index head, Index token) const {

@@ -38,7 +38,7 @@ struct Plan {
 template <class Visit>
 void for_each_sequence(const Call& call, const Visit& visit) {
   if (is_empty(call.q.shape)) return;
-  for (Index number = 0; number < sequence_count(call); ++number) {
+  for (Index number = 0; number < call.sequences(); ++number) {
     const Sequence sequence = sequence_at(call, number);
     if (sequence.queries.count > 0) visit(sequence);
   }

@@ -81,7 +81,7 @@ void for_each_unused(const Call& call, const Tensor& tensor, Tokens Sequence::* 
   if (is_empty(tensor.shape)) return;
   for (Index batch = 0; batch < tensor.shape.batch; ++batch) {
     const Range numbers =
-        call.lengths.packed ? Range{0, sequence_count(call)} : Range{batch, batch + 1};
+        call.lengths.packed ? Range{0, call.sequences()} : Range{batch, batch + 1};
     Index covered = 0;
     for (Index number = numbers.begin; number < numbers.end && call.heads() > 0; ++number) {
       const Sequence sequence = sequence_at(call, number);

@@ -12,18 +12,14 @@ struct Sequence {
   Tokens keys{};
 };
 
-inline Index sequence_count(const Call& call) {
-  return call.lengths.packed ? call.lengths.q.begins.size() - 1 : call.q.shape.batch;
-}
-
 inline Index pages_per_row(const Call& call) {
-  return call.page_table.size() / sequence_count(call);
+  return call.page_table.empty() ? 0 : call.page_table.size() / call.sequences();
 }
 
 /// The length of the key axis, as masks and the bias see it: with pages, that of unpaged tensors.
 inline Index key_axis(const Call& call) {
   if (!call.paged()) return call.k.shape.seq;
-  if (call.lengths.packed) return call.lengths.kv.begins[sequence_count(call)];
+  if (call.lengths.packed) return call.lengths.kv.begins[call.sequences()];
   return pages_per_row(call) * call.k.shape.seq;
 }
 
@@ -57,7 +53,7 @@ inline Index page_at(const Call& call, const Sequence& sequence, Index column) {
 }
 
 inline MaskExtent extent_of(const Call& call) {
-  return {call.q.shape.batch, sequence_count(call), call.heads(), call.q.shape.seq, key_axis(call)};
+  return {call.q.shape.batch, call.sequences(), call.heads(), call.q.shape.seq, key_axis(call)};
 }
 
 }  // namespace flashway::detail

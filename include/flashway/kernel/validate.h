@@ -99,8 +99,8 @@ inline void check_list_sizes(const Call& call) {
               " entries; expected ", batch, ", one for each batch row, or none");
     }
   }
-  const Index sequences = sequence_count(call);
-  if (call.paged()) {
+  const Index sequences = call.sequences();
+  if (!call.page_table.empty()) {
     require(sequences > 0 && call.page_table.size() % sequences == 0, "the page table has ",
             call.page_table.size(), " entries; expected the same number for each of ", sequences,
             " sequences");
@@ -143,7 +143,7 @@ inline void check_sequences(const Call& call) {
   // Without lists all sequences are alike, and there may be any number of them.
   const bool alike = !call.paged() && lengths.q.begins.empty() && lengths.q.ends.empty() &&
                      lengths.kv.begins.empty() && lengths.kv.ends.empty();
-  const Index distinct = alike ? std::min<Index>(sequence_count(call), 1) : sequence_count(call);
+  const Index distinct = alike ? std::min<Index>(call.sequences(), 1) : call.sequences();
   for (Index number = 0; number < distinct; ++number) {
     check_range("queries", lengths.q, number, call.q.shape.seq);
     check_range("keys", lengths.kv, number, key_axis(call));

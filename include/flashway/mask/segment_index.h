@@ -34,6 +34,8 @@ class IdList {
  public:
   IdList(Ints ids, Index seq, PaddingId padding)
       : ids_(ids), row_stride_(ids.size() == seq ? 0 : seq), padding_(padding) {
+    // An unsigned id from 2⁶³ up only reads as negative.
+    if (padding == PaddingId::negative && !Access::state(ids).is_signed) padding_ = PaddingId::none;
     if (seq <= longest_scan) return;
     const Index chunks = ids.size() / chunk;
     tree_.resize(to_size(2 * chunks));
@@ -112,7 +114,7 @@ struct SegmentIndex {
 
  private:
   std::uint64_t queries_with(Index id, const MaskTile& tile) const {
-    if (kv.is_padding(id)) return 0;
+    if (q.is_padding(id) || kv.is_padding(id)) return 0;
     std::uint64_t word = 0;
     for (Index i = 0; i < tile.queries.count; ++i) {
       word |= std::uint64_t{q.id(tile.batch, tile.queries.index + i) == id} << i;

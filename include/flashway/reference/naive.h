@@ -82,7 +82,7 @@ class NaiveAttention {
       for (Index row = 0; row < q.batch * q.seq; ++row) {
         results_.lse(row / q.seq, head, row % q.seq, 0) = of_sinks;
       }
-      for (Index number = 0; number < sequence_count(call_); ++number) {
+      for (Index number = 0; number < call_.sequences(); ++number) {
         attend(sequence_at(call_, number), head);
       }
     }
