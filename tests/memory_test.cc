@@ -65,10 +65,15 @@ TEST(Memory, AFailedAllocationThrowsAndLeavesThePoolAndWorkspaceUsable) {
   std::vector<int> ids(400);
   const AnyMask mask = Causal{} & Segments{ids, ids};
   Dense want({1, 400, 400});
+  const std::vector<float> bias = normals(400, 1);
+  want.in.bias = bhqk(bias.data(), 1, 1, 1, 400);
   want.run(mask);
   int failures = 0;
   for (long lucky = 0; lucky < 40; ++lucky) {
     Dense p({1, 400, 400});
+    std::vector<float> d_bias = poisoned(400);
+    p.in.bias = want.in.bias;
+    p.d.bias = bhqk(d_bias.data(), 1, 1, 1, 400);
     Workspace workspace;
     const Options options{.executor = &pool, .workspace = &workspace};
     try {
@@ -79,6 +84,7 @@ TEST(Memory, AFailedAllocationThrowsAndLeavesThePoolAndWorkspaceUsable) {
       ++failures;
       EXPECT_TRUE(same_bits(p.out, want.out) || same_bits(p.out, poisoned(std::ssize(p.out))));
       EXPECT_THAT(p.d_k, testing::Each(testing::IsNan()));
+      EXPECT_THAT(d_bias, testing::Each(testing::IsNan()));
       p.run(mask, options);
     }
     EXPECT_TRUE(same_bits(p.out, want.out) && same_bits(p.d_k, want.d_k)) << lucky;

@@ -58,13 +58,15 @@ class ThreadPool final : public Executor {
   void run(int count, const std::function<void(int)>& job) override {
     // The caller waits for the jobs and not for the helpers, which may be busy elsewhere. One that
     // starts late finds no job left, so only the batch has to outlive this call.
-    const auto batch = std::make_shared<Batch>(count, &job);
+    std::shared_ptr<Batch> batch;
     try {
+      batch = std::make_shared<Batch>(count, &job);
       for (int helper = std::min(count, threads()) - 1; helper > 0; --helper) {
         helpers_->Schedule([batch] { batch->work(); });
       }
-    } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
-      // Jobs may have started, so the call has to go on: with the helpers that it has.
+    } catch (const std::bad_alloc&) {
+      // Results may be partly written, so the call has to go on: with the helpers that it has.
+      if (batch == nullptr) return Batch(count, &job).work();
     }
     batch->work();
     batch->wait();

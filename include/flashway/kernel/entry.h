@@ -4,6 +4,7 @@
 
 #include "flashway/kernel/call.h"
 #include "flashway/simd/routines.h"
+#include "flashway/workspace.h"
 
 #ifdef FLASHWAY_COMPILED
 #define FLASHWAY_ENTRY
@@ -27,8 +28,10 @@ FLASHWAY_ENTRY void run_forward(const Call& call, const TileOracle& mask, const 
 FLASHWAY_ENTRY void run_backward(const Call& call, const GradientCall& d, const TileOracle& mask,
                                  const Engine& engine);
 
-/// Converts `from` into `to`, which has its shape, or adds it to that.
-FLASHWAY_ENTRY void run_copy(const Tensor& from, const Tensor& to, bool add, const Engine& engine);
+/// Converts `from` into `to`, which has its shape, or adds it to that. `scratch` grows with the
+/// head size alone.
+FLASHWAY_ENTRY void run_copy(const Tensor& from, const Tensor& to, bool add, Buffer& scratch,
+                             const Engine& engine);
 
 /// An output and its `lse`.
 struct PartialResult {

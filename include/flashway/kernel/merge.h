@@ -13,9 +13,8 @@ namespace flashway::detail {
 
 /// Calls visit(batch row, panel, two matrices of scratch for its rows) over a whole tensor.
 template <class Visit>
-void for_each_panel(const Axes& shape, const Visit& visit) {
+void for_each_panel(const Axes& shape, Buffer& memory, const Visit& visit) {
   if (is_empty(shape)) return;
-  Buffer memory;
   Arena arena(memory.reserve(2 * panel_lanes * pitch_for(shape.dim) * Index{sizeof(float)}));
   const Blocks scratch = arena.blocks(2, panel_lanes, shape.dim);
   for (Index batch = 0; batch < shape.batch; ++batch) {
@@ -28,18 +27,20 @@ void for_each_panel(const Axes& shape, const Visit& visit) {
   }
 }
 
-FLASHWAY_ENTRY void run_copy(const Tensor& from, const Tensor& to, bool add, const Engine& engine) {
+FLASHWAY_ENTRY void run_copy(const Tensor& from, const Tensor& to, bool add, Buffer& scratch,
+                             const Engine& engine) {
   const Routines& simd = *engine.floats;
-  for_each_panel(from.shape, [&](Index batch, const Panel& panel, Matrix sums, Matrix rows) {
-    const PanelRows target(to, batch, panel);
-    simd.of(from.type).read(PanelRows(from, batch, panel), sums);
-    if (add) {
-      simd.of(to.type).read(target, rows);
-      simd.add_rows(rows, nullptr, panel.lanes(), from.shape.dim, sums);
-    }
-    const float one = 1.0f;
-    simd.of(to.type).write(sums, &one, 0, target);
-  });
+  for_each_panel(from.shape, scratch,
+                 [&](Index batch, const Panel& panel, Matrix sums, Matrix rows) {
+                   const PanelRows target(to, batch, panel);
+                   simd.of(from.type).read(PanelRows(from, batch, panel), sums);
+                   if (add) {
+                     simd.of(to.type).read(target, rows);
+                     simd.add_rows(rows, nullptr, panel.lanes(), from.shape.dim, sums);
+                   }
+                   const float one = 1.0f;
+                   simd.of(to.type).write(sums, &one, 0, target);
+                 });
 }
 
 FLASHWAY_ENTRY void run_merge(const PartialResult& total, const PartialResult& part,
@@ -55,7 +56,8 @@ FLASHWAY_ENTRY void run_merge(const PartialResult& total, const PartialResult& p
               {{"its second out", part.out}, {"its second lse", part.lse}});
 
   const Routines& simd = *engine.floats;
-  for_each_panel(shape, [&](Index batch, const Panel& panel, Matrix sums, Matrix rows) {
+  Buffer scratch;
+  for_each_panel(shape, scratch, [&](Index batch, const Panel& panel, Matrix sums, Matrix rows) {
     const Index lanes = panel.lanes();
     const Index first = (batch * shape.heads + panel.heads.begin) * shape.seq + panel.queries.index;
     PerLane<Denominator> both{};

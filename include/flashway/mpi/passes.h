@@ -52,7 +52,7 @@ inline void ring_forward(Ring& ring, const Call& local, const OracleFactory& mak
   }
   ring.link.share_failure();
 
-  run_copy(total.tensor(0, shape.seq), local.out, false, engine);
+  ring.copy(total.tensor(0, shape.seq), local.out);
   for (std::size_t own = 0; own < ring.chunks(0).size(); ++own) {
     const mpi::Chunk& chunk = ring.chunks(0)[own];
     for (Index row = 0; row * shape.seq < local.lse.size(); ++row) {
@@ -97,12 +97,12 @@ inline void ring_backward(Ring& ring, const Call& local, const GradientCall& d,
                               .sinks = first ? Span<float>(d_sinks_part) : Span<float>()};
       run_backward(call, part, ring, engine);
 
-      run_copy(part.q, slice(d_q.tensor(0, tokens), queries), true, engine);
+      ring.add(part.q, slice(d_q.tensor(0, tokens), queries));
       std::transform(part.sinks.begin(), part.sinks.end(), d_sinks.begin(), d_sinks.begin(),
                      std::plus());
       ring.link.finish(Link::gradients);
-      run_copy(part.k, slice(d_kv.tensor(0, ring.tokens(step)), keys), true, engine);
-      run_copy(part.v, slice(d_kv.tensor(1, ring.tokens(step)), keys), true, engine);
+      ring.add(part.k, slice(d_kv.tensor(0, ring.tokens(step)), keys));
+      ring.add(part.v, slice(d_kv.tensor(1, ring.tokens(step)), keys));
     });
     ring.link.finish(Link::gradients);
     std::swap(d_kv, d_kv_sent);
@@ -114,9 +114,9 @@ inline void ring_backward(Ring& ring, const Call& local, const GradientCall& d,
   ring.link.sum(d_sinks);
 
   std::copy(d_sinks.begin(), d_sinks.end(), d.sinks.begin());
-  run_copy(d_q.tensor(0, tokens), d.q, false, engine);
-  run_copy(d_kv.tensor(0, tokens), d.k, false, engine);
-  run_copy(d_kv.tensor(1, tokens), d.v, false, engine);
+  ring.copy(d_q.tensor(0, tokens), d.q);
+  ring.copy(d_kv.tensor(0, tokens), d.k);
+  ring.copy(d_kv.tensor(1, tokens), d.v);
 }
 
 }  // namespace flashway::detail

@@ -88,8 +88,8 @@ class Ring final : public TileOracle {
       prepare();
       for (Parcel& parcel : keys_)
         parcel = {local_.k.type, most_tokens(), local_.k.shape, local_.v.shape};
-      run_copy(local_.k, keys_[0].tensor(0, tokens(0)), false, engine_);
-      run_copy(local_.v, keys_[0].tensor(1, tokens(0)), false, engine_);
+      copy(local_.k, keys_[0].tensor(0, tokens(0)));
+      copy(local_.v, keys_[0].tensor(1, tokens(0)));
     });
     link.share_failure();
     require_same_call(pass);
@@ -102,6 +102,14 @@ class Ring final : public TileOracle {
   Index tokens(int step) const { return tokens_[to_size(link.origin(step))]; }
   Index most_tokens() const { return *std::max_element(tokens_.begin(), tokens_.end()); }
   Index longest_chunk() const { return chunks_[0].empty() ? 0 : chunks_[0][0].count; }
+
+  /// These allocate nothing after begin(), which has copied both head sizes.
+  void copy(const Tensor& from, const Tensor& to) {
+    run_copy(from, to, false, copy_scratch_, engine_);
+  }
+  void add(const Tensor& from, const Tensor& to) {
+    run_copy(from, to, true, copy_scratch_, engine_);
+  }
 
   /// Sends this step's keys on while it calls meet(call, queries' number, keys, first) for each
   /// pair of chunks that is not hidden. `first` marks one call for each chunk of queries, which
@@ -234,6 +242,7 @@ class Ring final : public TileOracle {
   std::unique_ptr<TileOracle> mask_;
   std::array<Parcel, 2> keys_;  ///< The shard in use, and the one arriving.
   Workspace workspace_;
+  Buffer copy_scratch_;
 
   Index first_query_ = 0;
   Index first_key_ = 0;
