@@ -43,6 +43,11 @@ endfunction()
 add_refused_build(fast_math main.cc -ffast-math)
 add_refused_build(own_targets own_targets.cc)
 
+add_test(NAME refuses_mutable_mask COMMAND "${CMAKE_CXX_COMPILER}" -std=c++20 -fsyntax-only
+  "-I${flashway_INCLUDE_DIR}" "${CMAKE_CURRENT_SOURCE_DIR}/mutable_mask.cc")
+set_tests_properties(refuses_mutable_mask PROPERTIES
+  PASS_REGULAR_EXPRESSION "error[^\n]*check.. must be const.*error[^\n]*traits.. must be const")
+
 # Each public header alone. The umbrella is header-only, and so brings in the kernels' headers.
 file(GLOB headers RELATIVE "${flashway_INCLUDE_DIR}" CONFIGURE_DEPENDS
   "${flashway_INCLUDE_DIR}/flashway/*.h" "${flashway_INCLUDE_DIR}/flashway/mask/*.h")

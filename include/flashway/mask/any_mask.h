@@ -57,8 +57,8 @@ class AnyMask {
     Prepared prepare(const MaskExtent& extent,
                      const std::shared_ptr<const Holder>& self) const override {
       if constexpr (detail::NeedsPreparing<M>) {
-        using Oracle = detail::OracleFor<decltype(mask_.prepare(extent))>;
-        return {std::make_shared<Oracle>(mask_.prepare(extent))};
+        using Oracle = detail::OracleFor<decltype(detail::prepared(mask_, extent))>;
+        return {std::make_shared<Oracle>(detail::prepared(mask_, extent))};
       } else {
         detail::prepared(mask_, extent);
         return {{self, &oracle_}};  // Shares ownership, and so allocates nothing.

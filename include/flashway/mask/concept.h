@@ -76,6 +76,9 @@ concept NeedsPreparing = requires(const M& mask, const MaskExtent& extent) {
 ///                                               word, and bits past the last query are ignored
 ///   MaskTraits traits();                        optional
 ///   void check(const MaskExtent&);              optional; throws if the mask does not fit the call
+///
+/// In place of the first two it may have `auto prepare(const MaskExtent&)`, which is called once
+/// for each call and returns an object that has them.
 template <class M>
 concept Mask = detail::AnswersTiles<M> || detail::NeedsPreparing<M>;
 
@@ -100,7 +103,8 @@ constexpr Visibility joined(Visibility a, Visibility b) { return a == b ? a : Vi
 
 template <class M>
 MaskTraits traits_of(const M& mask) {
-  if constexpr (requires { mask.traits(); }) {
+  if constexpr (requires(M& any) { any.traits(); }) {
+    static_assert(requires { mask.traits(); }, "flashway: a mask's traits() must be const");
     return mask.traits();
   } else {
     return {};
@@ -110,10 +114,13 @@ MaskTraits traits_of(const M& mask) {
 /// Checks a mask against a call. Returns what answers for it: mostly a reference to the mask.
 template <Mask M>
 decltype(auto) prepared(const M& mask, const MaskExtent& extent) {
+  if constexpr (requires(M& any) { any.check(extent); }) {
+    static_assert(requires { mask.check(extent); }, "flashway: a mask's check() must be const");
+    mask.check(extent);
+  }
   if constexpr (NeedsPreparing<M>) {
     return mask.prepare(extent);
   } else {
-    if constexpr (requires { mask.check(extent); }) mask.check(extent);
     return mask;
   }
 }

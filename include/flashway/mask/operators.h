@@ -47,7 +47,9 @@ struct Combination {
             first.reads_head || second.reads_head};
   }
 
-  void check(const MaskExtent& extent) const {
+  void check(const MaskExtent& extent) const
+    requires(!NeedsPreparing<A> && !NeedsPreparing<B>)
+  {
     prepared(a, extent);
     prepared(b, extent);
   }
@@ -80,12 +82,16 @@ struct Complement {
 
   MaskTraits traits() const { return traits_of(a); }
 
-  void check(const MaskExtent& extent) const { prepared(a, extent); }
+  void check(const MaskExtent& extent) const
+    requires(!NeedsPreparing<A>)
+  {
+    prepared(a, extent);
+  }
 
   auto prepare(const MaskExtent& extent) const
     requires NeedsPreparing<A>
   {
-    return Complement<decltype(a.prepare(extent))>{a.prepare(extent)};
+    return Complement<decltype(prepared(a, extent))>{prepared(a, extent)};
   }
 };
 
