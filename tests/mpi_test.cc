@@ -179,6 +179,7 @@ TEST(Ring, OneRanksBadArgumentIsRefusedOnAll) {
   if (ranks() == 1) return;
   expect_refusal("differ in the dropout",
                  [](auto&, Options& options) { options.dropout.rate = 0.5f; });
+  expect_refusal("precision", [](auto&, Options& options) { options.precision = Precision::bf16; });
   expect_refusal("gradients asked for", [](auto& p, Options&) { p.local.d.k = {}; });
 }
 

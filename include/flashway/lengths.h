@@ -16,6 +16,10 @@ struct LengthsState {
   TokenBounds q{};
   TokenBounds kv{};
   bool packed = false;  ///< Then `begins` has one more entry than there are sequences.
+
+  bool given() const {
+    return packed || !q.begins.empty() || !q.ends.empty() || !kv.begins.empty() || !kv.ends.empty();
+  }
 };
 
 struct PositionsState {
@@ -60,7 +64,8 @@ struct Pages {
 /// The positions of each sequence's first query and first key.
 class Positions {
  public:
-  /// Not stated: a call is refused if the choice would change its result.
+  /// Not stated. A sequence with more keys than queries, or fewer, is then refused if the mask or
+  /// ALiBi reads query positions. Dropout counts as for top_left().
   Positions() = default;
 
   /// The first query lines up with the first key.

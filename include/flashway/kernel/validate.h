@@ -141,8 +141,7 @@ inline void check_sequences(const Call& call) {
       Access::state(call.options.positions).kind == PositionsState::Kind::unstated &&
       (call.mask_traits.reads_query_positions || !call.options.alibi_slopes.empty());
   // Without lists all sequences are alike, and there may be any number of them.
-  const bool alike = !call.paged() && lengths.q.begins.empty() && lengths.q.ends.empty() &&
-                     lengths.kv.begins.empty() && lengths.kv.ends.empty();
+  const bool alike = !call.paged() && !lengths.given();
   const Index distinct = alike ? std::min<Index>(call.sequences(), 1) : call.sequences();
   for (Index number = 0; number < distinct; ++number) {
     check_range("queries", lengths.q, number, call.q.shape.seq);

@@ -71,7 +71,7 @@ class Ring final : public TileOracle {
   void begin(const OracleFactory& make_mask, const std::function<void()>& prepare, Index pass) {
     link.attempt([&] {
       require(
-          !local_.bias.given() && !local_.paged() && !has_lengths(),
+          !local_.bias.given() && !local_.paged() && !local_.lengths.given(),
           "a bias, Lengths and Pages cannot be sharded; expected none (Segments can mask padding)");
       MaskExtent whole = validate_inputs(local_);
       require(sharding_.ranks() == link.ranks(), "the Sharding has ", sharding_.ranks(),
@@ -147,12 +147,6 @@ class Ring final : public TileOracle {
   mutable Link link;
 
  private:
-  bool has_lengths() const {
-    const LengthsState& l = local_.lengths;
-    return l.packed || !l.q.begins.empty() || !l.q.ends.empty() || !l.kv.begins.empty() ||
-           !l.kv.ends.empty();
-  }
-
   void require_same_call(Index pass) {
     const auto digest = [](const auto&... values) {
       std::uint64_t all = 0;
@@ -173,7 +167,7 @@ class Ring final : public TileOracle {
     link.require_alike(std::array{
         Setting{"the call or the gradients asked for", digest(pass)},
         Setting{"the Sharding", digest(sharding_.length(), sharding_.layout())},
-        Setting{"the element type", digest(local_.q.type)},
+        Setting{"the element type or precision", digest(local_.q.type, o.precision)},
         Setting{"the batch, heads or head sizes",
                 digest(local_.q.shape.batch, local_.heads(), local_.k.shape.heads, local_.dim(),
                        local_.v_dim())},
