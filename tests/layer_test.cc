@@ -78,6 +78,18 @@ TEST(Layer, DropsOutAnewEachTrainingStepAndNeverInEvaluation) {
   EXPECT_NE(step(), matrix(p.out, 64));
 }
 
+TEST(Layer, MayDoWithoutTheGradientOfItsBias) {
+  Layer layer({.heads = 2, .dim = 4});
+  const Matrix x = Matrix::Random(6, 8);
+  const std::vector<float> bias = normals(36, 1);
+  layer.forward(x, x, x, {.bias = bhqk(bias.data(), 1, 1, 6, 6)});
+  const Layer::InputGradients all = Layer::InputGradients(layer.backward(x));
+  layer.forward(x, x, x, {.bias = bhqk(bias.data(), 1, 1, 6, 6), .bias_gradient = false});
+  EXPECT_TRUE(layer.backward(x).q.isApprox(all.q));
+  EXPECT_THAT(layer.backward(x).bias, testing::IsEmpty());
+  EXPECT_THAT(all.bias, testing::SizeIs(36));
+}
+
 TEST(Layer, TakesItsOwnOutputAsInput) {
   DotProductAttention<Eigen::bfloat16> layer({.heads = 2, .dim = 8});
   using Halves = decltype(layer)::Matrix;

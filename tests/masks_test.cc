@@ -162,7 +162,7 @@ TEST(Segments, AnUnsignedIdIsNeverNegative) {
 
 TEST(TileMap, ShowsTilesAndTheShareSkipped) {
   std::ostringstream causal;
-  causal << TileMap(Causal{}, 192, 192);
+  causal << TileMap(Causal{}, 192, 192, {.tile = {.q = 64}});
   EXPECT_EQ(causal.str(), "+..\n#+.\n##+\n33% skipped\n");
 
   const Predicate second_head([](Index /*batch*/, Index head, Index query, Index key) {
@@ -171,7 +171,7 @@ TEST(TileMap, ShowsTilesAndTheShareSkipped) {
   std::ostringstream exact;
   exact << TileMap(second_head, 2, 5, {.tile = {1, 2}, .query_offset = 2, .heads = 2, .head = 1});
   EXPECT_EQ(exact.str(), "#+.\n##.\n20% skipped\n");
-  EXPECT_THAT([] { TileMap(Causal{}, 4, 4, {.tile = {}}); }, is_refused("positive sizes"));
+  EXPECT_THAT([] { TileMap(Causal{}, 4, 4, {.tile = {-1}}); }, is_refused("positive sizes"));
 }
 
 }  // namespace

@@ -37,6 +37,7 @@ class Bias {
   /// No bias.
   Bias() = default;
 
+  /// `view` is [batch, heads, queries, keys], and its axes of size 1 broadcast.
   template <class T>
     requires Element<std::remove_const_t<T>>
   Bias(const PairView<T>& view)

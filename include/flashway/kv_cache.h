@@ -55,7 +55,7 @@ class KVCache {
     check_source("k", k, {config_.batch, tokens, config_.kv_heads, config_.dim});
     check_source("v", v, {config_.batch, tokens, config_.kv_heads, config_.v_dim});
     const PerRow added = counts.empty() ? PerRow(tokens) : PerRow(counts);
-    added.check("the count of appended tokens", config_.batch, 0, tokens);
+    detail::check_values("the count of appended tokens", added, config_.batch, 0, tokens);
     query_counts_.reserve(detail::to_size(counts.size()));
     // The arguments may be views of the old storage, so it lives until they are copied.
     [[maybe_unused]] const Storage old = make_room(added);
@@ -72,7 +72,8 @@ class KVCache {
   /// Forgets the last `tokens` of each row. With a window, the last append can always be rolled
   /// back; going further is refused if the next query would need keys that were let go.
   void roll_back(PerRow tokens) {
-    tokens.check("the count of tokens to roll back", config_.batch, 0, detail::max_seq);
+    detail::check_values("the count of tokens to roll back", tokens, config_.batch, 0,
+                         detail::max_seq);
     for (Index row = 0; row < config_.batch; ++row) {
       const Index most = with_whole_windows(row);
       detail::require(tokens[row] <= most, "row ", row, " cannot roll back ", tokens[row],

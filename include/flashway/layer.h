@@ -9,7 +9,7 @@
 
 #include "flashway/eigen.h"
 #include "flashway/flashway.h"
-#include "flashway/kernel/argument_copies.h"
+#include "flashway/layer/argument_copies.h"
 
 namespace flashway {
 
@@ -33,6 +33,7 @@ struct LayerStep {
   Sinks sinks{};
   Lengths lengths{};
   std::optional<Positions> positions{};  ///< In place of the configured ones.
+  bool bias_gradient = true;  ///< Turn it off for a bias that is not learned, to save that work.
 };
 
 /// Attention over matrices of [batch · tokens, heads · dim], of float, Eigen::bfloat16 or
@@ -46,7 +47,7 @@ class DotProductAttention {
   /// Takes any Eigen expression, and copies it only if it is not row-major memory.
   using Argument = Eigen::Ref<const Matrix>;
 
-  /// The gradients of the last step's inputs. The lists are empty for inputs that it did not have.
+  /// The gradients of the last step's inputs. A list is empty if there is no such gradient.
   struct InputGradients {
     Matrix q, k, v;
     std::vector<float> bias;  ///< Contiguous, in the bias's shape.
@@ -118,7 +119,8 @@ class DotProductAttention {
     detail::require(can_go_backward_, "backward needs a forward in training mode before it");
     check_width("d_out", d_out, config_.heads, config_.v_dim);
     const Index batch = step_.batch;
-    const PairAxes bias = detail::Access::state(step_.bias).shape;
+    const PairAxes bias =
+        step_.bias_gradient ? detail::Access::state(step_.bias).shape : PairAxes();
     d_.q.resizeLike(q_);
     d_.k.resizeLike(k_);
     d_.v.resizeLike(v_);
@@ -159,8 +161,12 @@ class DotProductAttention {
     k_ = k;
     v_ = v;
     step_copies_ = {};
-    step_ = {step.batch, step.mask, step_copies_.copy(step.bias), step_copies_.copy(step.sinks),
-             step_copies_.copy(step.lengths)};
+    step_ = {.batch = step.batch,
+             .mask = step.mask,
+             .bias = step_copies_.copy(step.bias),
+             .sinks = step_copies_.copy(step.sinks),
+             .lengths = step_copies_.copy(step.lengths),
+             .bias_gradient = step.bias_gradient};
     step_options_ = options;
     step_options_.positions = step_copies_.copy(options.positions);
     ++steps_;

@@ -109,17 +109,6 @@ class PerRow {
 
   Index operator[](Index row) const { return state_.listed ? state_.values[row] : state_.value; }
 
-  /// Throws unless there is a value from `lowest` to `highest` for each of `rows` rows.
-  void check(const char* name, Index rows, Index lowest, Index highest) const {
-    detail::require(!state_.listed || state_.values.size() == rows, name, " has ",
-                    state_.values.size(), " entries; expected ", rows, ", one for each sequence");
-    for (Index row = 0; row < (state_.listed ? rows : 1); ++row) {
-      const Index value = (*this)[row];
-      detail::require(lowest <= value && value <= highest, name, " is ", value, "; expected ",
-                      lowest, " to ", highest);
-    }
-  }
-
  private:
   friend detail::Access;
   struct State {
@@ -130,4 +119,19 @@ class PerRow {
   State state_;
 };
 
+namespace detail {
+
+/// Throws unless there is a value from `lowest` to `highest` for each of `rows` rows.
+inline void check_values(const char* name, const PerRow& values, Index rows, Index lowest,
+                         Index highest) {
+  const auto& state = Access::state(values);
+  require(!state.listed || state.values.size() == rows, name, " has ", state.values.size(),
+          " entries; expected ", rows, ", one for each sequence");
+  for (Index row = 0; row < (state.listed ? rows : 1); ++row) {
+    require(lowest <= values[row] && values[row] <= highest, name, " is ", values[row],
+            "; expected ", lowest, " to ", highest);
+  }
+}
+
+}  // namespace detail
 }  // namespace flashway

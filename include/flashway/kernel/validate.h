@@ -110,8 +110,9 @@ inline void check_list_sizes(const Call& call) {
             max_seq);
   }
   const PositionsState& positions = Access::state(call.options.positions);
-  positions.q.check("the query offset of Positions", sequences, -max_position, max_position);
-  positions.kv.check("the key offset of Positions", sequences, -max_position, max_position);
+  check_values("the query offset of Positions", positions.q, sequences, -max_position,
+               max_position);
+  check_values("the key offset of Positions", positions.kv, sequences, -max_position, max_position);
 }
 
 inline void check_pages(const Call& call, const Sequence& sequence) {

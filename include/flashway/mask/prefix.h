@@ -25,7 +25,8 @@ struct Prefix {
   static MaskTraits traits() { return {.reads_query_positions = false, .reads_head = false}; }
 
   void check(const MaskExtent& extent) const {
-    length.check("Prefix::length", extent.sequences, 0, std::numeric_limits<Index>::max());
+    detail::check_values("Prefix::length", length, extent.sequences, 0,
+                         std::numeric_limits<Index>::max());
   }
 };
 

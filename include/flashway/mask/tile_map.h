@@ -15,7 +15,7 @@ namespace flashway {
 
 /// Which part of a mask to look at.
 struct TileMapOptions {
-  BlockSizes tile{.q = 64, .kv = 64};
+  BlockSizes tile{};       ///< A size that is left out is 64.
   Index query_offset = 0;  ///< The first query's position; keys - queries for bottom right.
   Index batch = 1;         ///< The sizes of the call that the mask is meant for.
   Index heads = 1;
@@ -27,26 +27,29 @@ struct TileMapOptions {
 /// one and `.` for a hidden one, with queries going down, and then the share of work skipped.
 class TileMap {
  public:
+  /// Looks at the mask as a call with these lengths would.
   template <Mask M>
   TileMap(const M& mask, Index queries, Index keys, const TileMapOptions& options = {}) {
     using detail::require;
     require(0 <= std::min(queries, keys) && std::max(queries, keys) <= detail::max_seq,
             "TileMap has ", queries, " queries and ", keys, " keys; expected 0 to ",
             detail::max_seq);
-    require(options.tile.q >= 1 && options.tile.kv >= 1, "TileMap has tiles of ", options.tile.q,
-            " × ", options.tile.kv, "; expected positive sizes");
+    require(options.tile.q >= 0 && options.tile.kv >= 0, "TileMap has tiles of ", options.tile.q,
+            " × ", options.tile.kv, "; expected positive sizes, or 0 for 64");
+    const BlockSizes size{options.tile.q > 0 ? options.tile.q : 64,
+                          options.tile.kv > 0 ? options.tile.kv : 64};
     require(0 <= options.row && options.row < options.batch && 0 <= options.head &&
                 options.head < options.heads,
             "TileMap shows row ", options.row, " and head ", options.head,
             "; expected them within a batch of ", options.batch, " with ", options.heads, " heads");
-    PerRow(options.query_offset)
-        .check("TileMap's query_offset", 1, -detail::max_position, detail::max_position);
+    detail::check_values("TileMap's query_offset", options.query_offset, 1, -detail::max_position,
+                         detail::max_position);
     const auto oracle =
         detail::make_oracle(mask, {options.batch, options.batch, options.heads, queries, keys});
     const MaskTile all{
         options.row, options.row, options.head, {0, options.query_offset, queries}, {0, 0, keys}};
     double skipped_pairs = 0;
-    for_each_tile(all, options.tile, [&](const MaskTile& tile) {
+    for_each_tile(all, size, [&](const MaskTile& tile) {
       if (tile.keys.index == 0) tiles_.emplace_back();
       tiles_.back().push_back(exact_visibility(oracle, tile));
       if (tiles_.back().back() != Visibility::hidden) return;

@@ -24,6 +24,7 @@ struct Difference {
   double want = 0;
   double tolerance = 0;  ///< The contract's, from check_forward() and check_backward(); else 0.
 
+  /// Whether the error is within the tolerance.
   bool ok() const { return error <= tolerance; }
 
   friend std::ostream& operator<<(std::ostream& stream, const Difference& d) {
@@ -37,6 +38,7 @@ struct Difference {
 struct Report {
   std::vector<Difference> tensors;
 
+  /// Whether every tensor is within its tolerance.
   bool ok() const {
     return std::all_of(tensors.begin(), tensors.end(), [](const Difference& d) { return d.ok(); });
   }

@@ -1,4 +1,4 @@
-// For whatever has to keep a call's arguments after the call.
+// Keeps a step's borrowed arguments from forward until backward.
 #pragma once
 
 #include <cstring>
