@@ -59,27 +59,27 @@ class BackwardProducts {
   }
 
   void scores(const VisibleTile& at, float* tile) const {
-    simd_.dot(at.tile, from(keys_, at.skip), call_.dim(), q_panels_[at.panel_number].data,
+    simd_.dot(at.tile, keys_.from(at.skip), call_.dim(), q_panels_[at.panel_number].data,
               plan_.scale, tile);
   }
 
   void d_weights(const VisibleTile& at, float* tile) const {
-    simd_.dot(at.tile, from(values_, at.skip), call_.v_dim(), d_out_panels_[at.panel_number].data,
+    simd_.dot(at.tile, values_.from(at.skip), call_.v_dim(), d_out_panels_[at.panel_number].data,
               1.0f, tile);
   }
 
   void add_d_values(const VisibleTile& at, const float* weights) const {
     simd_.sum_over_lanes(at.tile, weights, d_out_rows_[at.panel_number], call_.v_dim(),
-                         from(d_values_, at.skip), staging_.data);
+                         d_values_.from(at.skip), staging_.data);
   }
 
   void add_d_keys(const VisibleTile& at, const float* d_scores) const {
     simd_.sum_over_lanes(at.tile, d_scores, q_rows_[at.panel_number], call_.dim(),
-                         from(d_keys_, at.skip), staging_.data);
+                         d_keys_.from(at.skip), staging_.data);
   }
 
   void add_d_queries(const VisibleTile& at, const float* d_scores_by_keys) const {
-    simd_.sum_over_keys(at.tile, d_scores_by_keys, from(keys_by_rows_, words(at.skip)), call_.dim(),
+    simd_.sum_over_keys(at.tile, d_scores_by_keys, keys_by_rows_.from(words(at.skip)), call_.dim(),
                         nullptr, d_q_panels_[at.panel_number].data, staging_.data);
   }
 
@@ -94,7 +94,6 @@ class BackwardProducts {
   std::byte** key_starts() const { return starts_; }
 
  private:
-  static Matrix from(Matrix matrix, Index row) { return {matrix.row(row), matrix.pitch}; }
   Index words(Index numbers) const { return ceil_div(numbers, simd_.per_word); }
   Index batch() const { return task_->sequence.batch; }
 

@@ -57,6 +57,7 @@ class ForwardWorker {
       });
     });
 
+    // O = o / l. If other tasks have the rest of these queries' keys, the last to end joins them.
     Index first_row = 0;
     for (Index number = 0; number < task.panels(); ++number) {
       const Panel panel = task.panel(number);

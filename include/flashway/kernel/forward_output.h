@@ -16,14 +16,9 @@ namespace flashway::detail {
 class ForwardOutput {
  public:
   ForwardOutput(const Plan& plan, Arena& arena) : plan_(plan), call_(plan.call) {
-    Index rows = 0;
-    for (Task& task : plan.tasks) {
-      task.first_part = rows;
-      if (task.siblings.size() > 1) rows += task.rows();
-    }
-    parts_ = arena.matrix(rows, call_.v_dim());
-    denominators_ = arena.take<Denominator>(rows);
-    const Index counters = rows > 0 ? std::ssize(plan.tasks) : 0;
+    parts_ = arena.matrix(plan.split_rows, call_.v_dim());
+    denominators_ = arena.take<Denominator>(plan.split_rows);
+    const Index counters = plan.split_rows > 0 ? std::ssize(plan.tasks) : 0;
     finished_ = arena.take<std::atomic<Index>>(counters);
     if (finished_ != nullptr) std::uninitialized_value_construct_n(finished_, counters);
   }
@@ -79,8 +74,7 @@ class ForwardOutput {
       for (std::size_t lane = 0; lane < lanes; ++lane) {
         factors[lane] = std::exp((denominators_ + part)[lane].max - totals[lane].max);
       }
-      plan_.simd.add_rows({parts_.row(part), parts_.pitch}, factors.data(), panel.lanes(),
-                          call_.v_dim(), sums);
+      plan_.simd.add_rows(parts_.from(part), factors.data(), panel.lanes(), call_.v_dim(), sums);
     }
     write(task, panel, sums, totals);
   }
@@ -108,8 +102,8 @@ class ForwardOutput {
   const Call& call_;
   Matrix parts_{};
   Denominator* denominators_ = nullptr;
-  std::atomic<Index>* finished_ =
-      nullptr;  ///< Splits that are done, kept at the first one's number.
+  /// The splits that are done, kept at the first one's number.
+  std::atomic<Index>* finished_ = nullptr;
 };
 
 }  // namespace flashway::detail

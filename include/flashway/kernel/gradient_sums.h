@@ -94,7 +94,7 @@ class GradientSums {
     const Index slot = families_[task.siblings.begin].slot;
     const auto add = [&](Matrix part, Matrix sums, Index width) {
       plan_.simd.add_rows(part, nullptr, keys.count, width,
-                          {sums.row(keys.index - task.keys.index), sums.pitch});
+                          sums.from(keys.index - task.keys.index));
     };
     if (d.k.given()) add(d_keys, d_keys_[slot], call_.dim());
     if (d.v.given()) add(d_values, d_values_[slot], call_.v_dim());
@@ -161,7 +161,7 @@ class GradientSums {
     for (Index skip = 0; skip < task.keys.count; skip += plan_.key_block) {
       const Tokens keys = task.keys.slice(skip, std::min(plan_.key_block, task.keys.count - skip));
       plan_.simd.of(tensor.type)
-          .write({sums.row(skip), sums.pitch}, &factor, 0,
+          .write(sums.from(skip), &factor, 0,
                  key_rows(call_, tensor, task.sequence, kv_head, keys, starts));
     }
   }

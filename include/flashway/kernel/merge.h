@@ -74,7 +74,7 @@ FLASHWAY_ENTRY void run_merge(const PartialResult& total, const PartialResult& p
         const float lse = side->lse[first + lane];
         shares[to_size(lane)] = both[to_size(lane)].share(lse);
         // A side that saw no key may hold anything.
-        if (lse == -std::numeric_limits<float>::infinity()) zero({rows.row(lane), rows.pitch}, 1);
+        if (lse == -std::numeric_limits<float>::infinity()) zero(rows.from(lane), 1);
       }
       simd.add_rows(rows, shares.data(), lanes, shape.dim, sums);
     }

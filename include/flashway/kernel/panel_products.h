@@ -34,13 +34,13 @@ class PanelProducts {
 
   void scores(const Task& task, const KeyBlock& block, const VisibleTile& at, float* scores) {
     if (packed_key_ != block.keys.index) pack(task, block.keys, at.tile);
-    simd_.dot(at.tile, {keys_.row(at.skip), keys_.pitch}, call_.dim(),
-              queries_[at.panel_number].data, plan_.scale, scores);
+    simd_.dot(at.tile, keys_.from(at.skip), call_.dim(), queries_[at.panel_number].data,
+              plan_.scale, scores);
   }
 
   void accumulate(const VisibleTile& at, const float* weights, const float* rescale) {
-    simd_.sum_over_keys(at.tile, weights, {values_.row(at.skip / simd_.per_word), values_.pitch},
-                        call_.v_dim(), rescale, outputs_[at.panel_number].data, spare_);
+    simd_.sum_over_keys(at.tile, weights, values_.from(at.skip / simd_.per_word), call_.v_dim(),
+                        rescale, outputs_[at.panel_number].data, spare_);
   }
 
   /// A panel's output so far, as [lane][channel]. Valid until the next call.

@@ -25,6 +25,7 @@ struct Plan {
   Index workers = 1;
   std::span<Task> tasks{};
   Index run = 1;  ///< Consecutive tasks that a thread claims at once: one, or a whole sequence's.
+  Index split_rows = 0;  ///< Of all forward tasks that have only a split of their keys.
 
   // The most that any task needs.
   Index panels = 0;
@@ -154,6 +155,10 @@ inline Plan make_plan(const Call& call, const TileOracle& mask, const Engine& en
       plan.decode_heads = std::max(plan.decode_heads, task.heads.size() / call.group());
   });
   order_tasks(plan.tasks, call.group(), backward);
+  for (Task& task : plan.tasks) {
+    task.first_part = plan.split_rows;
+    if (!backward && task.siblings.size() > 1) plan.split_rows += task.rows();
+  }
   plan.workers = std::min(plan.workers, count);
   if (has_many_short_sequences(plan)) plan.run = call.k.shape.heads;
   return plan;

@@ -1,4 +1,4 @@
-// Finds the rows of a caller's tensors. All that knows of strides and pages is here.
+// Finds the rows of a caller's tensors, through their strides and pages.
 #pragma once
 
 #include <algorithm>

@@ -42,6 +42,7 @@ struct Matrix {
   Index pitch;
 
   float* row(Index index) const { return data + index * pitch; }
+  Matrix from(Index first_row) const { return {row(first_row), pitch}; }
 };
 
 struct Tile {
