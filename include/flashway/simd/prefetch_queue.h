@@ -20,7 +20,6 @@ class PrefetchQueue {
 
   enum class Cache { level1, level2 };
 
-  PrefetchQueue() = default;
   PrefetchQueue(Region* storage, Index capacity, Index pace)
       : regions_(storage), capacity_(capacity), pace_(pace) {}
 
