@@ -108,8 +108,11 @@ void add_shape_costs() {
              suite_shape("full"));
   add_beside("misaligned", changed("full", [](Shape& s) { s.misalignment = 16; }),
              suite_shape("full"));
-  add_beside("group_7_vs_4", changed("long", [](Shape& s) { s.heads = 7, s.kv_heads = 1; }),
-             suite_shape("long"));
+  for (const Index group : {3, 5, 7, 14}) {
+    add_beside("group_" + std::to_string(group) + "_vs_4",
+               changed("long", [&](Shape& s) { s.heads = group, s.kv_heads = 1; }),
+               suite_shape("long"));
+  }
   add_beside("many_short_vs_bert", {"", 64, 12, 12, 32, 64}, suite_shape("bert"));
   for (const char* name : {"packed", "window"}) {
     add_beside(std::string(name) + "_vs_causal", suite_shape(name),

@@ -93,8 +93,9 @@ inline void order_tasks(std::span<Task> tasks, Index group, bool backward) {
                       backward ? task.heads.begin / group : -task.queries.index,
                       backward ? 0 : task.heads.begin);
   };
+  // In backward a task cannot pass its elder, so neighbours should have equally many heads.
   const auto birth = [](const Task& task) {
-    return std::tuple(-task.queries.index, task.heads.begin, task.keys.index);
+    return std::tuple(task.heads.begin, -task.queries.index, task.keys.index);
   };
   std::sort(tasks.begin(), tasks.end(), [&](const Task& a, const Task& b) {
     return family(a) != family(b) ? family(a) < family(b) : birth(a) < birth(b);

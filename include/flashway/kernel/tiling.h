@@ -87,6 +87,10 @@ inline Tiling decode_tiling(const Call& call, Index queries) {
           .key_block = key_block};
 }
 
+/// The size that cuts `count` into the fewest parts of at most `most`, nearly equal: 577 queries
+/// are 320 + 257, not 512 + 65, and 7 heads are 4 + 3, not 6 + 1.
+inline Index even_share(Index count, Index most) { return ceil_div(count, ceil_div(count, most)); }
+
 /// `most_rows` bounds a task when the block size is automatic.
 inline Tiling panel_tiling(const Call& call, Index queries, Index most_rows, Index per_word) {
   constexpr Index usual_heads = 8;
@@ -94,14 +98,14 @@ inline Tiling panel_tiling(const Call& call, Index queries, Index most_rows, Ind
   const Index panel_queries = std::min(queries, panel_lanes / panel_heads);
   const Index most_heads = std::max(call.blocks.q > 0 ? usual_heads : 1,
                                     most_rows / (call.blocks.q > 0 ? queries : panel_queries));
-  const Index task_heads =
-      std::min(call.group(), std::max<Index>(1, most_heads / panel_heads) * panel_heads);
+  const Index panels_across =
+      even_share(ceil_div(call.group(), panel_heads), std::max<Index>(1, most_heads / panel_heads));
+  const Index task_heads = std::min(call.group(), panels_across * panel_heads);
   const Index most_queries =
       call.blocks.q > 0 ? queries : std::max(panel_queries, most_rows / task_heads);
-  // Blocks of nearly equal size: 577 queries are 320 + 257, not 512 + 65.
-  const Index even_share = ceil_div(queries, ceil_div(queries, most_queries));
   return {.task_heads = task_heads,
-          .task_queries = round_up(even_share, call.blocks.q > 0 ? 1 : panel_queries),
+          .task_queries =
+              round_up(even_share(queries, most_queries), call.blocks.q > 0 ? 1 : panel_queries),
           .panel_heads = panel_heads,
           .panel_queries = panel_queries,
           .key_block = keys_per_block(per_word)};
