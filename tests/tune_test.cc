@@ -28,6 +28,21 @@ TEST(Tune, ReturnsTheBestOfItsTable) {
   EXPECT_TRUE(std::ranges::is_sorted(progress) && progress.back() <= 1);
 }
 
+TEST(Tune, LeadersAreAutoBlocksAndTheFastestOfEachPass) {
+  std::vector<BlockTiming> timings{{{}, 9, 9}, {{}, 1, 8}, {{}, 8, 1}, {{}, 5, 5},
+                                   {{}, 2, 2}, {{}, 3, 7}, {{}, 7, 3}};
+  EXPECT_THAT(detail::leaders(timings), testing::ElementsAre(0, 1, 2, 4, 5, 6));
+  for (BlockTiming& timing : timings) timing.backward = 0;
+  EXPECT_THAT(detail::leaders(timings), testing::ElementsAre(0, 1, 4, 5));
+}
+
+TEST(Tune, OneOddTurnDoesNotCount) {
+  const BlockTiming timing = detail::medians({{{8, 4}, 1, 90}, {{8, 4}, 6, 20}, {{8, 4}, 5, 21}});
+  EXPECT_EQ(timing.blocks, (BlockSizes{8, 4}));
+  EXPECT_EQ(timing.forward, 5);
+  EXPECT_EQ(timing.backward, 21);
+}
+
 TEST(Tune, WithoutTimeItOnlyTimesAutoBlocks) {
   const Dense p;
   EXPECT_EQ(tune(p.in, Full{}, {}, {.seconds = 0}).timings.size(), 1U);

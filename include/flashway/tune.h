@@ -5,7 +5,7 @@
 #include <array>
 #include <chrono>
 #include <functional>
-#include <limits>
+#include <numeric>
 #include <vector>
 
 #include "flashway/attention.h"
@@ -13,7 +13,7 @@
 
 namespace flashway {
 
-/// The best times of one candidate, in seconds.
+/// The median times of one candidate, in seconds.
 struct BlockTiming {
   BlockSizes blocks{};
   double forward = 0;
@@ -67,6 +67,32 @@ inline std::vector<BlockSizes> candidates(const TuneOptions& tuning, const MaskE
   return all;
 }
 
+/// One candidate's middle time for each pass.
+inline BlockTiming medians(std::vector<BlockTiming> turns) {
+  const auto middle = turns.begin() + std::ssize(turns) / 2;
+  const auto median = [&](double BlockTiming::* pass) {
+    std::ranges::nth_element(turns, middle, {}, pass);
+    return (*middle).*pass;
+  };
+  return {middle->blocks, median(&BlockTiming::forward), median(&BlockTiming::backward)};
+}
+
+/// The numbers of AutoBlocks and of the three fastest candidates of each pass that was timed.
+inline std::vector<std::size_t> leaders(const std::vector<BlockTiming>& timings) {
+  std::vector<std::size_t> numbers;
+  for (std::size_t number = 0; number < timings.size(); ++number) {
+    const auto leads = [&](double BlockTiming::* pass) {
+      const double own = timings[number].*pass;
+      const auto is_faster = [&](double other) { return other < own; };
+      return own > 0 && std::ranges::count_if(timings, is_faster, pass) < 3;
+    };
+    if (number == 0 || leads(&BlockTiming::forward) || leads(&BlockTiming::backward)) {
+      numbers.push_back(number);
+    }
+  }
+  return numbers;
+}
+
 /// A contiguous tensor that owns its elements.
 template <class T>
 class OwnedTensor {
@@ -93,7 +119,8 @@ double seconds_for(const Function& function) {
 }  // namespace detail
 
 /// Times block sizes on `in`, which it only reads. The candidates take turns, round after round,
-/// and each keeps its best time, so a burst of noise does not pick the winner.
+/// and each counts with its median time. After a third of the budget, a round has only AutoBlocks
+/// and those that lead then, so a candidate that met a quiet moment has to prove itself again.
 template <class T = float, class KV = T, Mask M = Full>
 Tuning tune(const Inputs<T, KV>& in, const M& mask = {}, Options options = {},
             const TuneOptions& tuning = {}) {
@@ -131,18 +158,24 @@ Tuning tune(const Inputs<T, KV>& in, const M& mask = {}, Options options = {},
 
   Tuning found;
   double spent = detail::seconds_for([&] { measure({}); });  // Warms the caches and the threads.
-  for (std::size_t turn = 0; turn == 0 || spent < tuning.seconds; ++turn) {
-    const std::size_t number = turn % candidates.size();
-    spent += detail::seconds_for([&] {
-      const BlockTiming timing = measure(candidates[number]);
-      if (turn == number) found.timings.push_back(timing);
-      BlockTiming& best = found.timings[number];
-      best.forward = std::min(best.forward, timing.forward);
-      best.backward = std::min(best.backward, timing.backward);
-      if (tuning.progress)
-        tuning.progress(spent < tuning.seconds ? spent / tuning.seconds : 1, best);
-    });
-  }
+  std::vector<std::vector<BlockTiming>> turns(candidates.size());
+  std::vector<std::size_t> round(candidates.size());
+  std::iota(round.begin(), round.end(), std::size_t{0});
+  do {
+    for (const std::size_t number : round) {
+      spent += detail::seconds_for([&] {
+        turns[number].push_back(measure(candidates[number]));
+        if (number == found.timings.size()) found.timings.emplace_back();
+        found.timings[number] = detail::medians(turns[number]);
+        if (tuning.progress) {
+          tuning.progress(spent < tuning.seconds ? spent / tuning.seconds : 1,
+                          found.timings[number]);
+        }
+      });
+      if (spent >= tuning.seconds) break;
+    }
+    if (spent >= tuning.seconds / 3) round = detail::leaders(found.timings);
+  } while (spent < tuning.seconds);
   found.forward = std::ranges::min(found.timings, {}, &BlockTiming::forward).blocks;
   found.backward = std::ranges::min(found.timings, {}, &BlockTiming::backward).blocks;
   return found;
