@@ -80,11 +80,11 @@ find_libraries() {
   fi
 }
 
-# Highway and Eigen from conda-forge. Its GoogleTest needs a newer libstdc++ than Debian's cross
-# compiler has, so that one is built from Debian's source.
+# Highway from conda-forge, with the libgcc that it needs, and GoogleTest built from Debian's source.
+# Eigen is only headers, so the host's will do.
 install_arm_libraries() {
   [[ -d $root/.deps/arm/include/gtest ]] && return
-  CONDA_SUBDIR=linux-aarch64 conda_environment arm --no-deps libhwy eigen
+  CONDA_SUBDIR=linux-aarch64 conda_environment arm libhwy
   need_debian_packages /usr/src/googletest googletest
   cmake -S /usr/src/googletest -B "$root/build/arm-googletest" -DCMAKE_SYSTEM_NAME=Linux \
     -DCMAKE_{C_COMPILER=aarch64-linux-gnu-gcc,CXX_COMPILER=aarch64-linux-gnu-g++} \
