@@ -116,6 +116,33 @@ double seconds_for(const Function& function) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
+/// Spends the budget on measure(BlockSizes). Returns the medians of the candidates that had a turn.
+template <class Measure>
+std::vector<BlockTiming> take_turns(const std::vector<BlockSizes>& candidates,
+                                    const TuneOptions& tuning, const Measure& measure) {
+  double spent = seconds_for([&] { measure({}); });  // Warms the caches and the threads.
+  std::vector<BlockTiming> timings;
+  std::vector<std::vector<BlockTiming>> turns(candidates.size());
+  const auto take_turn = [&](std::size_t number) {
+    turns[number].push_back(measure(candidates[number]));
+    if (number == timings.size()) timings.emplace_back();
+    timings[number] = medians(turns[number]);
+    if (tuning.progress) {
+      tuning.progress(spent < tuning.seconds ? spent / tuning.seconds : 1, timings[number]);
+    }
+  };
+
+  std::vector<std::size_t> round(candidates.size());
+  std::iota(round.begin(), round.end(), std::size_t{0});
+  for (;;) {
+    for (const std::size_t number : round) {
+      spent += seconds_for([&] { take_turn(number); });
+      if (spent >= tuning.seconds) return timings;
+    }
+    if (spent >= tuning.seconds / 3) round = leaders(timings);
+  }
+}
+
 }  // namespace detail
 
 /// Times block sizes on `in`, which it only reads. The candidates take turns, round after round,
@@ -157,25 +184,7 @@ Tuning tune(const Inputs<T, KV>& in, const M& mask = {}, Options options = {},
   };
 
   Tuning found;
-  double spent = detail::seconds_for([&] { measure({}); });  // Warms the caches and the threads.
-  std::vector<std::vector<BlockTiming>> turns(candidates.size());
-  std::vector<std::size_t> round(candidates.size());
-  std::iota(round.begin(), round.end(), std::size_t{0});
-  do {
-    for (const std::size_t number : round) {
-      spent += detail::seconds_for([&] {
-        turns[number].push_back(measure(candidates[number]));
-        if (number == found.timings.size()) found.timings.emplace_back();
-        found.timings[number] = detail::medians(turns[number]);
-        if (tuning.progress) {
-          tuning.progress(spent < tuning.seconds ? spent / tuning.seconds : 1,
-                          found.timings[number]);
-        }
-      });
-      if (spent >= tuning.seconds) break;
-    }
-    if (spent >= tuning.seconds / 3) round = detail::leaders(found.timings);
-  } while (spent < tuning.seconds);
+  found.timings = detail::take_turns(candidates, tuning, measure);
   found.forward = std::ranges::min(found.timings, {}, &BlockTiming::forward).blocks;
   found.backward = std::ranges::min(found.timings, {}, &BlockTiming::backward).blocks;
   return found;
