@@ -37,7 +37,10 @@ TEST(Tune, LeadersAreAutoBlocksAndTheFastestOfEachPass) {
 }
 
 TEST(Tune, OneOddTurnDoesNotCount) {
-  const BlockTiming timing = detail::medians({{{8, 4}, 1, 90}, {{8, 4}, 6, 20}, {{8, 4}, 5, 21}});
+  detail::TurnHistory history;
+  history.add({{8, 4}, 1, 90});
+  history.add({{8, 4}, 6, 20});
+  const BlockTiming timing = history.add({{8, 4}, 5, 21});
   EXPECT_EQ(timing.blocks, (BlockSizes{8, 4}));
   EXPECT_EQ(timing.forward, 5);
   EXPECT_EQ(timing.backward, 21);

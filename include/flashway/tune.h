@@ -67,15 +67,24 @@ inline std::vector<BlockSizes> candidates(const TuneOptions& tuning, const MaskE
   return all;
 }
 
-/// One candidate's middle time for each pass.
-inline BlockTiming medians(std::vector<BlockTiming> turns) {
-  const auto middle = turns.begin() + std::ssize(turns) / 2;
-  const auto median = [&](double BlockTiming::* pass) {
-    std::ranges::nth_element(turns, middle, {}, pass);
-    return (*middle).*pass;
-  };
-  return {middle->blocks, median(&BlockTiming::forward), median(&BlockTiming::backward)};
-}
+/// One candidate's times. They are kept sorted, as a small problem gets many thousands of turns and
+/// each turn reports the medians.
+class TurnHistory {
+ public:
+  /// Returns the middle time of each pass, over `turn` and all before it.
+  BlockTiming add(const BlockTiming& turn) {
+    const auto median_with = [](std::vector<double>& sorted, double time) {
+      sorted.insert(std::ranges::upper_bound(sorted, time), time);
+      return sorted[sorted.size() / 2];
+    };
+    return {turn.blocks, median_with(forward_, turn.forward),
+            median_with(backward_, turn.backward)};
+  }
+
+ private:
+  std::vector<double> forward_;
+  std::vector<double> backward_;
+};
 
 /// The numbers of AutoBlocks and of the three fastest candidates of each pass that was timed.
 inline std::vector<std::size_t> leaders(const std::vector<BlockTiming>& timings) {
@@ -122,11 +131,10 @@ std::vector<BlockTiming> take_turns(const std::vector<BlockSizes>& candidates,
                                     const TuneOptions& tuning, const Measure& measure) {
   double spent = seconds_for([&] { measure({}); });  // Warms the caches and the threads.
   std::vector<BlockTiming> timings;
-  std::vector<std::vector<BlockTiming>> turns(candidates.size());
+  std::vector<TurnHistory> histories(candidates.size());
   const auto take_turn = [&](std::size_t number) {
-    turns[number].push_back(measure(candidates[number]));
     if (number == timings.size()) timings.emplace_back();
-    timings[number] = medians(turns[number]);
+    timings[number] = histories[number].add(measure(candidates[number]));
     if (tuning.progress) {
       tuning.progress(spent < tuning.seconds ? spent / tuning.seconds : 1, timings[number]);
     }
