@@ -7,6 +7,10 @@
 
 #include "flashway/view.h"
 
+#if !EIGEN_VERSION_AT_LEAST(3, 4, 0)
+#error "flashway needs Eigen 3.4 or later."
+#endif
+
 namespace flashway {
 namespace detail {
 

@@ -1,6 +1,10 @@
 // How bad arguments are reported.
 #pragma once
 
+#if __cplusplus < 202002L
+#error "flashway needs C++20 (-std=c++20). Older C++ can use the C interface, flashway/c_api.h."
+#endif
+
 #include <sstream>
 #include <stdexcept>
 

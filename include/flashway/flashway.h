@@ -2,6 +2,10 @@
 // eigen.h, kv_cache.h, layer.h, mpi.h, reference.h and tune.h are included on their own.
 #pragma once
 
+#include "flashway/error.h"
+
+// Before C++20, error.h has said all that helps.
+#if __cplusplus >= 202002L
 #include "flashway/attention.h"
 #include "flashway/executor.h"
 #include "flashway/mask/any_mask.h"
@@ -17,3 +21,4 @@
 #include "flashway/mask/tile_map.h"
 #include "flashway/mask/window.h"
 #include "flashway/workspace.h"
+#endif

@@ -4,10 +4,9 @@
 // number of threads.
 #pragma once
 
-#include <unistd.h>
-
 #include <algorithm>
 
+#include "flashway/detail/platform.h"
 #include "flashway/kernel/task.h"
 #include "flashway/simd/routines.h"
 
@@ -20,21 +19,14 @@ inline const Routines& panel_routines(const Call& call, const Engine& engine) {
   return may_round ? *engine.bf16_pairs : *engine.floats;
 }
 
-struct CacheBytes {
-  Index level1 = Index{32} * 1024;
-  Index level2 = Index{512} * 1024;
-};
-
-/// One core's data caches, or typical ones where the C library does not tell.
+/// One core's data caches, or typical ones where the system does not tell.
 inline const CacheBytes& cache_bytes() {
   static const CacheBytes sizes = [] {
-    CacheBytes all;
-#ifdef _SC_LEVEL2_CACHE_SIZE
-    all.level1 = std::max<Index>(all.level1, sysconf(_SC_LEVEL1_DCACHE_SIZE));
-    const Index level2 = sysconf(_SC_LEVEL2_CACHE_SIZE);
-    if (level2 > 0) all.level2 = std::clamp(level2, all.level2 / 2, all.level2 * 4);
-#endif
-    return all;
+    constexpr CacheBytes typical{Index{32} * 1024, Index{512} * 1024};
+    const auto [level1, level2] = reported_cache_bytes();
+    return CacheBytes{
+        std::max(level1, typical.level1),
+        level2 > 0 ? std::clamp(level2, typical.level2 / 2, typical.level2 * 4) : typical.level2};
   }();
   return sizes;
 }
