@@ -54,6 +54,8 @@ if(BUILD_TESTING)
     $<$<BOOL:${FLASHWAY_WERROR}>:-Werror>)
   add_compile_options(${flashway_warnings})
   target_compile_options(flashway_compiled PRIVATE ${flashway_warnings})
+  # Lets the tests run the bf16 routines on a CPU without that product.
+  target_compile_definitions(flashway_compiled PUBLIC FLASHWAY_EMULATE_BF16_PRODUCT)
   set_target_properties(flashway_compiled PROPERTIES EXPORT_COMPILE_COMMANDS ON)
 
   find_package(GTest CONFIG REQUIRED)

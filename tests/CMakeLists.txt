@@ -1,16 +1,20 @@
 include(GoogleTest)
 
+add_library(shared_reference STATIC support/reference.cc)
+target_compile_definitions(shared_reference PUBLIC FLASHWAY_COMPILED_REFERENCE)
+target_link_libraries(shared_reference PUBLIC flashway::compiled)
+
 add_library(random_problems STATIC support/random_mask.cc support/random_problem.cc)
 target_include_directories(random_problems PUBLIC .)
-target_link_libraries(random_problems PUBLIC flashway::compiled)
+target_link_libraries(random_problems PUBLIC shared_reference)
 
 add_library(test_support STATIC support/dense.cc)
 target_link_libraries(test_support PUBLIC random_problems GTest::gmock GTest::gtest)
 
-add_executable(numerics_tests numbers_test.cc pitfalls_test.cc property_test.cc)
-add_executable(unit_tests dropout_test.cc eigen_test.cc layer_test.cc masks_test.cc reference_test.cc
+add_executable(numerics_tests gradients_test.cc math_test.cc numbers_test.cc pitfalls_test.cc property_test.cc)
+add_executable(unit_tests checker_test.cc dropout_test.cc eigen_test.cc layer_test.cc masks_test.cc reference_test.cc
   refusals_test.cc serving_test.cc tune_test.cc)
-add_executable(threads_tests threads_test.cc)
+add_executable(threads_tests guest_test.cc threads_test.cc)
 add_executable(memory_tests memory_test.cc)
 add_executable(example_tests training_test.cc)
 target_compile_definitions(example_tests PRIVATE FLASHWAY_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
@@ -28,6 +32,7 @@ endforeach()
 
 if(NOT CMAKE_CROSSCOMPILING)
   add_subdirectory(builds)
+  add_subdirectory(released)
 endif()
 
 if(FLASHWAY_TEST_MPI)

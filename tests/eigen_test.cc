@@ -52,7 +52,7 @@ TEST(Eigen, TensorsAreViewedInPlace) {
 
 template <class Scalar, class T>
 void expect_same_as_native() {
-  Dense<T> native({1, 20, 20, 2, 2, 8, 8});
+  Dense<T> native({.queries = 20, .keys = 20, .heads = 2, .kv_heads = 2, .dim = 8, .v_dim = 8});
   native.in.k = native.in.v = native.in.q;
   forward(native.in, native.result);
   Eigen::Matrix<Scalar, 20, 16> x;  // Column-major, so the channels are strided.

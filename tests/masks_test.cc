@@ -137,7 +137,8 @@ TEST(TileSkipping, NarrowMasksAreAskedALinearNumberOfQuestions) {
     std::fill_n(bytes.begin() + i * length + i / 100 * 100, i % 100 + 1, 1);
   }
   const auto elements = bhqk(bytes.data(), 1, 1, length, length);
-  Dense problem({1, length, length, 1, 1, 4, 4});
+  Dense problem(
+      {.queries = length, .keys = length, .heads = 1, .kv_heads = 1, .dim = 4, .v_dim = 4});
   for (const AnyMask& mask : std::vector<AnyMask>{
            Window::causal(100), Chunked{100}, Segments{ids, ids}, DenseMask(elements),
            DenseMask(elements, KeepDense{}), ~Window{.left = length} | Chunked{100}}) {

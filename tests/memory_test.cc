@@ -45,7 +45,7 @@ namespace flashway::test {
 namespace {
 
 TEST(Memory, ASmallStepWithAWorkspaceAllocatesNothingAfterTheFirst) {
-  Dense p({1, 1, 128, 8, 8, 64, 64});
+  Dense p({.queries = 1, .keys = 128, .heads = 8, .kv_heads = 8, .dim = 64, .v_dim = 64});
   const std::vector<int> ids(128);
   const AnyMask window = Causal{} & Window::causal(100);
   Workspace workspace;
@@ -64,13 +64,13 @@ TEST(Memory, AFailedAllocationThrowsAndLeavesThePoolAndWorkspaceUsable) {
   ThreadPool pool(3);
   std::vector<int> ids(400);
   const AnyMask mask = Causal{} & Segments{ids, ids};
-  Dense want({1, 400, 400});
+  Dense want({.queries = 400, .keys = 400});
   const std::vector<float> bias = normals(400, 1);
   want.in.bias = bhqk(bias.data(), 1, 1, 1, 400);
   want.run(mask);
   int failures = 0;
   for (long lucky = 0; lucky < 40; ++lucky) {
-    Dense p({1, 400, 400});
+    Dense p({.queries = 400, .keys = 400});
     std::vector<float> d_bias = poisoned(400);
     p.in.bias = want.in.bias;
     p.d.bias = bhqk(d_bias.data(), 1, 1, 1, 400);
@@ -117,7 +117,8 @@ TEST(Memory, StridesMayPassFourBillion) {
   }
   for (const auto axis : {&Axes::batch, &Axes::seq, &Axes::heads, &Axes::dim}) {
     for (const Index direction : {1, -1}) {
-      Dense p({3, 3, 3, 3, 3, 3, 3});
+      Dense p(
+          {.batch = 3, .queries = 3, .keys = 3, .heads = 3, .kv_heads = 3, .dim = 3, .v_dim = 3});
       Axes strides{27, 9, 3, 1};
       strides.*axis = direction * stride;
       const auto tensor = [&](Index number) {

@@ -124,17 +124,67 @@ TEST(Ring, EveryMixMatchesOneProcess) {
 }
 
 TEST(Ring, ShortChunksRoundAlikeInBothPasses) {
-  Sharded<float> p({4, 16, 16, 2, 2, 64, 64}, mpi::Layout::balanced);
+  Sharded<float> p(
+      {.batch = 4, .queries = 16, .keys = 16, .heads = 2, .kv_heads = 2, .dim = 64, .v_dim = 64},
+      mpi::Layout::balanced);
   for (Dense<float>* side : {&p.whole, &p.local}) {
     for (std::size_t i = 0; i < side->q.size(); ++i) side->q[i] = 4 * side->k[i];
   }
   EXPECT_TRUE(p.is_right({}, {.precision = Precision::bf16}));
 }
 
+TEST(Ring, TheRoundingOfTheOutputStaysOutOfDQ) {
+  Sharded<bf16> p({.queries = 256, .keys = 256, .dim = 64, .v_dim = 64}, mpi::Layout::balanced);
+  for (Dense<bf16>* side : {&p.whole, &p.local}) {
+    add(2, side->k);
+    add(8, side->v);
+  }
+  EXPECT_TRUE(p.is_right());
+  EXPECT_LT(p.whole.relative_error(&Dense<bf16>::d_q), 0.04);
+
+  std::vector<float> out(p.local.out.size());
+  const Axes& shape = p.local.result.out.shape();
+  const Outputs<float> exact{bshd(out.data(), 1, shape.seq, shape.heads, shape.dim), p.local.lse};
+  mpi::forward(MPI_COMM_WORLD, p.sharding, p.local.in, exact);
+  mpi::backward(MPI_COMM_WORLD, p.sharding, p.local.in, exact, p.local.d, Full{});
+  p.gather(p.whole.d_q, p.local.d_q, 1);
+  EXPECT_LT(p.whole.relative_error(&Dense<bf16>::d_q), 0.005);
+}
+
+TEST(Ring, AMessageThatOutlivesAnErrorKeepsItsMemory) {
+  std::weak_ptr<std::vector<std::byte>> watched;
+  {
+    detail::Link link(MPI_COMM_WORLD);
+    const auto memory = std::make_shared<std::vector<std::byte>>(1);
+    watched = memory;
+    link.start(detail::Link::keys, {std::make_shared<std::vector<std::byte>>(1), 1}, {memory, 1});
+    link.finish(detail::Link::keys);
+  }
+  EXPECT_TRUE(watched.expired());
+  {
+    detail::Link link(MPI_COMM_WORLD);
+    const auto memory = std::make_shared<std::vector<std::byte>>(1);
+    watched = memory;
+    link.start(detail::Link::keys, {std::make_shared<std::vector<std::byte>>(1), 1}, {memory, 1});
+  }
+  MPI_Barrier(MPI_COMM_WORLD);
+  EXPECT_FALSE(watched.expired());
+}
+
+TEST(Ring, AnotherThreadNeedsMoreThanFunneled) {
+  int level = 0;
+  MPI_Query_thread(&level);
+  if (level >= MPI_THREAD_SERIALIZED) GTEST_SKIP() << "this MPI gave more than was asked for";
+  Sharded<float> p({}, mpi::Layout::balanced);
+  const std::jthread other(
+      [&] { EXPECT_THAT([&] { p.run(); }, is_refused("MPI_THREAD_SERIALIZED")); });
+}
+
 TEST(Ring, LongMessagesGoInPiecesWhileThreadsCompute) {
   const std::size_t usual = std::exchange(detail::longest_message, 5000);
   ThreadPool pool(2);
-  EXPECT_TRUE(Sharded<float>({1, 2300, 2300, 1, 1}, mpi::Layout::balanced)
+  EXPECT_TRUE(Sharded<float>({.queries = 2300, .keys = 2300, .heads = 1, .kv_heads = 1},
+                             mpi::Layout::balanced)
                   .is_right(Causal{}, {.executor = &pool}));
   detail::longest_message = usual;
 }

@@ -35,7 +35,13 @@ TEST_P(Numbers, LogitsFromTinyToHuge) {
 TEST_P(Numbers, BackwardAgreesWithAForwardThatDecoded) {
   for (const Precision precision : {Precision::tensor, Precision::bf16}) {
     for (const Index queries : {1, 16}) {
-      Dense p({4, queries, queries, 2, 2, 64, 64});
+      Dense p({.batch = 4,
+               .queries = queries,
+               .keys = queries,
+               .heads = 2,
+               .kv_heads = 2,
+               .dim = 64,
+               .v_dim = 64});
       for (std::size_t i = 0; i < p.q.size(); ++i) p.q[i] = 16 * p.k[i];
       EXPECT_TRUE(p.is_right({}, {.precision = precision})) << queries;
     }
@@ -45,7 +51,7 @@ TEST_P(Numbers, BackwardAgreesWithAForwardThatDecoded) {
 TEST_P(Numbers, AWholeRowBiasedFarDown) {
   // With q = 0 the weights are exactly even, however much of the sum a float lse has lost.
   for (const float level : {-1e9f, 1e9f, 3000.0f}) {
-    Dense p({1, 1, 4, 1, 1, 16, 16});
+    Dense p({.queries = 1, .keys = 4, .heads = 1, .kv_heads = 1, .dim = 16, .v_dim = 16});
     std::ranges::fill(p.q, 0);
     std::ranges::fill(p.d_out, 1);
     const float sink[] = {level};
@@ -66,12 +72,15 @@ TEST_P(Numbers, AWholeRowBiasedFarDown) {
 TEST_P(Numbers, AHundredThousandKeysInSixteenBits) {
   const auto check = []<class T>(Dense<T>&& p) {
     // A sum kept in 16 bits would stall long before the end, and miss this mean.
-    for (T& value : p.v) detail::store_float(1 + detail::load_float(&value), &value);
+    add(1, p.v);
     EXPECT_TRUE(p.is_right());
   };
   for (const Index queries : {1, 17}) {
-    check(Dense<bf16>({1, queries, 100000, 1, 1, 4, 4}));
-    if (queries == 1) check(Dense<f16>({1, queries, 100000, 1, 1, 4, 4}));
+    check(Dense<bf16>(
+        {.queries = queries, .keys = 100000, .heads = 1, .kv_heads = 1, .dim = 4, .v_dim = 4}));
+    if (queries == 1)
+      check(Dense<f16>(
+          {.queries = queries, .keys = 100000, .heads = 1, .kv_heads = 1, .dim = 4, .v_dim = 4}));
   }
 }
 
@@ -79,7 +88,7 @@ template <class T>
 void expect_poison_stays_in_its_document(float poison) {
   std::vector<int> ids(150);
   for (std::size_t i = 0; i < ids.size(); ++i) ids[i] = static_cast<int>(i / 51);
-  const Sizes sizes{1, 150, 150, 2, 1, 24, 24};
+  const Sizes sizes{.queries = 150, .keys = 150, .heads = 2, .kv_heads = 1, .dim = 24, .v_dim = 24};
   Dense<T> clean(sizes);
   clean.run(Segments{ids, ids});
   for (const auto input : {&Dense<T>::q, &Dense<T>::k, &Dense<T>::v, &Dense<T>::d_out}) {
@@ -112,7 +121,7 @@ TEST_P(Numbers, OneDocumentCannotPoisonItsNeighbours) {
 
 TEST_P(Numbers, AnInfiniteKeyDoesNotPassForAnEmptyRow) {
   for (const Index queries : {1, 40}) {
-    Dense p({1, queries, 1, 1, 1, 1, 1});
+    Dense p({.queries = queries, .keys = 1, .heads = 1, .kv_heads = 1, .dim = 1, .v_dim = 1});
     std::ranges::fill(p.q, 1);
     p.k[0] = -INFINITY;
     p.run();
@@ -122,7 +131,7 @@ TEST_P(Numbers, AnInfiniteKeyDoesNotPassForAnEmptyRow) {
 
 TEST_P(Numbers, ANaNWithANegligibleWeightStillShows) {
   for (const Index queries : {1, 40}) {
-    Dense p({1, queries, 2000, 1, 1, 1, 1});
+    Dense p({.queries = queries, .keys = 2000, .heads = 1, .kv_heads = 1, .dim = 1, .v_dim = 1});
     std::ranges::fill(p.q, 1);
     p.k.back() = 1000;
     p.v.front() = NAN;
@@ -162,13 +171,13 @@ TEST_P(Numbers, TheCallersFloatingPointModeIsUnchanged) {
 
 TEST_P(Numbers, ASequencesBitsDoNotDependOnItsBatch) {
   for (const Index queries : {1, 20, 300}) {
-    Dense<bf16> together({3, queries, 700});
+    Dense<bf16> together({.batch = 3, .queries = queries, .keys = 700});
     const Index used_keys[] = {650, 700, 90};
     together.in.lengths = Lengths::padded({}, used_keys);
     const Options options{.positions = Positions::bottom_right()};
     together.run(Causal{}, options);
     // The same random values, as the first row's are a prefix of the batch's.
-    Dense<bf16> alone({1, queries, 650});
+    Dense<bf16> alone({.queries = queries, .keys = 650});
     alone.run(Causal{}, options);
     for (const auto tensor :
          {&Dense<bf16>::out, &Dense<bf16>::d_q, &Dense<bf16>::d_k, &Dense<bf16>::d_v}) {
@@ -182,7 +191,7 @@ TEST_P(Numbers, ASequencesBitsDoNotDependOnItsBatch) {
 template <class T>
 void expect_a_lone_key_cancels(const Options& options) {
   for (const Index dim : {64, 512}) {
-    Dense<T> p({1, 70, 70, 2, 1, dim, dim});
+    Dense<T> p({.queries = 70, .keys = 70, .heads = 2, .kv_heads = 1, .dim = dim, .v_dim = dim});
     const std::vector<float> bias = normals(4900, 1);
     std::vector<float> d_bias = bias;
     EXPECT_TRUE(p.is_right(Window{0, 0}, options));
@@ -199,7 +208,11 @@ TEST_P(Numbers, TheGradientOfALoneKeysLogitCancels) {
   expect_a_lone_key_cancels<f16>({.dropout = {0.1f, 1}});
 }
 
-TEST_P(Numbers, TheLargestHeadSize) { EXPECT_TRUE(Dense({1, 18, 5, 1, 1, 8192, 8191}).is_right()); }
+TEST_P(Numbers, TheLargestHeadSize) {
+  EXPECT_TRUE(
+      Dense({.queries = 18, .keys = 5, .heads = 1, .kv_heads = 1, .dim = 8192, .v_dim = 8191})
+          .is_right());
+}
 
 TEST_P(Numbers, PositionsFarFromZero) {
   const std::vector<float> slopes{0.1f, 0.2f, 0.3f, 0.4f};

@@ -2,6 +2,7 @@
 #include <cfloat>
 #include <numeric>
 
+#include "flashway/reference.h"
 #include "support/dense.h"
 
 namespace flashway::test {
@@ -289,6 +290,27 @@ TEST_P(Pitfall, AFutureNaN) {
   Tiny t(sizes(3, 3));
   t.v = {1, 2, NAN};
   EXPECT_THAT(t.run(Causal{}), near({1, 1.5, NAN}));
+}
+
+TEST(Blocks, FixedSizesAreTheSizesThatAreUsed) {
+  Dense p({.queries = 100, .keys = 100, .heads = 1, .kv_heads = 1});
+  struct Watcher : Full {
+    BlockSizes* largest;
+
+    static Visibility classify(const MaskTile& /*tile*/) { return Visibility::partial; }
+    void fill(const MaskTile& tile, KeyBits bits) const {
+      *largest = {std::max(largest->q, tile.queries.count), std::max(largest->kv, tile.keys.count)};
+      Full::fill(tile, bits);
+    }
+  };
+  BlockSizes in_forward;
+  BlockSizes in_backward;
+  forward(p.in, p.result, Watcher{{}, &in_forward}, {}, FixedBlocks<20, 10>{});
+  backward(p.in, p.result, p.d, Watcher{{}, &in_backward}, {}, FixedBlocks<25, 14>{});
+  EXPECT_EQ(in_forward, (BlockSizes{20, 10}));
+  EXPECT_EQ(in_backward, (BlockSizes{25, 14}));
+  EXPECT_TRUE(reference::check_forward(p.in, p.result).ok());
+  EXPECT_TRUE(reference::check_backward(p.in, p.result, p.d, Full{}).ok());
 }
 
 }  // namespace

@@ -20,7 +20,7 @@ std::uint64_t case_count() {
 
 void expect_right(std::uint64_t cases, const ProblemSizes& sizes) {
   std::uint64_t first_seed = 0;  // Each instruction set gets cases of its own.
-  for (const char letter : std::string(active_target())) {
+  for (const char letter : Property::GetParam().name) {
     first_seed += std::uint64_t{1000000} * static_cast<unsigned char>(letter);
   }
   for (std::uint64_t seed = first_seed; seed < first_seed + cases; ++seed) {

@@ -3,6 +3,7 @@
 
 #include <numeric>
 
+#include "flashway/reference/naive.h"
 #include "support/dense.h"
 
 namespace flashway::test {
@@ -10,7 +11,7 @@ namespace {
 
 TEST(Reference, GradientsMatchFiniteDifferences) {
   for (const auto order : {BiasOrder::after_cap, BiasOrder::before_cap, BiasOrder::before_scale}) {
-    Dense p({2, 4, 5, 4, 2, 3, 2});
+    Dense p({.batch = 2, .queries = 4, .keys = 5, .heads = 4, .kv_heads = 2, .dim = 3, .v_dim = 2});
     std::vector<float> bias = normals(80, 11);
     std::vector<float> sinks = normals(8, 12);
     const std::vector<float> d_lse = normals(32, 13);
@@ -29,12 +30,12 @@ TEST(Reference, GradientsMatchFiniteDifferences) {
     const detail::GradientCall d = detail::describe(p.d);
     const auto oracle = detail::make_oracle(mask, detail::validate_backward(call, d));
     const auto loss = [&] {
-      const auto r = detail::NaiveAttention<double>(call, nullptr, oracle).run();
+      const auto r = detail::NaiveAttention(call, nullptr, oracle).run();
       return std::inner_product(p.d_out.begin(), p.d_out.end(), r.out.values.begin(), 0.0) +
              std::inner_product(d_lse.begin(), d_lse.end(), r.lse.values.begin(), 0.0);
     };
 
-    const auto exact = detail::NaiveAttention<double>(call, &d, oracle).run();
+    const auto exact = detail::NaiveAttention(call, &d, oracle).run();
     for (const auto& [input, gradient] : {std::pair{&p.q, &exact.d_q},
                                           {&p.k, &exact.d_k},
                                           {&p.v, &exact.d_v},

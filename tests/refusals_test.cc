@@ -29,7 +29,12 @@ View<T> reshaped(const View<T>& view, Index Axes::* axis, Index size) {
 /// Batch 2, 6 queries, 8 keys, 4 heads, 2 KV heads, head sizes 4 and 2.
 class Refusal : public testing::Test, public Dense<float> {
  protected:
-  Refusal() : Dense({2, 6, 8, 4, 2, 4, 2}), good_in_(in), good_result_(result), good_d_(d) {}
+  Refusal()
+      : Dense(
+            {.batch = 2, .queries = 6, .keys = 8, .heads = 4, .kv_heads = 2, .dim = 4, .v_dim = 2}),
+        good_in_(in),
+        good_result_(result),
+        good_d_(d) {}
 
   /// Both calls refuse the arguments as they are now, which are then made right again.
   void both_say(const std::string& words) {

@@ -13,7 +13,9 @@ struct Conversation : Dense<float> {
   static constexpr Index length = 600;
 
   explicit Conversation(const AnyMask& mask, const Options& options = {})
-      : Dense({1, length, length, 8, 2, 32, 48}), want(out) {
+      : Dense(
+            {.queries = length, .keys = length, .heads = 8, .kv_heads = 2, .dim = 32, .v_dim = 48}),
+        want(out) {
     for (auto* values : {&k, &v}) {
       for (float& value : *values) value = hwy::F32FromBF16(hwy::BF16FromF32(value));
     }
@@ -51,7 +53,7 @@ TEST(Serving, AnyChunkingAgreesWithOnePrefill) {
       EXPECT_LT(c.error(), 5e-6) << "window " << window << ", chunks of " << chunk;
       EXPECT_EQ(cache.length(), Conversation::length);
       if (window > 0) {
-        EXPECT_LE(cache.capacity(), 6 * window + 4 * chunk + 12);
+        EXPECT_LE(cache.capacity(), 6 * window + 4 * chunk + 12 + 4 * cache.roll_back_depth);
       }
     }
   }
@@ -113,8 +115,45 @@ TEST(Serving, OnePackedCallMixesPrefillAndDecodeOverSharedPages) {
   EXPECT_LT(c.error(), 5e-6);
 }
 
+/// With q = 0, each sequence's output is the mean of the values that it sees.
+std::vector<float> means_over_pages(const std::vector<float>& pool, Index page_size, Pages pages,
+                                    const std::vector<int>& lengths, const AnyMask& mask = {}) {
+  const std::vector<float> q(lengths.size());
+  std::vector<float> out = poisoned(std::ssize(q));
+  const auto values = bshd(pool.data(), std::ssize(pool) / page_size, page_size, 1, 1);
+  forward({.q = bshd(q.data(), std::ssize(q), 1, 1, 1),
+           .k = values,
+           .v = values,
+           .lengths = Lengths::padded({}, lengths),
+           .pages = pages},
+          {bshd(out.data(), std::ssize(q), 1, 1, 1)}, mask,
+          {.positions = Positions::bottom_right()});
+  return out;
+}
+
+TEST(Serving, ATableMayHaveSpareRows) {
+  const std::vector<float> pool{1, 2, 3, 4, 5, 6, 7, 8};
+  const int table[] = {0, 1, 2, 3, 0, 0, 0, 0};
+  EXPECT_THAT(means_over_pages(pool, 2, {table, 2}, {4, 4}), testing::ElementsAre(2.5f, 6.5f));
+  for (const Index per_row : {-1, 3, 8}) {
+    EXPECT_THAT([&] { means_over_pages(pool, 2, {table, per_row}, {4, 4}); },
+                is_refused("Pages::per_row"));
+  }
+}
+
+TEST(Serving, PagesThatTheMaskHidesMayBeFreed) {
+  const std::vector<float> pool{13, 14, NAN, NAN, 9, 10, 11, 12};
+  const int table[] = {-1, 77, 1, 0};
+  const Predicate last_five([](Index, Index, Index query, Index key) { return key > query - 5; });
+  for (const AnyMask& mask : {AnyMask(Window::causal(5)), AnyMask(last_five)}) {
+    EXPECT_THAT(means_over_pages(pool, 4, {table}, {14}, mask), testing::ElementsAre(12));
+  }
+  EXPECT_THAT([&] { means_over_pages(pool, 4, {table}, {14}, Window::causal(7)); },
+              is_refused("entry 1 of row 0 of the page table is 77"));
+}
+
 TEST(Serving, APagedBatchMayBeEmpty) {
-  Dense p({3, 2, 16});
+  Dense p({.batch = 3, .queries = 2, .keys = 16});
   const std::vector<int> table;
   p.in.pages.table = table;
   const View<const float> q = p.in.q;
@@ -131,7 +170,8 @@ TEST(Serving, APagedBatchMayBeEmpty) {
 
 TEST(Serving, LatentAttentionReadsVFromK) {
   for (const Index heads : {16, 128}) {
-    Dense<bf16> p({1, 1, 600, heads, 1, 576, 512});
+    Dense<bf16> p(
+        {.queries = 1, .keys = 600, .heads = heads, .kv_heads = 1, .dim = 576, .v_dim = 512});
     p.in.v = p.in.k.slice_dim(0, 512);
     const Options options{.scale = 1 / std::sqrt(192.0f)};
     forward(p.in, p.result, Full{}, options);
@@ -165,7 +205,7 @@ TEST(Merge, JoinsResultsWhereEitherSideSawNoKey) {
 }
 
 TEST(KVCache, RowsMayHaveTheirOwnLengths) {
-  Dense p({2, 9, 9});
+  Dense p({.batch = 2, .queries = 9, .keys = 9});
   KVCache<float> cache({.batch = 2, .kv_heads = 2, .dim = 32, .v_dim = 16, .window = 4});
   const int counts[] = {9, 5};
   cache.append(p.in.k, p.in.v, counts);
@@ -180,23 +220,44 @@ TEST(KVCache, RowsMayHaveTheirOwnLengths) {
 }
 
 TEST(KVCache, RefusesQueriesWhoseKeysAreGone) {
-  const Dense p({1, 20, 20});
+  const Dense p({.queries = 400, .keys = 400});
   KVCache<float> cache({.kv_heads = 2, .dim = 32, .v_dim = 16, .window = 4});
-  for (const Index first : {0, 10}) {
-    cache.append(p.in.k.slice_seq(first, 10), p.in.v.slice_seq(first, 10));
+  for (const Index first : {0, 200}) {
+    cache.append(p.in.k.slice_seq(first, 200), p.in.v.slice_seq(first, 200));
   }
-  EXPECT_THAT([&] { cache.inputs(p.in.q.slice_seq(9, 11)); }, is_refused("expected at most 10"));
-  EXPECT_EQ(cache.inputs(p.in.q.slice_seq(10, 10)).q.shape().seq, 10);
+  EXPECT_THAT([&] { cache.inputs(p.in.q.slice_seq(135, 265)); },
+              is_refused("expected at most 264"));
+  EXPECT_EQ(cache.inputs(p.in.q.slice_seq(136, 264)).q.shape().seq, 264);
+}
+
+TEST(KVCache, TheStatedDepthCanAlwaysBeRolledBack) {
+  const float zero = 0;
+  for (const auto& [drafted, rejected] : {std::pair<Index, Index>{5, 3}, {65, 64}}) {
+    KVCache<float> cache({.kv_heads = 1, .dim = 1, .window = 128});
+    for (int round = 0; round < 1000; ++round) {
+      for (Index draft = 0; draft < drafted; ++draft) {
+        const auto position = static_cast<float>(cache.length());
+        cache.append(bshd(&zero, 1, 1, 1, 1), bshd(&position, 1, 1, 1, 1));
+      }
+      cache.roll_back(rejected);
+      const auto next = static_cast<float>(cache.length());
+      cache.append(bshd(&zero, 1, 1, 1, 1), bshd(&next, 1, 1, 1, 1));
+      float mean = NAN;
+      forward(cache.inputs(bshd(&zero, 1, 1, 1, 1)), {bshd(&mean, 1, 1, 1, 1)}, cache.mask(),
+              {.positions = cache.positions()});
+      ASSERT_FLOAT_EQ(mean, (next + std::max(0.0f, next - 127)) / 2);
+    }
+  }
 }
 
 TEST(KVCache, AWindowGivesBackALongPromptsMemory) {
-  const Dense p({1, 1, 5000});
+  const Dense p({.queries = 1, .keys = 5000});
   KVCache<f16> cache({.kv_heads = 2, .dim = 32, .v_dim = 16, .window = 8});
   cache.append(p.in.k, p.in.v);
   cache.append(p.in.k.slice_seq(0, 1), p.in.v.slice_seq(0, 1));
-  EXPECT_LE(cache.capacity(), 16);
-  EXPECT_THAT([&] { cache.roll_back(2); },
-              is_refused("cannot roll back 2 tokens; expected at most 1"));
+  EXPECT_LE(cache.capacity(), 2 * (8 + cache.roll_back_depth));
+  EXPECT_THAT([&] { cache.roll_back(66); },
+              is_refused("cannot roll back 66 tokens; expected at most 65"));
   EXPECT_THAT([&] { cache.append(p.in.k, p.in.k); }, is_refused("appended v has shape"));
   EXPECT_EQ(cache.length(), 5001);
   EXPECT_THAT([] { KVCache<float>({.kv_heads = 1}); }, is_refused("head size 0"));

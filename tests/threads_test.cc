@@ -10,7 +10,8 @@ namespace flashway::test {
 namespace {
 
 /// Enough work for several threads, on one KV head.
-constexpr Sizes large{1, 600, 600, 2, 1, 32, 32};
+constexpr Sizes large{
+    .queries = 600, .keys = 600, .heads = 2, .kv_heads = 1, .dim = 32, .v_dim = 32};
 
 /// Whether a call on `executor` gives the bits of a call on one thread.
 bool works_on(Executor* executor) {
@@ -107,7 +108,7 @@ TEST(Threads, APredicatesExceptionReachesTheCaller) {
 
 TEST(Threads, AWorkspaceServesOneCallAtATime) {
   Workspace workspace;
-  Dense first({1, 1, 1, 1, 1});
+  Dense first({.queries = 1, .keys = 1, .heads = 1, .kv_heads = 1});
   Dense second;
   const Predicate calls_meanwhile([&](Index, Index, Index, Index) {
     const std::jthread other([&] {
@@ -140,7 +141,7 @@ TEST(Threads, ABroadcastBiasGradientIsSummedInOrder) {
   ThreadPool many(8);
   for (const PairAxes& s :
        {PairAxes{1, 1, 300, 300}, {1, 4, 1, 300}, {3, 1, 300, 1}, {1, 1, 1, 1}}) {
-    Dense p({3, 300, 300});
+    Dense p({.batch = 3, .queries = 300, .keys = 300});
     const std::vector<float> bias = normals(s.batch * s.heads * s.queries * s.keys, 1);
     std::vector<float> d_bias = bias;
     p.in.bias = bhqk(bias.data(), s.batch, s.heads, s.queries, s.keys);

@@ -13,15 +13,45 @@
 #endif
 
 namespace flashway {
+namespace detail {
+
+template <class T, class KV, class Out, Mask M>
+void call_forward(const Inputs<T, KV>& in, const Outputs<Out>& result, const M& mask,
+                  const Options& options, BlockSizes blocks) {
+  const Call call = describe(in, result, mask, options, blocks);
+  run_forward(call, make_oracle(mask, validate_forward(call)), select_engine<KV>());
+}
+
+template <class T, class Out, Mask M>
+void call_backward(const Inputs<T>& in, const Outputs<Out>& result, const Gradients<T>& gradients,
+                   const M& mask, const Options& options, BlockSizes blocks) {
+  const Call call = describe(in, result, mask, options, blocks);
+  const GradientCall d = describe(gradients);
+  run_backward(call, d, make_oracle(mask, validate_backward(call, d)), select_engine<T>());
+}
+
+template <class Total, class Part>
+void call_merge(const Outputs<Total>& total, const Outputs<const Part>& part) {
+  run_merge({erase(total.out), total.lse},
+            {erase(part.out), {const_cast<float*>(part.lse.data()), part.lse.size()}},
+            select_engine<Total>());
+}
+
+}  // namespace detail
 
 /// Computes `result.out` = softmax(scale · Q Kᵀ) V, and `result.lse` if it is given.
 /// Throws Error for a bad argument, before anything is written.
 template <class T = float, class KV = T, Mask M = Full, BlockPolicy Blocks = AutoBlocks>
 void forward(const Inputs<T, KV>& in, const Outputs<T>& result, const M& mask = {},
              const Options& options = {}, const Blocks& blocks = {}) {
-  const detail::Call call = detail::describe(in, result, mask, options, blocks.block_sizes());
-  const MaskExtent extent = detail::validate_forward(call);
-  detail::run_forward(call, detail::make_oracle(mask, extent), detail::select_engine<KV>());
+  detail::call_forward(in, result, mask, options, blocks.block_sizes());
+}
+
+/// The same with a float output for 16-bit inputs, which is then not rounded.
+template <detail::HalfElement T, class KV = T, Mask M = Full, BlockPolicy Blocks = AutoBlocks>
+void forward(const Inputs<T, KV>& in, const Outputs<float>& result, const M& mask = {},
+             const Options& options = {}, const Blocks& blocks = {}) {
+  detail::call_forward(in, result, mask, options, blocks.block_sizes());
 }
 
 /// Overwrites each gradient that `gradients` asks for. `in`, `mask` and `options` must be those
@@ -30,20 +60,30 @@ template <class T = float, Mask M, BlockPolicy Blocks = AutoBlocks>
 void backward(const Inputs<T>& in, const Outputs<const std::type_identity_t<T>>& result,
               const Gradients<T>& gradients, const M& mask, const Options& options = {},
               const Blocks& blocks = {}) {
-  const detail::Call call = detail::describe(in, result, mask, options, blocks.block_sizes());
-  const detail::GradientCall d = detail::describe(gradients);
-  const MaskExtent extent = detail::validate_backward(call, d);
-  detail::run_backward(call, d, detail::make_oracle(mask, extent), detail::select_engine<T>());
+  detail::call_backward(in, result, gradients, mask, options, blocks.block_sizes());
+}
+
+/// The same from a float output, which keeps its rounding out of the gradients.
+template <detail::HalfElement T, Mask M, BlockPolicy Blocks = AutoBlocks>
+void backward(const Inputs<T>& in, const Outputs<const float>& result,
+              const Gradients<T>& gradients, const M& mask, const Options& options = {},
+              const Blocks& blocks = {}) {
+  detail::call_backward(in, result, gradients, mask, options, blocks.block_sizes());
 }
 
 /// Makes `total` the attention over its own keys and those of `part`, for the same queries. Both
 /// need their `lse`, which is taken as given. Sinks belong in only one of the two.
 template <class T = float>
 void merge(const Outputs<T>& total, const Outputs<const std::type_identity_t<T>>& part) {
-  detail::run_merge(
-      {detail::erase(total.out), total.lse},
-      {detail::erase(part.out), {const_cast<float*>(part.lse.data()), part.lse.size()}},
-      detail::select_engine<T>());
+  detail::call_merge(total, part);
+}
+
+/// The same for a 16-bit part and a float total, which many merges do not wear down.
+inline void merge(const Outputs<float>& total, const Outputs<const bf16>& part) {
+  detail::call_merge(total, part);
+}
+inline void merge(const Outputs<float>& total, const Outputs<const f16>& part) {
+  detail::call_merge(total, part);
 }
 
 /// The name of the instruction set that calls run on, such as "AVX2".

@@ -9,6 +9,8 @@
 #include <cstring>
 #include <type_traits>
 
+#include "flashway/error.h"
+
 namespace flashway {
 
 /// How far the operands of the matrix products may be rounded. Sums are always kept in float.
@@ -28,6 +30,9 @@ template <class T>
 concept Element = std::same_as<T, float> || std::same_as<T, bf16> || std::same_as<T, f16>;
 
 namespace detail {
+
+template <class T>
+concept HalfElement = std::same_as<T, bf16> || std::same_as<T, f16>;
 
 enum class ElementType { f32, bf16, f16 };
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "flashway/arguments.h"
+#include "flashway/detail/platform.h"
 #include "flashway/layout_checks.h"
 #include "flashway/mask/window.h"
 #include "flashway/workspace.h"
@@ -29,6 +30,9 @@ struct CacheConfig {
 template <Element T = float>
 class KVCache {
  public:
+  /// With a window, a row can always go back to this many tokens short of the longest it has been.
+  static constexpr Index roll_back_depth = 64;
+
   explicit KVCache(const CacheConfig& config) : config_(config) {
     using detail::require;
     if (config_.v_dim == 0) config_.v_dim = config_.dim;
@@ -69,8 +73,8 @@ class KVCache {
     }
   }
 
-  /// Forgets the last `tokens` of each row. With a window, the last append can always be rolled
-  /// back; going further is refused if the next query would need keys that were let go.
+  /// Forgets the last `tokens` of each row. With a window, the last append and `roll_back_depth`
+  /// always can be; going further is refused if the next query would need keys that were let go.
   void roll_back(PerRow tokens) {
     detail::check_values("the count of tokens to roll back", tokens, config_.batch, 0,
                          detail::max_seq);
@@ -159,9 +163,10 @@ class KVCache {
     return held(row) - (has_dropped(row) ? config_.window - 1 : 0);
   }
 
-  /// Of a row's keys, those that later queries can see.
+  /// Of a row's keys, those that later queries can see, after a roll-back too.
   Index needed(Index row) const {
-    return config_.window > 0 ? std::min(held(row), config_.window - 1) : held(row);
+    return config_.window > 0 ? std::min(held(row), config_.window - 1 + roll_back_depth)
+                              : held(row);
   }
 
   template <class Lines>
@@ -181,6 +186,7 @@ class KVCache {
   template <class From>
   static void copy_tokens(const View<From>& from, Index row, detail::Range tokens,
                           const View<T>& to, Index slot) {
+    const detail::WholeFloatMode mode;
     const Index dim = to.shape().dim;
     for (Index token = tokens.begin; token < tokens.end; ++token, ++slot) {
       for (Index head = 0; head < to.shape().heads; ++head) {
@@ -197,7 +203,8 @@ class KVCache {
     }
   }
 
-  /// Doubles the room, or with a window leaves one window spare, so a token is moved O(1) times.
+  /// Doubles the room, or with a window leaves as much spare as is kept, so a token is moved O(1)
+  /// times.
   Storage make_room(const PerRow& added) {
     Index in_place = 0;
     Index least = 0;
@@ -207,7 +214,8 @@ class KVCache {
     }
     detail::require(least <= detail::max_seq, "the append would make a row of more than ",
                     detail::max_seq, " tokens");
-    const Index roomy = config_.window > 0 ? least + std::min(least, config_.window) : 2 * least;
+    const Index roomy =
+        config_.window > 0 ? least + std::min(least, config_.window + roll_back_depth) : 2 * least;
     const Index wanted = std::clamp(roomy, config_.capacity, detail::max_seq);
     // A long prompt must not leave a window with its memory for good.
     const bool oversized = config_.window > 0 && capacity() > 2 * wanted + 2 * config_.window;

@@ -57,8 +57,11 @@ class Lengths {
 
 /// Makes K and V pools of pages, [pages, page size, heads, dim]. Forward only.
 struct Pages {
-  /// [sequences, pages per row]. Entries may repeat; those past a row's length are not read.
+  /// [sequences, pages per row]. Entries may repeat. Those past a row's length, and those whose
+  /// keys the mask hides from all queries, may hold anything.
   Ints table{};
+  /// The table's width. State it if the table has spare rows: 0 means its size / the sequences.
+  Index per_row = 0;
 };
 
 /// The positions of each sequence's first query and first key.

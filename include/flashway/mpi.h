@@ -17,6 +17,15 @@ auto oracle_factory(const M& mask) {
   };
 }
 
+template <Mask M>
+void call_ring(MPI_Comm communicator, const mpi::Sharding& sharding, const Call& call,
+               const GradientCall* d, const M& mask, const Engine& engine) {
+  const FloatMode mode;
+  Ring ring(communicator, sharding, call, engine);
+  d == nullptr ? ring_forward(ring, call, oracle_factory(mask), engine)
+               : ring_backward(ring, call, *d, oracle_factory(mask), engine);
+}
+
 }  // namespace detail
 
 namespace mpi {
@@ -29,9 +38,16 @@ void forward(MPI_Comm communicator, const Sharding& sharding, const Inputs<T>& i
              const Outputs<T>& result, const M& mask = {}, const Options& options = {},
              const Blocks& blocks = {}) {
   const detail::Call call = detail::describe(in, result, mask, options, blocks.block_sizes());
-  const detail::Engine engine = detail::select_engine<T>();
-  detail::Ring ring(communicator, sharding, call, engine);
-  detail::ring_forward(ring, call, detail::oracle_factory(mask), engine);
+  detail::call_ring(communicator, sharding, call, nullptr, mask, detail::select_engine<T>());
+}
+
+/// The same with a float output for 16-bit inputs.
+template <detail::HalfElement T, Mask M = Full, BlockPolicy Blocks = AutoBlocks>
+void forward(MPI_Comm communicator, const Sharding& sharding, const Inputs<T>& in,
+             const Outputs<float>& result, const M& mask = {}, const Options& options = {},
+             const Blocks& blocks = {}) {
+  const detail::Call call = detail::describe(in, result, mask, options, blocks.block_sizes());
+  detail::call_ring(communicator, sharding, call, nullptr, mask, detail::select_engine<T>());
 }
 
 /// flashway::backward() likewise. Each rank gets the gradients of its own tokens, and the whole
@@ -41,10 +57,18 @@ void backward(MPI_Comm communicator, const Sharding& sharding, const Inputs<T>& 
               const Outputs<const std::type_identity_t<T>>& result, const Gradients<T>& gradients,
               const M& mask, const Options& options = {}, const Blocks& blocks = {}) {
   const detail::Call call = detail::describe(in, result, mask, options, blocks.block_sizes());
-  const detail::Engine engine = detail::select_engine<T>();
-  detail::Ring ring(communicator, sharding, call, engine);
-  detail::ring_backward(ring, call, detail::describe(gradients), detail::oracle_factory(mask),
-                        engine);
+  const detail::GradientCall d = detail::describe(gradients);
+  detail::call_ring(communicator, sharding, call, &d, mask, detail::select_engine<T>());
+}
+
+/// The same from a float output.
+template <detail::HalfElement T, Mask M, BlockPolicy Blocks = AutoBlocks>
+void backward(MPI_Comm communicator, const Sharding& sharding, const Inputs<T>& in,
+              const Outputs<const float>& result, const Gradients<T>& gradients, const M& mask,
+              const Options& options = {}, const Blocks& blocks = {}) {
+  const detail::Call call = detail::describe(in, result, mask, options, blocks.block_sizes());
+  const detail::GradientCall d = detail::describe(gradients);
+  detail::call_ring(communicator, sharding, call, &d, mask, detail::select_engine<T>());
 }
 
 }  // namespace mpi

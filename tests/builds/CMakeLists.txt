@@ -65,3 +65,41 @@ foreach(header IN LISTS headers)
       COMPILE_DEFINITIONS FLASHWAY_COMPILED)
   endif()
 endforeach()
+
+# Manners as a guest.
+function(add_compile_test name source)
+  add_test(NAME ${name} COMMAND "${CMAKE_CXX_COMPILER}" ${ARGN} "-I${flashway_INCLUDE_DIR}"
+    "-isystem$<JOIN:$<TARGET_PROPERTY:fast_math,INCLUDE_DIRECTORIES>,;-isystem>"
+    "${CMAKE_CURRENT_SOURCE_DIR}/${source}" COMMAND_EXPAND_LISTS)
+endfunction()
+add_compile_test(builds_with_foreign_macros foreign_macros.cc -std=c++20 -fsyntax-only)
+add_compile_test(refuses_cxx17_in_one_message ../../include/flashway/flashway.h -std=c++17 -fsyntax-only -xc++)
+set_tests_properties(refuses_cxx17_in_one_message PROPERTIES
+  PASS_REGULAR_EXPRESSION "error: [^\n]*C interface" FAIL_REGULAR_EXPRESSION " error: .* error: ")
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  add_compile_test(builds_the_reference_for_avx512_without_warnings strict_reference.cc -std=c++20
+    -O3 -march=skylake-avx512 -Wall -Werror -DFLASHWAY_COMPILED -c -o /dev/null)
+  set_tests_properties(builds_the_reference_for_avx512_without_warnings PROPERTIES COST 30)
+endif()
+
+add_library(plugin MODULE plugin.cc)
+target_link_libraries(plugin PRIVATE flashway::flashway)
+set_target_properties(plugin PROPERTIES CXX_VISIBILITY_PRESET hidden)
+# g++'s unique symbols, of which the standard library has some, would keep it loaded.
+target_compile_options(plugin PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-gnu-unique>)
+set_target_properties(plugin PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+add_executable(plugin_host plugin_host.cc)
+target_link_libraries(plugin_host PRIVATE ${CMAKE_DL_LIBS})
+add_test(NAME a_plugin_unloads_and_leaves_no_threads COMMAND plugin_host $<TARGET_FILE:plugin>)
+set_tests_properties(a_plugin_unloads_and_leaves_no_threads PROPERTIES ENVIRONMENT FLASHWAY_NUM_THREADS=3)
+
+find_package(OpenMP COMPONENTS CXX)
+if(OpenMP_CXX_FOUND)
+  add_executable(bound_by_openmp bound_by_openmp.cc)
+  target_link_libraries(bound_by_openmp PRIVATE flashway::flashway OpenMP::OpenMP_CXX)
+  set_target_properties(bound_by_openmp PROPERTIES BUILD_WITH_INSTALL_RPATH ON
+    INSTALL_RPATH "$<TARGET_FILE_DIR:hwy::hwy>;${gtest_directory}")
+  add_test(NAME openmp_binding_does_not_shrink_the_pool COMMAND bound_by_openmp)
+  set_tests_properties(openmp_binding_does_not_shrink_the_pool PROPERTIES
+    ENVIRONMENT "OMP_PROC_BIND=true;FLASHWAY_NUM_THREADS=")
+endif()

@@ -29,9 +29,10 @@ static bool attention_is_right() {
   fw::backward(in, {column(out), lse}, {.out = column(ones), .v = column(d_v)}, fw::Causal{},
                options);
 
-  const auto near = [](float got, float want) {
+  const auto close = [](float got, float want) {
     return hwy::ScalarIsFinite(got) && std::abs(got - want) < 1e-4f;
   };
   std::printf("on %s\n", fw::active_target());
-  return near(out[0], 0) && near(out[199], 99) && near(d_v[198], 1.0f / 199) && near(d_v[199], 0);
+  return close(out[0], 0) && close(out[199], 99) && close(d_v[198], 1.0f / 199) &&
+         close(d_v[199], 0);
 }

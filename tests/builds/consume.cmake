@@ -1,4 +1,4 @@
-# Builds and runs a consumer in a temporary folder. WAY is install, archive or git.
+# In a temporary folder, builds a library on flashway and runs a program on that. WAY is install, archive or git.
 execute_process(COMMAND mktemp -d OUTPUT_VARIABLE work OUTPUT_STRIP_TRAILING_WHITESPACE
   COMMAND_ERROR_IS_FATAL ANY)
 
@@ -13,10 +13,11 @@ endfunction()
 # Shows that nothing but Highway and Eigen is needed.
 set(settings --no-warn-unused-cli "-DCMAKE_CXX_COMPILER=${COMPILER}" "-Dhwy_DIR=${hwy_DIR}"
   "-DEigen3_DIR=${Eigen3_DIR}" -DCMAKE_DISABLE_FIND_PACKAGE_GTest=ON
-  -DCMAKE_DISABLE_FIND_PACKAGE_benchmark=ON)
+  -DCMAKE_DISABLE_FIND_PACKAGE_benchmark=ON "-DCMAKE_PREFIX_PATH=${work}/flashway-${VERSION}")
 
 if(WAY STREQUAL "git")
-  file(COPY "${SOURCE}/CMakeLists.txt" "${SOURCE}/include" DESTINATION "${work}/origin")
+  file(COPY "${SOURCE}/CMakeLists.txt" "${SOURCE}/flashwayConfig.cmake.in" "${SOURCE}/LICENSE"
+    "${SOURCE}/include" DESTINATION "${work}/origin")
   run(git init --quiet --initial-branch=main origin)
   run(git -C origin add .)
   run(git -C origin -c user.name=test -c user.email=test@example.invalid -c commit.gpgsign=false
@@ -31,11 +32,15 @@ else()
     run("${CMAKE_COMMAND}" -E tar xf "package/flashway-${VERSION}.tar.gz")
   endif()
   file(REMOVE_RECURSE "${work}/package")
-  list(APPEND settings "-DCMAKE_PREFIX_PATH=${work}/flashway-${VERSION}")
 endif()
 
-file(COPY consumer/CMakeLists.txt main.cc check_attention.h DESTINATION "${work}/consumer")
-run("${CMAKE_COMMAND}" -S consumer -B build "-DLINK=${LINK}" "-DCMAKE_CXX_FLAGS=${FLAGS}" ${settings})
-run("${CMAKE_COMMAND}" --build build --parallel 2)
+file(COPY library consumer DESTINATION "${work}")
+file(COPY check_attention.h DESTINATION "${work}/library")
+run("${CMAKE_COMMAND}" -S library -B model "-DLINK=${LINK}" "-DCMAKE_CXX_FLAGS=${FLAGS}" ${settings})
+run("${CMAKE_COMMAND}" --build model)
+run("${CMAKE_COMMAND}" --install model --prefix "${work}/flashway-${VERSION}")
+file(REMOVE_RECURSE "${work}/model" "${work}/origin")
+run("${CMAKE_COMMAND}" -S consumer -B build ${settings})
+run("${CMAKE_COMMAND}" --build build)
 run(build/consumer)
 file(REMOVE_RECURSE "${work}")

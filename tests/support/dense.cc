@@ -34,6 +34,25 @@ testing::AssertionResult Dense<T>::is_right(const AnyMask& mask, const Options& 
   return testing::AssertionResult(output.ok() && gradients.ok()) << '\n' << output << gradients;
 }
 
+template <class T>
+double Dense<T>::relative_error(std::vector<T> Dense::* gradient, const AnyMask& mask,
+                                const Options& options) {
+  const std::array got{d_q, d_k, d_v};
+  const std::vector<T> ours = this->*gradient;
+  reference::backward(in, result, d, mask, options);
+  double error = 0;
+  double size = 0;
+  for (std::size_t i = 0; i < ours.size(); ++i) {
+    const double want = detail::load_float(&(this->*gradient)[i]);
+    error += std::pow(detail::load_float(&ours[i]) - want, 2);
+    size += want * want;
+  }
+  for (auto from = got.begin(); std::vector<T>* to : {&d_q, &d_k, &d_v}) {
+    std::ranges::copy(*from++, to->begin());
+  }
+  return std::sqrt(error / size);
+}
+
 template struct Dense<float>;
 template struct Dense<bf16>;
 template struct Dense<f16>;

@@ -42,6 +42,16 @@ bool same_bits(const std::vector<T>& a, const std::vector<T>& b) {
   return std::ranges::equal(std::as_bytes(std::span(a)), std::as_bytes(std::span(b)));
 }
 
+template <class T>
+void add(float term, std::vector<T>& values) {
+  for (T& value : values) detail::store_float(detail::load_float(&value) + term, &value);
+}
+
+template <class T>
+void multiply(float factor, std::vector<T>& values) {
+  for (T& value : values) detail::store_float(detail::load_float(&value) * factor, &value);
+}
+
 /// Matches a callable that throws Error with these words in its message.
 inline auto is_refused(const std::string& words) {
   return testing::ThrowsMessage<Error>(testing::HasSubstr(words));
@@ -59,6 +69,10 @@ struct Dense {
 
   /// Whether run() gives the reference's output and gradients.
   testing::AssertionResult is_right(const AnyMask& mask = {}, const Options& options = {});
+
+  /// The norm of a gradient's error, as a share of the norm of the reference's gradient.
+  double relative_error(std::vector<T> Dense::* gradient, const AnyMask& mask = {},
+                        const Options& options = {});
 
   std::vector<T> q, k, v, d_out;
   std::vector<T> out, d_q, d_k, d_v;

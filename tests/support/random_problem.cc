@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "flashway/reference.h"
+#include "support/channels.h"
 #include "support/random_mask.h"
 #include "support/strided_tensor.h"
 
@@ -88,14 +89,14 @@ struct Geometry {
   }
 };
 
-template <class T, class KV>
+template <class T, class KV, class Out = T>
 class Problem final : public RandomProblem {
  public:
   Problem(Choices& choices, const ProblemSizes& sizes)
       : choices_(choices), geometry_(choices, sizes, lists_), extent_(geometry_.extent) {
     const Four q_shape{extent_.batch, extent_.queries, extent_.heads, geometry_.dim};
     const Four out_shape{extent_.batch, extent_.queries, extent_.heads, geometry_.v_dim};
-    in_.q = fill_used(make(q_, q_shape), geometry_.queries);
+    in_.q = fill_used(make(q_, q_shape), geometry_.queries, {choices, 1, 1});
     const bool paged = choices.one_in(6) && extent_.keys > 0;
     paged ? draw_pages() : draw_keys();
     in_.lengths = geometry_.lengths;
@@ -164,7 +165,8 @@ class Problem final : public RandomProblem {
   std::string description() const override {
     std::ostringstream text;
     text << "types " << static_cast<int>(detail::element_type<T>) << "/"
-         << static_cast<int>(detail::element_type<KV>) << ", q " << in_.q.shape() << ", v "
+         << static_cast<int>(detail::element_type<KV>) << "/"
+         << static_cast<int>(detail::element_type<Out>) << ", q " << in_.q.shape() << ", v "
          << in_.v.shape() << ", " << mask_.name << ", bias "
          << detail::Access::state(in_.bias).shape << " order "
          << static_cast<int>(options_.bias_order) << ", scale " << options_.scale.value_or(NAN)
@@ -188,9 +190,10 @@ class Problem final : public RandomProblem {
 
   /// Unused tokens stay NaN.
   template <class E>
-  View<E> fill_used(const StridedTensor<E>& tensor, const std::vector<Range>& ranges) {
+  View<E> fill_used(const StridedTensor<E>& tensor, const std::vector<Range>& ranges,
+                    const Channels& channels) {
     tensor.for_each([&](const Four& at, E& element) {
-      if (geometry_.uses(ranges, at[0], at[1])) detail::store_float(choices_.normal(), &element);
+      if (geometry_.uses(ranges, at[0], at[1])) detail::store_float(channels.draw(at[3]), &element);
     });
     return tensor.view();
   }
@@ -210,10 +213,21 @@ class Problem final : public RandomProblem {
     return values;
   }
 
+  /// For V or dO: from 1e-6 to 1e3, or as far as f16 holds them and their products.
+  float draw_size() {
+    constexpr bool narrow = std::same_as<KV, f16>;
+    return std::pow(10.0f, static_cast<float>(choices_.between(narrow ? -4 : -6, narrow ? 1 : 3)));
+  }
+
+  Channels key_channels() { return {choices_, 1, 24}; }
+  Channels value_channels() { return {choices_, v_size_ = draw_size(), 8}; }
+
   void draw_keys() {
     const Geometry& g = geometry_;
-    in_.k = fill_used(make(k_, {extent_.batch, extent_.keys, g.kv_heads, g.dim}), g.keys);
-    in_.v = fill_used(make(v_, {extent_.batch, extent_.keys, g.kv_heads, g.v_dim}), g.keys);
+    in_.k = fill_used(make(k_, {extent_.batch, extent_.keys, g.kv_heads, g.dim}), g.keys,
+                      key_channels());
+    in_.v = fill_used(make(v_, {extent_.batch, extent_.keys, g.kv_heads, g.v_dim}), g.keys,
+                      value_channels());
   }
 
   /// Scatters the used keys over pages. Other slots stay NaN, and other table entries are -1.
@@ -235,16 +249,18 @@ class Problem final : public RandomProblem {
         used[to_size(table[to_size(entry)] * page_size + slot % page_size)] = true;
       }
     }
-    const auto fill = [&](const StridedTensor<KV>& tensor) {
+    const auto fill = [&](const StridedTensor<KV>& tensor, const Channels& channels) {
       tensor.for_each([&](const Four& at, KV& element) {
         const std::size_t slot = to_size(at[0] * page_size + at[1]);
-        if (slot < used.size() && used[slot]) detail::store_float(choices_.normal(), &element);
+        if (slot < used.size() && used[slot]) detail::store_float(channels.draw(at[3]), &element);
       });
       return tensor.view();
     };
-    in_.k = fill(make(k_, {pages, page_size, g.kv_heads, g.dim}));
-    in_.v = fill(make(v_, {pages, page_size, g.kv_heads, g.v_dim}));
-    in_.pages.table = lists_.keep(choices_, table);
+    in_.k = fill(make(k_, {pages, page_size, g.kv_heads, g.dim}), key_channels());
+    in_.v = fill(make(v_, {pages, page_size, g.kv_heads, g.v_dim}), value_channels());
+    const bool has_spare_rows = choices_.one_in(3);
+    if (has_spare_rows) table.resize(table.size() + to_size(2 * per_row), -1);
+    in_.pages = {lists_.keep(choices_, table), choices_.number(has_spare_rows ? per_row : 0)};
   }
 
   template <class E>
@@ -315,8 +331,9 @@ class Problem final : public RandomProblem {
 
   void draw_gradients(const Four& out_shape, Index rows) {
     const auto wanted = [&] { return !choices_.one_in(5); };
-    d_.out = fill_used(make(d_out_, out_shape), geometry_.queries);
-    if (choices_.one_in(4)) d_lse_ = normals(rows, 1);
+    const float size = draw_size();
+    d_.out = fill_used(make(d_out_, out_shape), geometry_.queries, {choices_, size, 1});
+    if (choices_.one_in(4)) d_lse_ = normals(rows, size * v_size_);
     d_.lse = d_lse_;
     if (wanted()) d_.q = make(d_q_, q_->sizes()).view();
     if (wanted()) d_.k = make(d_k_, k_->sizes()).view();
@@ -328,7 +345,8 @@ class Problem final : public RandomProblem {
 
   template <class Visit>
   void for_each_result(const Visit& visit) const {
-    for (const Slot<T>* slot : {&out_, &d_q_, &d_k_, &d_v_}) {
+    if (out_) visit(*out_);
+    for (const Slot<T>* slot : {&d_q_, &d_k_, &d_v_}) {
       if (*slot) visit(**slot);
     }
     if (d_bias_) visit(*d_bias_);
@@ -338,7 +356,8 @@ class Problem final : public RandomProblem {
   IntLists lists_;
   Geometry geometry_;
   MaskExtent extent_;
-  Slot<T> q_, out_, d_out_, d_q_, d_k_, d_v_;
+  Slot<Out> out_;
+  Slot<T> q_, d_out_, d_q_, d_k_, d_v_;
   Slot<KV> k_, v_;
   Slot<float> float_bias_, d_bias_;
   Slot<bf16> bf16_bias_;
@@ -348,23 +367,26 @@ class Problem final : public RandomProblem {
   Workspace workspace_;
 
   Inputs<T, KV> in_;
-  Outputs<T> result_;
+  Outputs<Out> result_;
   Gradients<T> d_;
   RandomMask mask_;
   Options options_;
   BlockSizes forward_blocks_, backward_blocks_;
+  float v_size_ = 1;
   bool forward_done_ = false;
 };
 
 }  // namespace
 
 std::unique_ptr<RandomProblem> draw_problem(Choices& choices, const ProblemSizes& sizes) {
-  const Index types = choices.between(0, 10);
+  const Index types = choices.between(0, 12);
   if (types < 4) return std::make_unique<Problem<float, float>>(choices, sizes);
   if (types < 7) return std::make_unique<Problem<bf16, bf16>>(choices, sizes);
   if (types < 9) return std::make_unique<Problem<f16, f16>>(choices, sizes);
   if (types == 9) return std::make_unique<Problem<float, bf16>>(choices, sizes);
-  return std::make_unique<Problem<float, f16>>(choices, sizes);
+  if (types == 10) return std::make_unique<Problem<float, f16>>(choices, sizes);
+  if (types == 11) return std::make_unique<Problem<bf16, bf16, float>>(choices, sizes);
+  return std::make_unique<Problem<f16, f16, float>>(choices, sizes);
 }
 
 Verdict try_hostile_call(std::span<const std::uint8_t> bytes) {

@@ -14,20 +14,29 @@ namespace flashway::test {
 struct Target {
   std::string name;
   std::int64_t allowed;
+  bool bf16_product = false;
 
   friend std::ostream& operator<<(std::ostream& stream, const Target& target) {
     return stream << target.name;
   }
 };
 
+inline bool multiplies_in_bf16() { return detail::select_engine<bf16>().bf16_pairs->per_word == 2; }
+
 inline std::vector<Target> runnable_targets() {
   std::vector<Target> targets;
+  std::string last;
   // Forbidding Highway's bits from the best upward leaves each target in turn the best.
   for (int worst = 0; worst < 63; ++worst) {
     detail::allowed_targets = -(std::int64_t{1} << worst);
-    if (targets.empty() || targets.back().name != active_target()) {
-      targets.push_back({active_target(), detail::allowed_targets});
+    if (std::exchange(last, active_target()) == active_target()) continue;
+    targets.push_back({active_target(), detail::allowed_targets});
+    const bool by_itself = multiplies_in_bf16();
+    detail::insists_on_bf16_product = true;
+    if (!by_itself && multiplies_in_bf16()) {
+      targets.push_back({targets.back().name + "_bf16", detail::allowed_targets, true});
     }
+    detail::insists_on_bf16_product = false;
   }
   detail::allowed_targets = -1;
   return targets;
@@ -37,9 +46,13 @@ class OnEachTarget : public testing::TestWithParam<Target> {
  protected:
   void SetUp() override {
     detail::allowed_targets = GetParam().allowed;
-    ASSERT_EQ(active_target(), GetParam().name);
+    detail::insists_on_bf16_product = GetParam().bf16_product;
+    ASSERT_TRUE(GetParam().name.starts_with(active_target()));
   }
-  void TearDown() override { detail::allowed_targets = -1; }
+  void TearDown() override {
+    detail::allowed_targets = -1;
+    detail::insists_on_bf16_product = false;
+  }
 };
 
 }  // namespace flashway::test

@@ -54,6 +54,7 @@ struct Call {
   SinksState sinks;
   LengthsState lengths;
   Ints page_table;
+  Index stated_pages_per_row = 0;
   Tensor out;
   Span<float> lse;
   Options options;
@@ -92,9 +93,14 @@ struct GradientCall {
   Tensor q, k, v;
   PairTensor bias;
   Span<float> sinks;
+
+  // For a call with only some of the keys, whose caller has to finish dQ's correction:
+  // it sums both of these over the parts, takes d_lse off the first, and their product off dQ.
+  Span<float> delta_errors{};  ///< Shaped like lse.
+  Tensor weighted_keys{};      ///< Shaped like dQ.
 };
 
-/// `Out` is `T` in forward, and `const T` in backward.
+/// `Out` is `T` or float, and const in backward.
 template <class T, class KV, class Out, Mask M>
 Call describe(const Inputs<T, KV>& in, const Outputs<Out>& result, const M& mask,
               const Options& options, BlockSizes blocks) {
@@ -109,6 +115,7 @@ Call describe(const Inputs<T, KV>& in, const Outputs<Out>& result, const M& mask
           .sinks = Access::state(in.sinks),
           .lengths = Access::state(in.lengths),
           .page_table = in.pages.table,
+          .stated_pages_per_row = in.pages.per_row,
           .out = erase(result.out),
           .lse = {const_cast<float*>(result.lse.data()), result.lse.size()},
           .options = options,

@@ -31,7 +31,7 @@ class DecodeProducts {
     const Panel panel = task.panel(number);
     if (!is_regular(call_.k)) zero(queries_, panel.lanes());  // To match the padded keys.
     routines().of(call_.q.type).read(PanelRows(call_.q, task.sequence.batch, panel), queries_);
-    zero(output_, panel.lanes());
+    zero_output(number, panel.lanes());
     // For a cache that fits beside the core, prefetching only takes time.
     const Index row_bytes = call_.k.shape.heads * (padded_bytes(call_.k) + padded_bytes(call_.v));
     prefetches_ = task.sequence.keys.count > cache_bytes().level2 / row_bytes;
@@ -53,6 +53,7 @@ class DecodeProducts {
   }
 
   Matrix output(Index /*number*/, Index /*lanes*/) const { return output_; }
+  void zero_output(Index /*number*/, Index lanes) { zero(output_, lanes); }
 
  private:
   void expect(const Tensor& tensor, const Tokens& keys) {

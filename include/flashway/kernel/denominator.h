@@ -13,6 +13,7 @@ namespace flashway::detail {
 struct Denominator {
   float max = std::numeric_limits<float>::lowest();
   float sum = 0.0f;
+  float rounding = 0.0f;  ///< What the sum gains from the weights as the product took them.
 
   static Denominator of(Span<const float> logits) {
     Denominator total;
@@ -22,14 +23,17 @@ struct Denominator {
 
   void merge(const Denominator& other) {
     const float raised = std::max(max, other.max);
-    sum = sum * std::exp(max - raised) + other.sum * std::exp(other.max - raised);
+    const float own_factor = std::exp(max - raised);
+    const float other_factor = std::exp(other.max - raised);
+    sum = sum * own_factor + other.sum * other_factor;
+    rounding = rounding * own_factor + other.rounding * other_factor;
     max = raised;
   }
 
   /// What normalises terms that were weighted by exp(logit - part_max). 0 for an empty row.
   float share(float part_max) const {
     if (sum == 0.0f) return 0.0f;
-    return (part_max == max ? 1.0f : std::exp(part_max - max)) / sum;
+    return (part_max == max ? 1.0f : std::exp(part_max - max)) / (sum + rounding);
   }
 
   float log() const { return max + std::log(sum); }

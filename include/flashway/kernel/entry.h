@@ -2,6 +2,7 @@
 // flashway::compiled can build it once, with flags of its own.
 #pragma once
 
+#include "flashway/detail/platform.h"
 #include "flashway/kernel/call.h"
 #include "flashway/simd/routines.h"
 #include "flashway/workspace.h"
@@ -18,12 +19,14 @@ namespace flashway::detail {
 FLASHWAY_ENTRY MaskExtent validate_inputs(const Call& call);
 FLASHWAY_ENTRY MaskExtent validate_forward(const Call& call);
 FLASHWAY_ENTRY MaskExtent validate_backward(const Call& call, const GradientCall& d);
+/// What depends on the mask: no query may see a key whose entry in the table names no page.
+FLASHWAY_ENTRY void validate_pages(const Call& call, const TileOracle& mask);
 
 /// Defined for float, bf16 and f16.
 template <Element KV>
 Engine select_engine();
 
-/// These take a valid call.
+/// These take a call that validate_forward() or validate_backward() has passed.
 FLASHWAY_ENTRY void run_forward(const Call& call, const TileOracle& mask, const Engine& engine);
 FLASHWAY_ENTRY void run_backward(const Call& call, const GradientCall& d, const TileOracle& mask,
                                  const Engine& engine);

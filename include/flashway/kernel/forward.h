@@ -10,6 +10,7 @@
 #include "flashway/kernel/forward_output.h"
 #include "flashway/kernel/panel_products.h"
 #include "flashway/kernel/running_softmax.h"
+#include "flashway/kernel/settled_outputs.h"
 #include "flashway/kernel/workers.h"
 
 namespace flashway::detail {
@@ -27,6 +28,7 @@ class ForwardWorker {
         panel_products_(plan, arena, lookahead_),
         decode_products_(plan, arena, lookahead_),
         softmax_(arena.take<RunningSoftmax>(plan.panels)),
+        settled_(plan, arena),
         tile_(arena.tile(plan.key_block)),
         staging_(arena.matrix(panel_lanes, plan.call.v_dim())) {}
 
@@ -50,10 +52,15 @@ class ForwardWorker {
         products.scores(task, block, at, tile_);
         rules_.to_logits(at, tile_);
         // P = exp(S - m), with m and l brought up to date.
+        RunningSoftmax& softmax = softmax_[at.panel_number];
         const float* const rescale =
-            softmax_[at.panel_number].step(products.routines(), at.tile, rules_.keep(at), tile_);
+            softmax.step(products.routines(), at.tile, rules_.keep(at), tile_);
         // o = rescale · o + Vᵀ P
         products.accumulate(at, tile_, rescale);
+        if (!softmax.is_due_to_settle()) return;
+        settled_.settle(at.panel_number, at.tile.lanes, softmax,
+                        products.output(at.panel_number, at.tile.lanes));
+        products.zero_output(at.panel_number, at.tile.lanes);
       });
     });
 
@@ -61,8 +68,10 @@ class ForwardWorker {
     Index first_row = 0;
     for (Index number = 0; number < task.panels(); ++number) {
       const Panel panel = task.panel(number);
-      output_.add_panel(task, panel, first_row, products.output(number, panel.lanes()),
-                        softmax_[number].denominators(panel.lanes()));
+      RunningSoftmax& softmax = softmax_[number];
+      const Matrix sums = products.output(number, panel.lanes());
+      if (softmax.settlings() > 0) settled_.settle(number, panel.lanes(), softmax, sums);
+      output_.add_panel(task, panel, first_row, sums, softmax.denominators(panel.lanes()));
       first_row += panel.lanes();
     }
     output_.end_task(task, staging_);
@@ -75,11 +84,14 @@ class ForwardWorker {
   PanelProducts panel_products_;
   DecodeProducts decode_products_;
   RunningSoftmax* softmax_;
+  SettledOutputs settled_;
   float* tile_;
   Matrix staging_;
 };
 
 FLASHWAY_ENTRY void run_forward(const Call& call, const TileOracle& mask, const Engine& engine) {
+  const FloatMode mode;
+  validate_pages(call, mask);
   const WorkspaceLease workspace(call.options.workspace);
   const Plan plan = make_plan(call, mask, engine, /*backward=*/false, workspace->tasks);
   Crew<ForwardWorker> crew(plan, workspace->scratch);

@@ -1,157 +1,124 @@
-// What backward has to know of each query before its first tile: how to turn a logit into a weight,
-// and Δ. Both mostly come from forward's results, as lse and dO · O.
+// What backward knows of each query: how to turn a logit into a weight, and Δ.
 #pragma once
 
 #include <cmath>
 #include <limits>
 
-#include "flashway/kernel/backward_products.h"
-#include "flashway/kernel/gradient_sums.h"
-#include "flashway/kernel/running_softmax.h"
+#include "flashway/kernel/denominator.h"
+#include "flashway/kernel/plan.h"
+#include "flashway/kernel/scratch.h"
 
 namespace flashway::detail {
 
-/// A GradientState for each panel of a thread's current task.
+/// One query of one head.
+struct TaskRow {
+  Index panel;
+  std::size_t lane;
+  Index head;
+  Index index;  ///< Its place in lse.
+};
+
+/// A GradientState and RowSums for each panel of a thread's current task.
 class GradientStates {
  public:
-  /// `tiles` is scratch that is free between tasks.
-  GradientStates(const Plan& plan, Arena& arena, GradientSums& sums, TileRules& rules,
-                 BackwardProducts& products, const GradientTiles& tiles)
-      : plan_(plan),
-        call_(plan.call),
-        d_(sums.d),
-        sums_(sums),
-        rules_(rules),
-        products_(products),
-        tiles_(tiles),
+  GradientStates(const Plan& plan, Arena& arena, const GradientCall& d)
+      : call_(plan.call),
+        d_(d),
         states_(arena.take<GradientState>(plan.panels)),
-        recomputed_(arena.take<Recomputed>(plan.panels)) {}
+        sums_(arena.take<RowSums>(plan.panels)) {}
 
-  const GradientState& operator[](Index panel) const { return states_[panel]; }
+  GradientState& operator[](Index panel) const { return states_[panel]; }
+  RowSums& sums(Index panel) const { return sums_[panel]; }
 
-  /// Packs the task's queries, and finds each one's state.
-  void begin(const Task& task) {
-    for (Index panel = 0; panel < task.panels(); ++panel) {
-      states_[panel] = {};
-      states_[panel].shift.fill(std::numeric_limits<float>::max());  // Unused lanes weigh 0.
-      products_.begin(task, panel, states_[panel].delta.data());
+  /// Calls visit(TaskRow).
+  template <class Visit>
+  void for_each_row(const Visit& visit) const {
+    for (Index number = 0; number < task_->panels(); ++number) {
+      const Panel panel = task_->panel(number);
+      panel.for_each_lane([&](Index lane, Index head, Index query) {
+        visit(TaskRow{number, to_size(lane), head,
+                      call_.row_index(task_->sequence.batch, head, panel.queries.index + query)});
+      });
     }
-    bool any_inexact = false;
-    for_each_row(task, [&](Index panel, std::size_t lane, Index /*head*/, Index row) {
-      states_[panel].shift[lane] = call_.lse[row];
-      any_inexact |= is_inexact(task, row);
-    });
-    if (any_inexact) {
-      recompute_denominators(task);
-      recompute_deltas(task);
-    }
-    if (!d_.lse.empty() || !d_.sinks.empty()) apply_d_lse_and_sinks(task);
   }
 
- private:
-  struct Recomputed {
-    RunningSoftmax softmax;
-    GradientState state;  ///< With Δ = 0.
-    PerLane<float> delta;
-  };
+  /// Takes forward's lse, and makes Δ of the dO · O that each state holds. Returns whether any row
+  /// is inexact.
+  bool begin(const Task& task) {
+    task_ = &task;
+    for (Index panel = 0; panel < task.panels(); ++panel) {
+      states_[panel].shift.fill(std::numeric_limits<float>::max());  // Unused lanes weigh 0.
+      states_[panel].log_sum.fill(0.0f);
+    }
+    bool any_inexact = false;
+    for_each_row([&](const TaskRow& row) {
+      states_[row.panel].shift[row.lane] = call_.lse[row.index];
+      states_[row.panel].delta[row.lane] -= d_lse(row);
+      any_inexact |= is_inexact(row);
+    });
+    return any_inexact;
+  }
 
   /// Whether the rounding of forward's lse and O would show in a row's gradients.
-  bool is_inexact(const Task& task, Index row) const {
-    const float lse = call_.lse[row];
+  bool is_inexact(const TaskRow& row) const {
+    const float lse = call_.lse[row.index];
     if (call_.has_only_some_keys || !std::isfinite(lse)) return false;
     // A large float has lost too much of the log of the sum.
     const bool large = std::abs(lse) > 256.0f;
     // The decode products round their logits differently, so these weights would not sum to 1.
-    const bool decoded = forward_decodes(call_, task.sequence);
+    const bool decoded = forward_decodes(call_, task_->sequence);
     // Where dS cancels, the rounding is what is left, and no scale shrinks it on its way into
     // dBias. It adds up along a bias that is constant over the keys, and over a wide O.
     const bool shows_in_bias = d_.bias.given() && (d_.bias.shape.keys == 1 || call_.v_dim() > 64);
     return large || decoded || shows_in_bias;
   }
 
-  /// Takes the maximum and the sum from the keys again.
-  void recompute_denominators(const Task& task) {
-    for (Index panel = 0; panel < task.panels(); ++panel) recomputed_[panel].softmax.reset();
-    for_each_logit_tile(task, [&](const VisibleTile& at) {
-      recomputed_[at.panel_number].softmax.step(plan_.simd, at.tile, nullptr, tiles_.weights);
-    });
-    for_each_row(task, [&](Index panel, std::size_t lane, Index head, Index row) {
-      if (!is_inexact(task, row)) return;
-      Denominator total = recomputed_[panel].softmax.denominator(lane);
-      total.merge(Denominator::of(call_.sinks_of(head)));
-      states_[panel].shift[lane] = total.max;
-      states_[panel].log_sum[lane] = std::log(total.sum);
-    });
+  /// `keys` is the denominator of the row's keys, without its sinks.
+  void set_denominator(const TaskRow& row, Denominator keys) const {
+    keys.merge(Denominator::of(call_.sinks_of(row.head)));
+    states_[row.panel].shift[row.lane] = keys.max;
+    states_[row.panel].log_sum[row.lane] = std::log(keys.sum);
   }
 
-  /// Δ = Σ P ∘ dP, so that dP - Δ cancels exactly where one key has all the weight. With Δ = 0, the
-  /// softmax's gradient is those terms, and it leaves them as floats in the tile for dBias.
-  void recompute_deltas(const Task& task) {
-    for (Index panel = 0; panel < task.panels(); ++panel) {
-      recomputed_[panel].state = {states_[panel].shift, states_[panel].log_sum, {}};
-      recomputed_[panel].delta = {};
-    }
-    for_each_logit_tile(task, [&](const VisibleTile& at) {
-      Recomputed& rows = recomputed_[at.panel_number];
-      products_.d_weights(at, tiles_.d_scores);
-      GradientTiles tiles = tiles_;
-      tiles.keep = rules_.keep(at);
-      plan_.simd.softmax_gradient(at.tile, rows.state, tiles);
-      const Matrix all_into_one_row{rows.delta.data(), 0};
-      plan_.simd.add_rows({tiles.d_bias, panel_lanes}, nullptr, at.tile.keys, at.tile.lanes,
-                          all_into_one_row);
-    });
-    for_each_row(task, [&](Index panel, std::size_t lane, Index /*head*/, Index row) {
-      if (is_inexact(task, row)) states_[panel].delta[lane] = recomputed_[panel].delta[lane];
-    });
+  void zero_sums() const { std::fill_n(sums_, task_->panels(), RowSums{}); }
+
+  /// The sum of a row's dS, over its keys so far and its sinks, whose dP is 0.
+  float sum_of_d_logits(const TaskRow& row) const {
+    const float by_sinks = sinks_weight(row) * states_[row.panel].delta[row.lane];
+    return sums_[row.panel].d_logits[row.lane] - by_sinks;
   }
 
-  void apply_d_lse_and_sinks(const Task& task) {
-    for_each_row(task, [&](Index panel, std::size_t lane, Index head, Index row) {
-      GradientState& state = states_[panel];
-      if (!d_.lse.empty()) state.delta[lane] -= d_.lse[row];
-      if (d_.sinks.empty() || state.shift[lane] == -std::numeric_limits<float>::infinity()) return;
-      // A sink is a key whose value is 0, so its dP is 0.
-      const float largest = Denominator::of(call_.sinks_of(head)).max;
-      const float weight = std::exp(largest - state.shift[lane] - state.log_sum[lane]);
-      sums_.set_sink_term(row, -weight * state.delta[lane]);
-    });
+  /// With the exact Δ, that sum is d_lse. So after all keys, the difference is what Δ lacks.
+  /// It says nothing if the weights do not sum to 1, as when lse covers other keys too.
+  float delta_error(const TaskRow& row) const {
+    const float all_weights = sums_[row.panel].probabilities[row.lane] + sinks_weight(row);
+    const float error = sum_of_d_logits(row) - d_lse(row);
+    return !call_.has_only_some_keys && std::abs(all_weights - 1) < 1e-3f && std::isfinite(error)
+               ? error
+               : 0;
   }
 
-  /// Calls visit(VisibleTile) for all of the task's tiles, with the logits in `tiles_.weights`.
-  template <class Visit>
-  void for_each_logit_tile(const Task& task, const Visit& visit) {
-    for_each_key_block(plan_, task, task.keys, [&](const KeyBlock& block) {
-      products_.begin_block(block.keys);
-      rules_.for_each_tile(block, [&](const VisibleTile& at) {
-        products_.scores(at, tiles_.weights);
-        rules_.to_logits(at, tiles_.weights);
-        visit(at);
-      });
-    });
+  /// The weight that a logit has in the row.
+  float weight(const TaskRow& row, float logit) const {
+    const GradientState& state = states_[row.panel];
+    if (state.shift[row.lane] == -std::numeric_limits<float>::infinity()) return 0;
+    return std::exp(logit - state.shift[row.lane] - state.log_sum[row.lane]);
   }
 
-  /// Calls visit(panel number, lane, head, the row's place in lse).
-  template <class Visit>
-  void for_each_row(const Task& task, const Visit& visit) const {
-    for (Index number = 0; number < task.panels(); ++number) {
-      const Panel panel = task.panel(number);
-      panel.for_each_lane([&](Index lane, Index head, Index query) {
-        visit(number, to_size(lane), head,
-              call_.row_index(task.sequence.batch, head, panel.queries.index + query));
-      });
-    }
+ private:
+  float d_lse(const TaskRow& row) const { return d_.lse.empty() ? 0 : d_.lse[row.index]; }
+
+  float sinks_weight(const TaskRow& row) const {
+    float sum = 0;
+    for (const float sink : call_.sinks_of(row.head)) sum += weight(row, sink);
+    return sum;
   }
 
-  const Plan& plan_;
   const Call& call_;
   const GradientCall& d_;
-  GradientSums& sums_;
-  TileRules& rules_;
-  BackwardProducts& products_;
-  GradientTiles tiles_;
+  const Task* task_ = nullptr;
   GradientState* states_;
-  Recomputed* recomputed_;
+  RowSums* sums_;
 };
 
 }  // namespace flashway::detail

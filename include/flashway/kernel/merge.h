@@ -29,6 +29,7 @@ void for_each_panel(const Axes& shape, Buffer& memory, const Visit& visit) {
 
 FLASHWAY_ENTRY void run_copy(const Tensor& from, const Tensor& to, bool add, Buffer& scratch,
                              const Engine& engine) {
+  const FloatMode mode;
   const Routines& simd = *engine.floats;
   for_each_panel(from.shape, scratch,
                  [&](Index batch, const Panel& panel, Matrix sums, Matrix rows) {
@@ -55,6 +56,7 @@ FLASHWAY_ENTRY void run_merge(const PartialResult& total, const PartialResult& p
   check_apart({{"merge's first out", total.out}, {"merge's first lse", total.lse}},
               {{"its second out", part.out}, {"its second lse", part.lse}});
 
+  const FloatMode mode;
   const Routines& simd = *engine.floats;
   Buffer scratch;
   for_each_panel(shape, scratch, [&](Index batch, const Panel& panel, Matrix sums, Matrix rows) {

@@ -27,7 +27,7 @@ class PanelProducts {
     const Panel panel = task.panel(number);
     simd_.of(call_.q.type).pack_channels(PanelRows(call_.q, task.sequence.batch, panel), staging_);
     simd_.transpose(staging_, panel.lanes(), query_words(), queries_[number]);
-    zero(outputs_[number], call_.v_dim());
+    zero_output(number, panel.lanes());
     packed_key_ = -1;
     if (number == 0) lookahead_.expect_task_end(task, call_.out, {&call_.q});
   }
@@ -48,6 +48,8 @@ class PanelProducts {
     simd_.transpose(outputs_[number], call_.v_dim(), lanes, staging_);
     return staging_;
   }
+
+  void zero_output(Index number, Index /*lanes*/) { zero(outputs_[number], call_.v_dim()); }
 
  private:
   Index query_words() const { return ceil_div(call_.dim(), simd_.per_word); }

@@ -31,6 +31,7 @@ struct Plan {
   Index panels = 0;
   Index key_block = 0;
   Index keys = 0;
+  Index blocks = 0;
   Index decode_heads = 0;  ///< KV heads; 0 if no task decodes.
   bool any_panels = false;
 };
@@ -151,6 +152,7 @@ inline Plan make_plan(const Call& call, const TileOracle& mask, const Engine& en
     plan.panels = std::max(plan.panels, task.panels());
     plan.key_block = std::max(plan.key_block, task.tiling.key_block);
     plan.keys = std::max(plan.keys, task.keys.count);
+    plan.blocks = std::max(plan.blocks, ceil_div(task.keys.count, task.tiling.key_block));
     plan.any_panels |= !task.tiling.decode;
     if (task.tiling.decode)
       plan.decode_heads = std::max(plan.decode_heads, task.heads.size() / call.group());

@@ -47,6 +47,7 @@ inline Rows key_rows(const Call& call, const Tensor& tensor, const Sequence& seq
     if (call.paged()) {
       slot = page_slot(call, sequence, slot);
       batch = page_at(call, sequence, slot / tensor.shape.seq);
+      if (!is_page(call, batch)) batch = 0;  // No query sees these keys, so any rows will do.
       slot %= tensor.shape.seq;
     }
     std::byte* const first = tensor.address(batch, slot, kv_head);

@@ -13,6 +13,7 @@ struct Sequence {
 };
 
 inline Index pages_per_row(const Call& call) {
+  if (call.stated_pages_per_row > 0) return call.stated_pages_per_row;
   return call.page_table.empty() ? 0 : call.page_table.size() / call.sequences();
 }
 
@@ -51,6 +52,8 @@ inline Index page_slot(const Call& call, const Sequence& sequence, Index key_ind
 inline Index page_at(const Call& call, const Sequence& sequence, Index column) {
   return call.page_table[sequence.number * pages_per_row(call) + column];
 }
+
+inline bool is_page(const Call& call, Index page) { return 0 <= page && page < call.k.shape.batch; }
 
 inline MaskExtent extent_of(const Call& call) {
   return {call.q.shape.batch, call.sequences(), call.heads(), call.q.shape.seq, key_axis(call)};

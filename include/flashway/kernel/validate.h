@@ -8,6 +8,7 @@
 
 #include "flashway/kernel/entry.h"
 #include "flashway/kernel/sequences.h"
+#include "flashway/mask/exact_visibility.h"
 
 namespace flashway::detail {
 
@@ -100,14 +101,19 @@ inline void check_list_sizes(const Call& call) {
     }
   }
   const Index sequences = call.sequences();
+  const Index stated = call.stated_pages_per_row;
+  require(stated == 0 || (stated > 0 && call.paged() && call.page_table.size() % stated == 0 &&
+                          call.page_table.size() / stated >= sequences),
+          "Pages::per_row is ", stated, ", and the table has ", call.page_table.size(),
+          " entries; expected whole rows, at least one for each of ", sequences, " sequences");
   if (!call.page_table.empty()) {
-    require(sequences > 0 && call.page_table.size() % sequences == 0, "the page table has ",
-            call.page_table.size(), " entries; expected the same number for each of ", sequences,
-            " sequences");
-    const Index slots = checked_product({pages_per_row(call), call.k.shape.seq}, "a row of pages");
-    require(slots >= 1 && slots <= max_seq && key_axis(call) <= max_seq, "pages of ",
-            call.k.shape.seq, " slots make a key axis of ", key_axis(call), "; expected 1 to ",
-            max_seq);
+    require(stated > 0 || (sequences > 0 && call.page_table.size() % sequences == 0),
+            "the page table has ", call.page_table.size(),
+            " entries; expected the same number for each of ", sequences,
+            " sequences, or Pages::per_row");
+    const Index row = checked_product({pages_per_row(call), call.k.shape.seq}, "a row of pages");
+    require(row >= 1 && row <= max_seq && key_axis(call) <= max_seq, "pages of ", call.k.shape.seq,
+            " slots make a key axis of ", key_axis(call), "; expected 1 to ", max_seq);
   }
   const PositionsState& positions = Access::state(call.options.positions);
   check_values("the query offset of Positions", positions.q, sequences, -max_position,
@@ -115,17 +121,41 @@ inline void check_list_sizes(const Call& call) {
   check_values("the key offset of Positions", positions.kv, sequences, -max_position, max_position);
 }
 
-inline void check_pages(const Call& call, const Sequence& sequence) {
-  if (sequence.keys.count == 0) return;
-  const Index page_size = call.k.shape.seq;
+/// The columns of the page table that hold a sequence's keys.
+inline Range columns_of(const Call& call, const Sequence& sequence) {
+  if (sequence.keys.count == 0) return {};
   const Index first = page_slot(call, sequence, sequence.keys.index);
-  const Index end = ceil_div(first + sequence.keys.count, page_size);
-  require(end <= pages_per_row(call), "sequence ", sequence.number, " needs ", end,
-          " pages, but the page table has ", pages_per_row(call), " for each");
-  for (Index column = first / page_size; column < end; ++column) {
-    const Index page = page_at(call, sequence, column);
-    require(0 <= page && page < call.k.shape.batch, "entry ", column, " of row ", sequence.number,
-            " of the page table is ", page, "; expected 0 to ", call.k.shape.batch - 1);
+  return {first / call.k.shape.seq, ceil_div(first + sequence.keys.count, call.k.shape.seq)};
+}
+
+/// Whether any query of a sequence sees a key of these columns of its pages.
+inline bool sees_columns(const Call& call, const TileOracle& mask, const Sequence& sequence,
+                         Range columns) {
+  const Index first = page_slot(call, sequence, sequence.keys.index);
+  const Index begin = std::max<Index>(0, columns.begin * call.k.shape.seq - first);
+  const Index end = std::min(sequence.keys.count, columns.end * call.k.shape.seq - first);
+  const Index heads = call.mask_traits.reads_head ? call.heads() : std::min<Index>(1, call.heads());
+  for (Index head = 0; head < heads && sequence.queries.count > 0; ++head) {
+    const MaskTile tile{sequence.batch, sequence.number, head, sequence.queries,
+                        sequence.keys.slice(begin, end - begin)};
+    if (exact_visibility(mask, tile) != Visibility::hidden) return true;
+  }
+  return false;
+}
+
+FLASHWAY_ENTRY void validate_pages(const Call& call, const TileOracle& mask) {
+  for (Index number = 0; call.paged() && number < call.sequences(); ++number) {
+    const Sequence sequence = sequence_at(call, number);
+    const Range columns = columns_of(call, sequence);
+    for (Range bad{columns.begin, columns.begin}; bad.begin < columns.end; bad.begin = ++bad.end) {
+      while (bad.end < columns.end && !is_page(call, page_at(call, sequence, bad.end))) ++bad.end;
+      if (bad.size() == 0 || !sees_columns(call, mask, sequence, bad)) continue;
+      while (bad.size() > 1 && !sees_columns(call, mask, sequence, {bad.begin, bad.begin + 1})) {
+        ++bad.begin;
+      }
+      refuse("entry ", bad.begin, " of row ", number, " of the page table is ",
+             page_at(call, sequence, bad.begin), "; expected 0 to ", call.k.shape.batch - 1);
+    }
   }
 }
 
@@ -148,7 +178,13 @@ inline void check_sequences(const Call& call) {
     check_range("queries", lengths.q, number, call.q.shape.seq);
     check_range("keys", lengths.kv, number, key_axis(call));
     const Sequence sequence = sequence_at(call, number);
-    if (call.paged()) check_pages(call, sequence);
+    if (call.paged()) {
+      const Index pages = columns_of(call, sequence).end;
+      require(pages <= pages_per_row(call), "sequence ", number, " needs ", pages,
+              " pages, but the page table has ", pages_per_row(call), " for each");
+      require(pages == 0 || call.k.shape.batch > 0, "sequence ", number,
+              " has keys, but the pool has no pages");
+    }
     const Index queries = sequence.queries.count;
     const Index keys = sequence.keys.count;
     require(!needs_positions || queries == keys || queries == 0 || keys == 0, "sequence ", number,
@@ -183,6 +219,7 @@ inline void check_options(const Call& call) {
 }
 
 FLASHWAY_ENTRY MaskExtent validate_inputs(const Call& call) {
+  const FloatMode mode;
   check_tensors(call);
   check_options(call);
   check_list_sizes(call);

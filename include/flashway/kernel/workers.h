@@ -49,6 +49,7 @@ class Crew {
   }
 
   void work(Index number) noexcept {
+    const FloatMode mode;
     try {
       Arena arena(own_memory_ + number * own_bytes_);
       Worker worker(plan_, arena, shared_);

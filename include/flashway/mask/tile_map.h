@@ -2,13 +2,12 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <ostream>
 #include <vector>
 
 #include "flashway/blocks.h"
-#include "flashway/mask/concept.h"
+#include "flashway/mask/exact_visibility.h"
 #include "flashway/span.h"
 
 namespace flashway {
@@ -49,9 +48,9 @@ class TileMap {
     const MaskTile all{
         options.row, options.row, options.head, {0, options.query_offset, queries}, {0, 0, keys}};
     double skipped_pairs = 0;
-    for_each_tile(all, size, [&](const MaskTile& tile) {
+    detail::for_each_part(all, size, [&](const MaskTile& tile) {
       if (tile.keys.index == 0) tiles_.emplace_back();
-      tiles_.back().push_back(exact_visibility(oracle, tile));
+      tiles_.back().push_back(detail::exact_visibility(oracle, tile));
       if (tiles_.back().back() != Visibility::hidden) return;
       skipped_pairs += static_cast<double>(tile.queries.count * tile.keys.count);
     });
@@ -73,37 +72,6 @@ class TileMap {
   }
 
  private:
-  template <class Visit>
-  static void for_each_tile(const MaskTile& all, BlockSizes size, const Visit& visit) {
-    MaskTile tile = all;
-    for (Index query = 0; query < all.queries.count; query += tile.queries.count) {
-      tile.queries = all.queries.slice(query, std::min(size.q, all.queries.count - query));
-      for (Index key = 0; key < all.keys.count; key += tile.keys.count) {
-        tile.keys = all.keys.slice(key, std::min(size.kv, all.keys.count - key));
-        visit(tile);
-      }
-    }
-  }
-
-  /// Like the kernels, reads the bits where the mask is unsure.
-  static Visibility exact_visibility(const detail::TileOracle& mask, const MaskTile& tile) {
-    const Visibility claimed = mask.classify(tile);
-    if (claimed != Visibility::partial) return claimed;
-    bool none = true;
-    bool all = true;
-    for_each_tile(tile, {detail::word_bits, detail::word_bits}, [&](const MaskTile& part) {
-      std::array<std::uint64_t, detail::word_bits> words{};
-      const KeyBits bits(words.data(), detail::to_size(part.keys.count));
-      mask.fill(part, bits);
-      const std::uint64_t queries = detail::low_bits(part.queries.count);
-      for (const std::uint64_t word : bits) {
-        none &= (word & queries) == 0;
-        all &= (word & queries) == queries;
-      }
-    });
-    return detail::visibility(none, all);
-  }
-
   std::vector<std::vector<Visibility>> tiles_;
   double skipped_ = 0;
 };

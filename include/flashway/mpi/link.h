@@ -7,8 +7,10 @@
 #include <array>
 #include <cstddef>
 #include <exception>
+#include <memory>
 #include <span>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "flashway/index.h"
@@ -33,6 +35,12 @@ struct Setting {
   std::uint64_t value;
 };
 
+/// The first `size` bytes of memory that a message may have to keep alive.
+struct Payload {
+  std::shared_ptr<std::vector<std::byte>> memory;
+  std::size_t size;
+};
+
 class Link {
  public:
   /// A send to the next rank and a receive from the previous one.
@@ -46,6 +54,13 @@ class Link {
     MPI_Finalized(&finalized);
     require(initialized != 0 && finalized == 0,
             "MPI is not running; expected a call between MPI_Init and MPI_Finalize");
+    int level = 0;
+    int is_main = 0;
+    MPI_Query_thread(&level);
+    MPI_Is_thread_main(&is_main);
+    require(is_main != 0 || level >= MPI_THREAD_SERIALIZED,
+            "the call comes from another thread than the one that started MPI; expected "
+            "MPI_THREAD_SERIALIZED or more for that");
     require(communicator != MPI_COMM_NULL, "the communicator is MPI_COMM_NULL");
     int joins_two_groups = 0;
     check_mpi(MPI_Comm_test_inter(communicator, &joins_two_groups));
@@ -56,7 +71,19 @@ class Link {
   }
   Link(const Link&) = delete;
   Link& operator=(const Link&) = delete;
-  ~Link() { MPI_Comm_free(&communicator_); }
+
+  ~Link() {
+    // Messages are still under way only after an error. Waiting for them could hang, and MPI may
+    // yet use their memory, so that is never freed.
+    for (Messages& messages : messages_) {
+      if (messages.requests.empty()) continue;
+      for (MPI_Request& request : messages.requests) {
+        if (request != MPI_REQUEST_NULL) MPI_Request_free(&request);
+      }
+      std::ignore = messages.owners.release();
+    }
+    MPI_Comm_free(&communicator_);
+  }
 
   int rank() const { return rank_; }
   int ranks() const { return ranks_; }
@@ -64,24 +91,24 @@ class Link {
   /// The rank whose shard this one holds after `steps` steps.
   int origin(int steps) const { return (rank_ + ranks_ - steps % ranks_) % ranks_; }
 
-  void start(Channel channel, std::span<const std::byte> outgoing, std::span<std::byte> incoming) {
-    std::vector<MPI_Request>& requests = requests_[channel];
-    const auto piece = [](auto bytes, std::size_t at) {
-      return static_cast<int>(std::min(longest_message, bytes.size() - at));
+  void start(Channel channel, const Payload& outgoing, const Payload& incoming) {
+    Messages& messages = messages_[channel];
+    *messages.owners = {outgoing, incoming};
+    const auto in_pieces = [&](const Payload& payload, auto post, int peer) {
+      for (std::size_t at = 0; at < payload.size; at += longest_message) {
+        check_mpi(post(payload.memory->data() + at,
+                       static_cast<int>(std::min(longest_message, payload.size - at)), MPI_BYTE,
+                       peer, channel, communicator_,
+                       &messages.requests.emplace_back(MPI_REQUEST_NULL)));
+      }
     };
-    for (std::size_t at = 0; at < incoming.size(); at += longest_message) {
-      check_mpi(MPI_Irecv(&incoming[at], piece(incoming, at), MPI_BYTE, origin(1), channel,
-                          communicator_, &requests.emplace_back()));
-    }
-    for (std::size_t at = 0; at < outgoing.size(); at += longest_message) {
-      check_mpi(MPI_Isend(&outgoing[at], piece(outgoing, at), MPI_BYTE, (rank_ + 1) % ranks_,
-                          channel, communicator_, &requests.emplace_back()));
-    }
+    in_pieces(incoming, MPI_Irecv, origin(1));
+    in_pieces(outgoing, MPI_Isend, (rank_ + 1) % ranks_);
   }
 
   /// Most MPI libraries move a long message only while they are being called.
   void poll() {
-    for (std::vector<MPI_Request>& requests : requests_) {
+    for (auto& [requests, owners] : messages_) {
       if (requests.empty()) continue;
       int done = 0;
       check_mpi(MPI_Testall(static_cast<int>(requests.size()), requests.data(), &done,
@@ -91,7 +118,7 @@ class Link {
   }
 
   void finish(Channel channel) {
-    std::vector<MPI_Request>& requests = requests_[channel];
+    std::vector<MPI_Request>& requests = messages_[channel].requests;
     check_mpi(MPI_Waitall(static_cast<int>(requests.size()), requests.data(), MPI_STATUSES_IGNORE));
     requests.clear();
   }
@@ -149,10 +176,15 @@ class Link {
   }
 
  private:
+  struct Messages {
+    std::vector<MPI_Request> requests;
+    std::unique_ptr<std::array<Payload, 2>> owners = std::make_unique<std::array<Payload, 2>>();
+  };
+
   MPI_Comm communicator_ = MPI_COMM_NULL;
   int rank_ = 0;
   int ranks_ = 1;
-  std::array<std::vector<MPI_Request>, 2> requests_;
+  std::array<Messages, 2> messages_;
   std::exception_ptr failure_;
   std::array<char, 512> message_{};
 };

@@ -62,18 +62,43 @@ inline void ring_forward(Ring& ring, const Call& local, const OracleFactory& mak
   }
 }
 
+/// See GradientCall::delta_errors. Both tensors are float, with adjacent channels.
+inline void correct_d_queries(const Tensor& d_q, const Tensor& weighted_keys,
+                              Span<const float> delta_errors, Span<const float> d_lse) {
+  const Axes& shape = d_q.shape;
+  for (Index row = 0; row < delta_errors.size(); ++row) {
+    const float error = delta_errors[row] - (d_lse.empty() ? 0 : d_lse[row]);
+    if (!hwy::ScalarIsFinite(error)) continue;
+    const auto row_of = [&](const Tensor& tensor) {
+      return reinterpret_cast<float*>(tensor.address(row / shape.seq / shape.heads, row % shape.seq,
+                                                     row / shape.seq % shape.heads));
+    };
+    float* const target = row_of(d_q);
+    const float* const keys = row_of(weighted_keys);
+    for (Index c = 0; c < shape.dim; ++c) target[c] -= error * keys[c];
+  }
+}
+
 /// dK and dV follow their keys round the ring, a step behind, and each rank adds its part.
 inline void ring_backward(Ring& ring, const Call& local, const GradientCall& d,
                           const OracleFactory& make_mask, const Engine& engine) {
   const Index tokens = local.q.shape.seq;
-  Parcel d_q, d_q_part;
+  const bool corrects = d.q.given() && local.out.type != ElementType::f32;
+  Parcel d_q, d_q_part;  // With the weighted keys second, if dQ is to be corrected.
+  std::vector<float> delta_errors, part_errors;
   Parcel d_kv, d_kv_sent, d_kv_part;
   std::vector<float> d_sinks, d_sinks_part;
   const auto prepare = [&] {
     validate_backward(local, d);
-    d_q = {ElementType::f32, tokens, d.q.shape};
-    d_q_part = {ElementType::f32, ring.longest_chunk(), d.q.shape};
-    d_kv = d_kv_sent = {ElementType::f32, ring.most_tokens(), d.k.shape, d.v.shape};
+    d_q = {ElementType::f32, tokens, d.q.shape, corrects ? d.q.shape : Axes()};
+    d_q_part = {ElementType::f32, ring.longest_chunk(), d.q.shape, corrects ? d.q.shape : Axes()};
+    for (Parcel* parcel : {&d_kv, &d_kv_sent}) {
+      *parcel = {ElementType::f32, ring.most_tokens(), d.k.shape, d.v.shape};
+    }
+    if (corrects) {
+      delta_errors.resize(to_size(local.lse.size()));
+      part_errors = delta_errors;
+    }
     d_kv_part = {ElementType::f32, ring.longest_chunk(), d.k.shape, d.v.shape};
     d_sinks.resize(to_size(d.sinks.size()));
     d_sinks_part = d_sinks;
@@ -88,16 +113,24 @@ inline void ring_backward(Ring& ring, const Call& local, const GradientCall& d,
       const std::vector<float> d_lse = rows_of(d.lse, local.q.shape, queries);
       call.out = slice(local.out, queries);
       call.lse = lse;
-      const GradientCall part{.out = slice(d.out, queries),
-                              .lse = d_lse,
-                              .q = d.q.given() ? d_q_part.tensor(0, queries.count) : Tensor(),
-                              .k = d.k.given() ? d_kv_part.tensor(0, keys.count) : Tensor(),
-                              .v = d.v.given() ? d_kv_part.tensor(1, keys.count) : Tensor(),
-                              .bias = {},
-                              .sinks = first ? Span<float>(d_sinks_part) : Span<float>()};
+      const GradientCall part{
+          .out = slice(d.out, queries),
+          .lse = d_lse,
+          .q = d.q.given() ? d_q_part.tensor(0, queries.count) : Tensor(),
+          .k = d.k.given() ? d_kv_part.tensor(0, keys.count) : Tensor(),
+          .v = d.v.given() ? d_kv_part.tensor(1, keys.count) : Tensor(),
+          .bias = {},
+          .sinks = first ? Span<float>(d_sinks_part) : Span<float>(),
+          .delta_errors = part_errors,
+          .weighted_keys = corrects ? d_q_part.tensor(1, queries.count) : Tensor()};
       run_backward(call, part, ring, engine);
 
       ring.add(part.q, slice(d_q.tensor(0, tokens), queries));
+      ring.add(part.weighted_keys, slice(d_q.tensor(1, tokens), queries));
+      for (Index row = 0; corrects && row < std::ssize(lse); ++row) {
+        delta_errors[to_size(row / queries.count * tokens + queries.local + row % queries.count)] +=
+            part_errors[to_size(row)];
+      }
       std::transform(part.sinks.begin(), part.sinks.end(), d_sinks.begin(), d_sinks.begin(),
                      std::plus());
       ring.link.finish(Link::gradients);
@@ -114,6 +147,8 @@ inline void ring_backward(Ring& ring, const Call& local, const GradientCall& d,
   ring.link.sum(d_sinks);
 
   std::copy(d_sinks.begin(), d_sinks.end(), d.sinks.begin());
+  if (corrects)
+    correct_d_queries(d_q.tensor(0, tokens), d_q.tensor(1, tokens), delta_errors, d.lse);
   ring.copy(d_q.tensor(0, tokens), d.q);
   ring.copy(d_kv.tensor(0, tokens), d.k);
   ring.copy(d_kv.tensor(1, tokens), d.v);

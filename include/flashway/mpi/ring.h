@@ -27,18 +27,18 @@ class Parcel {
  public:
   Parcel() = default;
   Parcel(ElementType type, Index most_tokens, const Axes& first, const Axes& second = {})
-      : type_(type), shapes_{first, second}, memory_(to_size(bytes_before(2, most_tokens))) {}
+      : type_(type),
+        shapes_{first, second},
+        memory_(std::make_shared<std::vector<std::byte>>(to_size(bytes_before(2, most_tokens)))) {}
 
   Tensor tensor(std::size_t number, Index tokens) {
     const Axes& s = shapes_[number];
-    return erase(memory_.data() + bytes_before(number, tokens), type_,
+    return erase(memory_->data() + bytes_before(number, tokens), type_,
                  Axes{s.batch, tokens, s.heads, s.dim},
                  Axes{tokens * s.heads * s.dim, s.heads * s.dim, s.dim, 1});
   }
 
-  std::span<std::byte> bytes(Index tokens) {
-    return {memory_.data(), to_size(bytes_before(2, tokens))};
-  }
+  Payload bytes(Index tokens) { return {memory_, to_size(bytes_before(2, tokens))}; }
 
  private:
   Index bytes_before(std::size_t number, Index tokens) const {
@@ -53,7 +53,7 @@ class Parcel {
 
   ElementType type_ = ElementType::f32;
   std::array<Axes, 2> shapes_{};
-  std::vector<std::byte> memory_;
+  std::shared_ptr<std::vector<std::byte>> memory_;
 };
 
 /// Checks the user's mask against the whole sequence.
@@ -167,7 +167,8 @@ class Ring final : public TileOracle {
     link.require_alike(std::array{
         Setting{"the call or the gradients asked for", digest(pass)},
         Setting{"the Sharding", digest(sharding_.length(), sharding_.layout())},
-        Setting{"the element type or precision", digest(local_.q.type, o.precision)},
+        Setting{"the element type or precision",
+                digest(local_.q.type, local_.out.type, o.precision)},
         Setting{"the batch, heads or head sizes",
                 digest(local_.q.shape.batch, local_.heads(), local_.k.shape.heads, local_.dim(),
                        local_.v_dim())},

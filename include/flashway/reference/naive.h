@@ -1,170 +1,184 @@
-// Attention as the textbook writes it, with the whole score matrix of a head in memory.
+// Attention as the textbook writes it, in double, with the whole score matrix of a head in memory.
 // It shares the kernels' description of a call, and none of their arithmetic or tiles.
 #pragma once
 
 #include <Eigen/Core>
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <limits>
-#include <optional>
-#include <vector>
 
 #include "flashway/kernel/sequences.h"
+#include "flashway/reference/tensors.h"
 
 namespace flashway::detail {
 
-inline float load_float(const std::byte* address, ElementType type) {
-  if (type == ElementType::bf16) return load_float(reinterpret_cast<const bf16*>(address));
-  if (type == ElementType::f16) return load_float(reinterpret_cast<const f16*>(address));
-  return load_float(reinterpret_cast<const float*>(address));
+using Numbers = Eigen::ArrayXXd;
+using Flags = Eigen::Array<bool, Eigen::Dynamic, Eigen::Dynamic>;
+
+inline Numbers product(const Numbers& a, const Numbers& b) { return a.matrix() * b.matrix(); }
+
+/// With 0 in place of each NaN and infinity.
+inline Numbers finite_part(Numbers numbers) {
+  for (Index i = 0; i < numbers.size(); ++i) {
+    if (!hwy::ScalarIsFinite(numbers(i))) numbers(i) = 0;
+  }
+  return numbers;
 }
 
-inline void store_float(float value, std::byte* address, ElementType type) {
-  if (type == ElementType::bf16) return store_float(value, reinterpret_cast<bf16*>(address));
-  if (type == ElementType::f16) return store_float(value, reinterpret_cast<f16*>(address));
-  store_float(value, reinterpret_cast<float*>(address));
-}
+/// Every step of one head of one sequence. Arrays of pairs are [query, key].
+struct NaiveHead {
+  Sequence sequence;
+  Index head = 0;
+  Index kv_head = 0;
+  double scale = 0;
+  Numbers q{}, k{}, v{};
+  Flags visible{};
+  Numbers logits{}, cap_slope{};
+  Numbers addends{};  ///< The sizes of the bias and of ALiBi's term, as they reach the logit.
+  Numbers weights{}, sink_weights{}, dropout{}, lse{}, out{};
+  Numbers d_out{}, d_weights{}, delta{}, d_logits{};  ///< Empty for forward alone.
 
-inline float round_to(ElementType type, double value) {
-  alignas(float) std::byte rounded[sizeof(float)];
-  store_float(static_cast<float>(value), rounded, type);
-  return load_float(rounded, type);
-}
-
-/// A contiguous tensor of doubles, which starts as zeros.
-struct Doubles {
-  std::array<Index, 4> sizes{};
-  std::vector<double> values{};
-
-  Doubles() = default;
-  explicit Doubles(const std::array<Index, 4>& shape)
-      : sizes(shape), values(to_size(shape[0] * shape[1] * shape[2] * shape[3])) {}
-
-  /// An axis of size 1 broadcasts.
-  double& operator()(Index a, Index b, Index c, Index d) {
-    const std::array<Index, 4> at{a, b, c, d};
-    Index flat = 0;
-    for (std::size_t axis = 0; axis < 4; ++axis) {
-      flat = flat * sizes[axis] + (sizes[axis] == 1 ? 0 : at[axis]);
-    }
-    return values[to_size(flat)];
+  /// The derivative of each logit by its bias.
+  Numbers bias_slope(BiasOrder order) const {
+    if (order == BiasOrder::after_cap) return Numbers::Ones(logits.rows(), logits.cols());
+    return cap_slope * (order == BiasOrder::before_scale ? scale : 1);
   }
 };
 
-struct NaiveResults {
+/// A number for each element of each result of a call. Heads add their parts to it.
+class NaiveResults {
+ public:
   Doubles out, lse;
   Doubles d_q, d_k, d_v, d_bias, d_sinks;
+
+  NaiveResults(const Call& call, bool backward) : call_(&call) {
+    const Axes& q = call.q.shape;
+    out = Doubles({q.batch, q.seq, q.heads, call.v_dim()});
+    lse = Doubles({q.batch, q.heads, q.seq, 1});
+    if (!backward) return;
+    d_q = Doubles(as_array(q));
+    d_k = Doubles(as_array(call.k.shape));
+    d_v = Doubles(as_array(call.v.shape));
+    d_bias = Doubles(as_array(call.bias.shape));
+    d_sinks = Doubles({call.sinks.logits.size(), 1, 1, 1});
+  }
+
+  /// Adds a head's part to one of the members.
+  void add(Doubles NaiveResults::* result, const NaiveHead& h, const Numbers& part) {
+    const Index batch = h.sequence.batch;
+    const Index query = h.sequence.queries.index;
+    const Index key = h.sequence.keys.index;
+    const Index sink = call_->sinks_of(h.head).data() - call_->sinks.logits.data();
+    Doubles& to = this->*result;
+    for (Index i = 0; i < part.rows() && !to.values.empty(); ++i) {
+      for (Index j = 0; j < part.cols(); ++j) {
+        if (&to == &out || &to == &d_q) to(batch, query + i, h.head, j) += part(i, j);
+        if (&to == &d_k || &to == &d_v) to(batch, key + i, h.kv_head, j) += part(i, j);
+        if (&to == &lse || &to == &d_bias) to(batch, h.head, query + i, key + j) += part(i, j);
+        if (&to == &d_sinks) to(sink + j, 0, 0, 0) += part(i, j);
+      }
+    }
+  }
+
+ private:
+  const Call* call_;
 };
 
-/// Computes in `Scalar`. With a `narrow` type, it also rounds operands, logits, weights and results
-/// to that type, as a plain implementation in it would.
-template <class Scalar>
+/// Calls visit(name, tensor, its member of NaiveResults) for each result that a call asks for.
+template <class Visit>
+void for_each_result(const Call& call, const GradientCall* d, const NaiveResults& shapes,
+                     const Visit& visit) {
+  const auto if_given = [&](const char* name, const auto& tensor, Doubles NaiveResults::* result) {
+    if (tensor.given()) visit(name, tensor, result);
+  };
+  if (d == nullptr) {
+    if_given("out", call.out, &NaiveResults::out);
+    if_given("lse", as_tensor(call.lse, shapes.lse.sizes), &NaiveResults::lse);
+    return;
+  }
+  if_given("dQ", d->q, &NaiveResults::d_q);
+  if_given("dK", d->k, &NaiveResults::d_k);
+  if_given("dV", d->v, &NaiveResults::d_v);
+  if_given("dBias", d->bias, &NaiveResults::d_bias);
+  if_given("dSinks", as_tensor(d->sinks, shapes.d_sinks.sizes), &NaiveResults::d_sinks);
+}
+
 class NaiveAttention {
  public:
-  /// `d` is null for forward alone.
+  /// `d` is null for forward alone. Q, K, V and dO are rounded to `operands` first.
   NaiveAttention(const Call& call, const GradientCall* d, const TileOracle& mask,
-                 std::optional<ElementType> narrow = {})
-      : call_(call), d_(d), mask_(mask), narrow_(narrow) {}
+                 ElementType operands = ElementType::f32)
+      : call_(call), d_(d), mask_(mask), operands_(operands), results_(call, d != nullptr) {}
 
-  NaiveResults run() && {
+  NaiveResults run(const std::function<void(const NaiveHead&)>& observe = {}) && {
     const Axes& q = call_.q.shape;
-    results_.out = Doubles({q.batch, q.seq, q.heads, call_.v_dim()});
-    results_.lse = Doubles({q.batch, q.heads, q.seq, 1});
-    if (d_ != nullptr) {
-      results_.d_q = Doubles(as_array(q));
-      results_.d_k = Doubles(as_array(call_.k.shape));
-      results_.d_v = Doubles(as_array(call_.v.shape));
-      results_.d_bias = Doubles(as_array(call_.bias.shape));
-      results_.d_sinks = Doubles({call_.sinks.logits.size(), 1, 1, 1});
-    }
     for (Index head = 0; !is_empty(q) && head < q.heads; ++head) {
-      const double of_sinks = softmax(Row(0), Flags(1, 0), head).lse;
+      NaiveHead no_keys = begin({.queries = {.count = 1}}, head);
+      softmax(no_keys, 0);
       for (Index row = 0; row < q.batch * q.seq; ++row) {
-        results_.lse(row / q.seq, head, row % q.seq, 0) = of_sinks;
+        results_.lse(row / q.seq, head, row % q.seq, 0) = no_keys.lse(0);
       }
       for (Index number = 0; number < call_.sequences(); ++number) {
-        attend(sequence_at(call_, number), head);
+        NaiveHead h = begin(sequence_at(call_, number), head);
+        if (h.sequence.queries.count == 0) continue;
+        attend(h);
+        if (d_ != nullptr) differentiate(h);
+        if (observe) observe(h);
       }
-    }
-    for (Doubles* tensor : {&results_.out, &results_.lse, &results_.d_q, &results_.d_k,
-                            &results_.d_v, &results_.d_bias, &results_.d_sinks}) {
-      for (double& value : tensor->values) value = narrow_ ? round_to(*narrow_, value) : value;
     }
     return std::move(results_);
   }
 
  private:
-  using Matrix = Eigen::Matrix<Scalar, Eigen::Dynamic, Eigen::Dynamic>;
-  using Row = Eigen::Matrix<Scalar, 1, Eigen::Dynamic>;
-  using Flags = Eigen::Array<bool, Eigen::Dynamic, Eigen::Dynamic>;
-
-  /// One head of one sequence. Matrices of pairs are [query, key].
-  struct Head {
-    Sequence sequence;
-    Index head;
-    Matrix q{}, k{}, v{};
-    Flags visible{};
-    Matrix cap_slope{}, weights{}, sink_weights{}, dropout{};
-  };
-
-  struct RowSoftmax {
-    Row weights;
-    Row sink_weights;
-    double lse;
-  };
-
-  Scalar rounded(Scalar value) const {
-    return narrow_ ? static_cast<Scalar>(round_to(*narrow_, static_cast<double>(value))) : value;
-  }
-  Matrix rounded(Matrix matrix) const {
-    for (Index i = 0; narrow_ && i < matrix.size(); ++i) matrix(i) = rounded(matrix(i));
-    return matrix;
+  NaiveHead begin(const Sequence& sequence, Index head) const {
+    const auto dim = static_cast<double>(call_.dim());
+    NaiveHead h{sequence, head, head / call_.group(),
+                call_.options.scale ? double{*call_.options.scale} : 1 / std::sqrt(dim)};
+    const Index queries = sequence.queries.count;
+    h.visible.resize(queries, sequence.keys.count);
+    for (Numbers* pairs : {&h.logits, &h.cap_slope, &h.addends, &h.weights, &h.dropout}) {
+      pairs->setZero(queries, sequence.keys.count);
+    }
+    h.sink_weights.setZero(queries, call_.sinks_of(head).size());
+    h.lse.resize(queries, 1);
+    return h;
   }
 
-  Scalar scale() const {
-    return call_.options.scale ? static_cast<Scalar>(*call_.options.scale)
-                               : 1 / std::sqrt(static_cast<Scalar>(call_.dim()));
-  }
-
-  Matrix load(const Tensor& tensor, const Sequence& sequence, const Tokens& tokens, Index head,
-              bool paged = false) const {
-    Matrix matrix(tokens.count, tensor.shape.dim);
+  Numbers load(const Tensor& tensor, const Sequence& sequence, const Tokens& tokens, Index head,
+               bool paged = false) const {
+    Numbers rows = Numbers::Zero(tokens.count, tensor.shape.dim);
     for (Index i = 0; i < tokens.count; ++i) {
       Index batch = sequence.batch;
       Index token = tokens.index + i;
       if (paged) {
         batch = page_at(call_, sequence, page_slot(call_, sequence, token) / tensor.shape.seq);
         token = page_slot(call_, sequence, token) % tensor.shape.seq;
+        if (!is_page(call_, batch)) continue;  // Then no query sees it.
       }
-      for (Index c = 0; c < matrix.cols(); ++c) {
-        matrix(i, c) = load_float(tensor.address(batch, token, head, c), tensor.type);
+      for (Index c = 0; c < rows.cols(); ++c) {
+        rows(i, c) =
+            round_to(operands_, load_float(tensor.address(batch, token, head, c), tensor.type));
       }
     }
-    return rounded(matrix);
-  }
-
-  static void add(const Matrix& matrix, Index batch, const Tokens& tokens, Index head,
-                  Doubles& to) {
-    for (Index i = 0; i < matrix.rows(); ++i) {
-      for (Index c = 0; c < matrix.cols(); ++c)
-        to(batch, tokens.index + i, head, c) += matrix(i, c);
-    }
+    return rows;
   }
 
   /// weights · terms over the visible pairs alone, so that a hidden NaN stays out.
-  static Matrix visible_product(const Matrix& weights, const Flags& visible, const Matrix& terms) {
-    if (terms.allFinite()) return weights * terms;
-    Matrix product = Matrix::Zero(weights.rows(), terms.cols());
-    for (Index i = 0; i < weights.rows(); ++i) {
-      for (Index j = 0; j < weights.cols(); ++j) {
-        if (visible(i, j)) product.row(i) += weights(i, j) * terms.row(j);
+  static Numbers visible_product(const Numbers& weights, const Flags& visible,
+                                 const Numbers& terms) {
+    Numbers sums = product(visible.select(weights, 0), finite_part(terms));
+    for (Index c = 0; c < terms.cols(); ++c) {
+      for (Index j = 0; j < terms.rows(); ++j) {
+        if (hwy::ScalarIsFinite(terms(j, c))) continue;
+        sums.col(c) += visible.col(j).select(weights.col(j) * terms(j, c), 0);
       }
     }
-    return product;
+    return sums;
   }
 
-  /// Turns q · k into the pair's logit, and notes its visibility, cap slope and dropout factor.
-  Scalar logit(Head& h, Index i, Index j, Scalar product) const {
+  /// Turns q · k into the pair's logit, and notes its visibility and its dropout factor.
+  void score(NaiveHead& h, Index i, Index j, double x) const {
     const Options& options = call_.options;
     const Tokens query = h.sequence.queries.slice(i, 1);
     const Tokens key = h.sequence.keys.slice(j, 1);
@@ -176,115 +190,87 @@ class NaiveAttention {
                          call_.bias.type)
             : 0.0f;
     h.visible(i, j) = (word & 1) != 0 && !(bias <= hiding_bias(call_.bias.type));
+    if (!h.visible(i, j)) return;
     const bool kept =
         options.dropout.rate == 0 ||
         options.dropout.keeps(h.sequence.number, h.head, query.position, key.position);
-    h.dropout(i, j) = kept ? 1 / (1 - Scalar{options.dropout.rate}) : 0;
+    h.dropout(i, j) = kept ? 1 / (1 - double{options.dropout.rate}) : 0;
 
-    const auto bias_if = [&](BiasOrder order) { return options.bias_order == order ? bias : 0.0f; };
-    Scalar z =
-        scale() * (product + bias_if(BiasOrder::before_scale)) + bias_if(BiasOrder::before_cap);
-    const Scalar ratio = options.soft_cap > 0 ? std::tanh(z / options.soft_cap) : 0;
-    h.cap_slope(i, j) = 1 - ratio * ratio;
+    const auto bias_if = [&](BiasOrder order) { return options.bias_order == order ? bias : 0.0; };
+    const double early =
+        h.scale * bias_if(BiasOrder::before_scale) + bias_if(BiasOrder::before_cap);
+    const double late = bias_if(BiasOrder::after_cap);
+    const double alibi = options.alibi_slopes.empty()
+                             ? 0
+                             : options.alibi_slopes[h.head] *
+                                   static_cast<double>(std::abs(query.position - key.position));
+    double z = h.scale * x + early;
+    const double ratio = options.soft_cap > 0 ? std::tanh(z / options.soft_cap) : 0;
     if (options.soft_cap > 0) z = options.soft_cap * ratio;
-    z += bias_if(BiasOrder::after_cap);
-    if (!options.alibi_slopes.empty()) {
-      z -= options.alibi_slopes[h.head] *
-           static_cast<Scalar>(std::abs(query.position - key.position));
+    h.logits(i, j) = z + late - alibi;
+    h.cap_slope(i, j) = 1 - ratio * ratio;
+    h.addends(i, j) = std::abs(early) * h.cap_slope(i, j) + std::abs(late) + std::abs(alibi);
+  }
+
+  void softmax(NaiveHead& h, Index i) const {
+    const Span<const float> sinks = call_.sinks_of(h.head);
+    double max = std::numeric_limits<double>::lowest();
+    for (Index j = 0; j < h.logits.cols(); ++j) {
+      if (h.visible(i, j)) max = std::max(max, h.logits(i, j));
     }
-    return rounded(z);
-  }
+    for (const float sink : sinks) max = std::max<double>(max, sink);
 
-  RowSoftmax softmax(const Row& logits, const Flags& visible, Index head) const {
-    const Span<const float> sinks = call_.sinks_of(head);
-    Scalar max = std::numeric_limits<Scalar>::lowest();
-    for (Index j = 0; j < logits.size(); ++j) max = visible(j) ? std::max(max, logits(j)) : max;
-    for (const float sink : sinks) max = std::max<Scalar>(max, sink);
-
-    RowSoftmax row{Row::Zero(logits.size()), Row::Zero(sinks.size()),
-                   -std::numeric_limits<double>::infinity()};
-    for (Index j = 0; j < logits.size(); ++j)
-      row.weights(j) = visible(j) ? std::exp(logits(j) - max) : 0;
-    for (Index n = 0; n < sinks.size(); ++n) row.sink_weights(n) = std::exp(sinks[n] - max);
-    const Scalar sum = row.weights.sum() + row.sink_weights.sum();
-    if (sum == 0 && !visible.any()) return row;
-    for (Index j = 0; j < logits.size(); ++j)
-      row.weights(j) = visible(j) ? row.weights(j) / sum : 0;
-    row.sink_weights /= sum;
-    row.lse = static_cast<double>(max + std::log(sum));
-    return row;
-  }
-
-  void attend(const Sequence& sequence, Index head) {
-    const Index queries = sequence.queries.count;
-    const Index keys = sequence.keys.count;
-    if (queries == 0) return;
-    Head h{sequence, head};
-    h.q = load(call_.q, sequence, sequence.queries, head);
-    h.k = load(call_.k, sequence, sequence.keys, head / call_.group(), call_.paged());
-    h.v = load(call_.v, sequence, sequence.keys, head / call_.group(), call_.paged());
-    h.visible.resize(queries, keys);
-    h.cap_slope = h.dropout = h.weights = h.q * h.k.transpose();
-    h.sink_weights.resize(queries, call_.sinks_of(head).size());
-    for (Index i = 0; i < queries; ++i) {
-      Row logits = h.weights.row(i);
-      for (Index j = 0; j < keys; ++j) logits(j) = logit(h, i, j, logits(j));
-      const RowSoftmax row = softmax(logits, h.visible.row(i), head);
-      h.weights.row(i) = row.weights;
-      h.sink_weights.row(i) = row.sink_weights;
-      results_.lse(sequence.batch, head, sequence.queries.index + i, 0) = row.lse;
+    for (Index j = 0; j < h.logits.cols(); ++j) {
+      if (h.visible(i, j)) h.weights(i, j) = std::exp(h.logits(i, j) - max);
     }
-    h.weights = rounded(h.weights);
-    const Matrix dropped = h.weights.cwiseProduct(h.dropout);
-    add(visible_product(dropped, h.visible, h.v), sequence.batch, sequence.queries, head,
-        results_.out);
-    if (d_ != nullptr) differentiate(h, dropped);
+    for (Index n = 0; n < sinks.size(); ++n) h.sink_weights(i, n) = std::exp(sinks[n] - max);
+    const double sum = h.weights.row(i).sum() + h.sink_weights.row(i).sum();
+    h.lse(i) = -std::numeric_limits<double>::infinity();
+    if (sum == 0 && !h.visible.row(i).any()) return;
+    h.weights.row(i) = h.visible.row(i).select(h.weights.row(i) / sum, 0);
+    h.sink_weights.row(i) /= sum;
+    h.lse(i) = max + std::log(sum);
   }
 
-  void differentiate(const Head& h, const Matrix& dropped) {
+  void attend(NaiveHead& h) {
     const Sequence& sequence = h.sequence;
-    const Matrix d_out = load(d_->out, sequence, sequence.queries, h.head);
-    const Matrix d_weights = rounded(Matrix(d_out * h.v.transpose())).cwiseProduct(h.dropout);
-    const BiasOrder order = call_.options.bias_order;
-    const Index first_sink = call_.sinks_of(h.head).data() - call_.sinks.logits.data();
-
-    Matrix d_products = Matrix::Zero(h.weights.rows(), h.weights.cols());
-    for (Index i = 0; i < d_products.rows(); ++i) {
-      const Index token = sequence.queries.index + i;
-      Scalar delta = d_->lse.empty() ? 0 : -d_->lse[call_.row_index(sequence.batch, h.head, token)];
-      for (Index j = 0; j < d_products.cols(); ++j) {
-        if (h.visible(i, j)) delta += h.weights(i, j) * d_weights(i, j);
-      }
-      for (Index j = 0; j < d_products.cols(); ++j) {
-        if (!h.visible(i, j)) continue;
-        const Scalar d_logit = rounded(h.weights(i, j) * (d_weights(i, j) - delta));
-        const Scalar d_uncapped = d_logit * h.cap_slope(i, j);
-        d_products(i, j) = scale() * d_uncapped;
-        if (!call_.bias.given()) continue;
-        results_.d_bias(sequence.batch, h.head, token, sequence.keys.index + j) +=
-            order == BiasOrder::after_cap
-                ? d_logit
-                : (order == BiasOrder::before_cap ? d_uncapped : d_products(i, j));
-      }
-      for (Index n = 0; n < h.sink_weights.cols(); ++n) {
-        results_.d_sinks(first_sink + n, 0, 0, 0) -= h.sink_weights(i, n) * delta;
-      }
+    h.q = load(call_.q, sequence, sequence.queries, h.head);
+    h.k = load(call_.k, sequence, sequence.keys, h.kv_head, call_.paged());
+    h.v = load(call_.v, sequence, sequence.keys, h.kv_head, call_.paged());
+    const Numbers products = product(h.q, h.k.transpose());
+    for (Index i = 0; i < products.rows(); ++i) {
+      for (Index j = 0; j < products.cols(); ++j) score(h, i, j, products(i, j));
+      softmax(h, i);
+      results_.lse(sequence.batch, h.head, sequence.queries.index + i, 0) = h.lse(i);
     }
+    h.out = visible_product(h.weights * h.dropout, h.visible, h.v);
+    results_.add(&NaiveResults::out, h, h.out);
+  }
 
-    const Index kv_head = h.head / call_.group();
+  void differentiate(NaiveHead& h) {
+    const Sequence& sequence = h.sequence;
+    h.d_out = load(d_->out, sequence, sequence.queries, h.head);
+    h.d_weights = h.visible.select(product(h.d_out, h.v.transpose()) * h.dropout, 0);
+    h.delta = (h.weights * h.d_weights).rowwise().sum();
+    for (Index i = 0; i < h.delta.size() && !d_->lse.empty(); ++i) {
+      h.delta(i) -= d_->lse[call_.row_index(sequence.batch, h.head, sequence.queries.index + i)];
+    }
+    h.d_logits = h.visible.select(h.weights * (h.d_weights.colwise() - h.delta.col(0)), 0);
+
+    const Numbers d_products = h.d_logits * h.cap_slope * h.scale;
     const Flags seen_by = h.visible.transpose();
-    add(visible_product(d_products, h.visible, h.k), sequence.batch, sequence.queries, h.head,
-        results_.d_q);
-    add(visible_product(d_products.transpose(), seen_by, h.q), sequence.batch, sequence.keys,
-        kv_head, results_.d_k);
-    add(visible_product(dropped.transpose(), seen_by, d_out), sequence.batch, sequence.keys,
-        kv_head, results_.d_v);
+    results_.add(&NaiveResults::d_q, h, visible_product(d_products, h.visible, h.k));
+    results_.add(&NaiveResults::d_k, h, visible_product(d_products.transpose(), seen_by, h.q));
+    results_.add(&NaiveResults::d_v, h,
+                 visible_product((h.weights * h.dropout).transpose(), seen_by, h.d_out));
+    results_.add(&NaiveResults::d_bias, h, h.d_logits * h.bias_slope(call_.options.bias_order));
+    results_.add(&NaiveResults::d_sinks, h, -(h.sink_weights.colwise() * h.delta.col(0)));
   }
 
   const Call& call_;
   const GradientCall* d_;
   const TileOracle& mask_;
-  std::optional<ElementType> narrow_;
+  ElementType operands_;
   NaiveResults results_;
 };
 

@@ -63,7 +63,7 @@ HWY_INLINE Tangent hyperbolic_tangent(Vector x) {
   const Vector size = hn::Abs(x);
   const Vector decay = exponential(hn::Mul(size, splat(-2.0f)));
   const Vector gap = hn::Div(hn::Add(decay, decay), hn::Add(one, decay));
-  const Vector far = hn::Sub(one, gap);
+  const Vector away = hn::Sub(one, gap);
 
   // Near 0 that last difference cancels, so use an odd minimax polynomial on [0, 0.625].
   // Below 2^-20 its first term is all of it, and the square could be subnormal.
@@ -73,9 +73,9 @@ HWY_INLINE Tangent hyperbolic_tangent(Vector x) {
   series = hn::MulAdd(square, series, splat(-0.0537397049f));
   series = hn::MulAdd(square, series, splat(0.133314421f));
   series = hn::MulAdd(square, series, splat(-0.333332819f));
-  const Vector near = hn::MulAdd(hn::Mul(square, series), size, size);
-  return {hn::CopySignToAbs(hn::IfThenElse(hn::Lt(size, splat(0.625f)), near, far), x),
-          hn::IfThenZeroElse(hn::Gt(size, splat(12.0f)), hn::MulAdd(gap, far, gap))};
+  const Vector close = hn::MulAdd(hn::Mul(square, series), size, size);
+  return {hn::CopySignToAbs(hn::IfThenElse(hn::Lt(size, splat(0.625f)), close, away), x),
+          hn::IfThenZeroElse(hn::Gt(size, splat(12.0f)), hn::MulAdd(gap, away, gap))};
 }
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE

@@ -117,5 +117,25 @@ void sum_over_lanes(const Tile& tile, const float* weights, Matrix terms, Index 
   }
 }
 
+template <class Word>
+void add_mean_of_keys(const Tile& tile, const float* weights, Matrix terms, Index channels,
+                      bool mean_is_known, float* mean, float* panel) {
+  const Index steps = ceil_div(tile.keys, Word::size);
+  for (Index i = 0; !mean_is_known && i < channels; i += vector_lanes) {
+    Vector sum = hn::Zero(df);
+    for (Index step = 0; step < steps; ++step) {
+      sum = Word::add_numbers(load(terms.row(step) + i), sum);
+    }
+    store(hn::Mul(sum, splat(1.0f / static_cast<float>(tile.keys))), mean + i);
+  }
+  const Index lanes = tile.lanes;
+  for (Index channel = 0; channel < channels; ++channel, panel += panel_lanes) {
+    const Vector term = splat(mean[channel]);
+    for (Index lane = 0; lane < lanes; lane += vector_lanes) {
+      store(hn::MulAdd(term, load(weights + lane), load(panel + lane)), panel + lane);
+    }
+  }
+}
+
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

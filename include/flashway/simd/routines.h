@@ -54,9 +54,10 @@ struct Tile {
 
 /// The running statistics of an online softmax.
 struct alignas(64) SoftmaxState {
-  PerLane<float> max;      ///< The largest logit so far. Starts at the lowest finite float.
-  PerLane<float> sum;      ///< Of exp(logit - max).
-  PerLane<float> rescale;  ///< What the last tile's new maximum does to all earlier terms.
+  PerLane<float> max;       ///< The largest logit so far. Starts at the lowest finite float.
+  PerLane<float> sum;       ///< Of exp(logit - max).
+  PerLane<float> rescale;   ///< What the last tile's new maximum does to all earlier terms.
+  PerLane<float> rounding;  ///< What rounding them for the product has added to those terms.
 };
 
 /// What turns a scaled product into a logit.
@@ -85,6 +86,15 @@ struct alignas(64) GradientState {
   PerLane<float> delta;
 };
 
+/// What backward adds up along each query's keys, to learn how far its Δ and its dS are off.
+struct alignas(64) RowSums {
+  PerLane<float> probabilities;
+  PerLane<float> d_logits;
+  PerLane<float> shares;       ///< Probabilities times the cap's slope: how Δ enters each dS.
+  PerLane<float> tile_shares;  ///< Those of the last tile alone.
+  PerLane<float> rounding;     ///< What rounding dS for the products has added to it.
+};
+
 /// The tiles of one step through the softmax's derivative.
 struct GradientTiles {
   float* weights;   ///< Logits in; weights after dropout out, as words paired along lanes.
@@ -94,6 +104,7 @@ struct GradientTiles {
   const float* cap_slope = nullptr;
   float* d_bias = nullptr;  ///< Receives the gradient at the point where a bias enters, as floats.
   bool bias_before_cap = false;
+  float* shares = nullptr;  ///< With RowSums, receives each pair's share, paired along keys.
 };
 
 /// The keys or values of a decode tile, read in place. Its lanes are `heads` groups of equal size.
@@ -149,6 +160,10 @@ struct Routines {
   /// out[key][channel] += Σ weights[key][lane] · terms[lane][channel], with hidden pairs as above.
   void (*sum_over_lanes)(const Tile& tile, const float* weights, Matrix terms, Index channels,
                          Matrix out, float* spare);
+  /// panel[channel][lane] += weights[lane] · mean[channel], where `mean` is that of `terms` over
+  /// the tile's keys. It is computed first, unless it is known.
+  void (*add_mean_of_keys)(const Tile& tile, const float* weights, Matrix terms, Index channels,
+                           bool mean_is_known, float* mean, float* panel);
 
   /// If the bias hides any pair, writes the tile's bits without those pairs and returns true.
   bool (*hide_by_bias)(const Tile& tile, const float* bias, float limit, std::uint64_t* visible);
@@ -160,8 +175,9 @@ struct Routines {
   /// One step of the online softmax. Replaces the logits by exp(logit - max) · keep, as words
   /// paired along the keys. `keep` may be null.
   void (*softmax)(const Tile& tile, const float* keep, SoftmaxState& state, float* logits);
-  void (*softmax_gradient)(const Tile& tile, const GradientState& state,
-                           const GradientTiles& tiles);
+  /// P = exp(logit - shift - log_sum) and dS = P ∘ (dP - Δ). `sums` may be null.
+  void (*softmax_gradient)(const Tile& tile, const GradientState& state, const GradientTiles& tiles,
+                           RowSums* sums);
 
   const ElementRoutines& of(ElementType type) const {
     return elements[static_cast<std::size_t>(type)];
@@ -172,7 +188,7 @@ struct Routines {
 struct Engine {
   const char* target;
   const Routines* floats;
-  const Routines* bf16_pairs;  ///< The same as `floats` where the CPU has no bf16 product.
+  const Routines* bf16_pairs;  ///< The same as `floats` unless the CPU is faster in bf16.
   DecodeRoutines decode;       ///< For the call's type of K and V.
 };
 

@@ -23,6 +23,12 @@ HWY_INLINE Vector raise_max(const Tile& tile, Index lane, Vector max, float* col
   return max;
 }
 
+HWY_INLINE Vector add_group(const Vector (&terms)[key_group], Vector sum) {
+  return hn::Add(sum, hn::Add(hn::Add(terms[0], terms[1]), hn::Add(terms[2], terms[3])));
+}
+
+HWY_INLINE void add_to(Vector terms, float* sums) { store(hn::Add(load(sums), terms), sums); }
+
 template <class Word>
 void softmax(const Tile& whole_tile, const float* keep, SoftmaxState& state, float* logits) {
   const Tile tile = whole_tile;  // A local copy, which the stores cannot alias.
@@ -32,15 +38,15 @@ void softmax(const Tile& whole_tile, const float* keep, SoftmaxState& state, flo
     const Vector max = raise_max(tile, lane, old_max, logits + lane);
 
     Vector sum = hn::Zero(df);
+    Vector rounded_sum = hn::Zero(df);
     float* words = logits + lane;
     for (Index at = lane; at < tile.keys * panel_lanes; at += key_group * panel_lanes) {
       Vector weights[key_group];
       HWY_UNROLL(4)
       for (int k = 0; k < key_group; ++k)
         weights[k] = hn::Sub(load(logits + at + k * panel_lanes), max);
-      exponentiate<Word::exp_degree>(weights);
-      HWY_UNROLL(4)
-      for (const Vector& weight : weights) sum = hn::Add(sum, weight);
+      exponentiate<5>(weights);
+      sum = add_group(weights, sum);
       if (keep != nullptr) {
         HWY_UNROLL(4)
         for (int k = 0; k < key_group; ++k)
@@ -48,7 +54,9 @@ void softmax(const Tile& whole_tile, const float* keep, SoftmaxState& state, flo
       }
       HWY_UNROLL(4)
       for (int k = 0; k < key_group; k += Word::size, words += panel_lanes) {
-        store(Word::from(weights + k), words);
+        const Vector word = Word::from(weights + k);
+        if constexpr (Word::size > 1) rounded_sum = Word::add_numbers(word, rounded_sum);
+        store(word, words);
       }
     }
 
@@ -56,16 +64,28 @@ void softmax(const Tile& whole_tile, const float* keep, SoftmaxState& state, flo
     store(max, state.max.data() + lane);
     store(hn::MulAdd(load(state.sum.data() + lane), rescale, sum), state.sum.data() + lane);
     store(rescale, state.rescale.data() + lane);
+    if (Word::size > 1 && keep == nullptr) {
+      float* const rounding = state.rounding.data() + lane;
+      store(hn::MulAdd(load(rounding), rescale, hn::Sub(rounded_sum, sum)), rounding);
+    }
   }
 }
 
-/// Takes the probabilities of one key in `weight`, and leaves them there after dropout. Returns the
-/// gradient of the scaled products.
-HWY_INLINE Vector differentiate(const Tile& tile, const GradientTiles& tiles, Index key, Index lane,
-                                Vector delta, Vector& weight) {
-  if (HWY_UNLIKELY(key >= tile.keys)) return weight = hn::Zero(df);
+/// The softmax's derivative for one key and one vector of lanes. All are 0 for a hidden pair.
+struct Derivative {
+  Vector probability;
+  Vector weight;  ///< After dropout.
+  Vector share;   ///< The probability times the cap's slope.
+  Vector d_logit;
+  Vector d_score;  ///< The gradient of the scaled product.
+};
+
+HWY_INLINE Derivative differentiate(const Tile& tile, const GradientTiles& tiles, Index key,
+                                    Index lane, Vector delta, Vector probability) {
+  const Vector zero = hn::Zero(df);
+  if (HWY_UNLIKELY(key >= tile.keys)) return {zero, zero, zero, zero, zero};
   const Index at = key * panel_lanes + lane;
-  const Vector probability = weight;
+  Vector weight = probability;
   Vector d_probability = load(tiles.d_scores + at);
   if (HWY_UNLIKELY(tiles.keep != nullptr)) {
     weight = hn::Mul(weight, load(tiles.keep + at));
@@ -73,18 +93,23 @@ HWY_INLINE Vector differentiate(const Tile& tile, const GradientTiles& tiles, In
   }
   Vector d_logit = hn::Mul(probability, hn::Sub(d_probability, delta));
   Vector d_score = d_logit;
-  if (HWY_UNLIKELY(tiles.cap_slope != nullptr))
+  Vector share = probability;
+  if (HWY_UNLIKELY(tiles.cap_slope != nullptr)) {
     d_score = hn::Mul(d_logit, load(tiles.cap_slope + at));
+    share = hn::Mul(probability, load(tiles.cap_slope + at));
+  }
   // Last, and as a selection: a hidden pair may hold anything.
   if (HWY_UNLIKELY(tile.visible != nullptr)) {
     const Lanes visible = lanes_of(tile.visible[key], lane);
+    probability = hn::IfThenElseZero(visible, probability);
     weight = hn::IfThenElseZero(visible, weight);
+    share = hn::IfThenElseZero(visible, share);
     d_logit = hn::IfThenElseZero(visible, d_logit);
     d_score = hn::IfThenElseZero(visible, d_score);
   }
   if (HWY_UNLIKELY(tiles.d_bias != nullptr))
     store(tiles.bias_before_cap ? d_score : d_logit, tiles.d_bias + at);
-  return d_score;
+  return {probability, weight, share, d_logit, d_score};
 }
 
 /// Stores concatenate(row, next row) into those two rows of a tile that is paired along the lanes.
@@ -95,44 +120,79 @@ HWY_INLINE void store_lane_pairs(Vector halves, Index key, Index lane, float* ti
   hn::Store(hn::UpperHalf(half, halves), half, at + panel_lanes);
 }
 
+/// One vector of lanes. `Summed` says whether there are `sums` to add to.
+template <class Word, bool Summed>
+HWY_INLINE void softmax_gradient_of(const Tile& tile, const GradientState& state,
+                                    const GradientTiles& tiles, Index lane, RowSums* sums) {
+  const Vector shift = load(state.shift.data() + lane);
+  const Vector log_sum = load(state.log_sum.data() + lane);
+  const Vector delta = load(state.delta.data() + lane);
+  Derivative total{hn::Zero(df), hn::Zero(df), hn::Zero(df), hn::Zero(df), hn::Zero(df)};
+  Vector rounded_d_scores = hn::Zero(df);
+  for (Index first = 0; first < tile.keys; first += key_group) {
+    Vector probabilities[key_group];
+    HWY_UNROLL(4)
+    for (int k = 0; k < key_group; ++k) {
+      const Index key = std::min(first + k, tile.keys - 1);
+      probabilities[k] =
+          hn::Sub(hn::Sub(load(tiles.weights + key * panel_lanes + lane), shift), log_sum);
+    }
+    exponentiate<Word::gradient_exp_degree>(probabilities);
+
+    HWY_UNROLL(4)
+    for (int k = 0; k < key_group; k += Word::size) {
+      const Index key = first + k;
+      Vector weights[Word::size];
+      Vector shares[Word::size];
+      Vector d_scores[Word::size];
+      HWY_UNROLL(2)
+      for (int i = 0; i < Word::size; ++i) {
+        const Derivative pair =
+            differentiate(tile, tiles, key + i, lane, delta, probabilities[k + i]);
+        weights[i] = pair.weight;
+        shares[i] = pair.share;
+        d_scores[i] = pair.d_score;
+        total.share = hn::Add(total.share, pair.share);
+        total.d_score = hn::Add(total.d_score, pair.d_score);
+        if (HWY_LIKELY(tiles.cap_slope == nullptr)) continue;
+        total.probability = hn::Add(total.probability, pair.probability);
+        total.d_logit = hn::Add(total.d_logit, pair.d_logit);
+      }
+
+      const Index at = key / Word::size * panel_lanes + lane;
+      const Vector word = Word::from(d_scores);
+      store(word, tiles.d_scores_by_keys + at);
+      if (Summed && tiles.shares != nullptr) store(Word::from(shares), tiles.shares + at);
+      if constexpr (Word::size == 1) {
+        store(weights[0], tiles.weights + at);
+      } else {  // In place: the pairs land on lanes that have been read.
+        rounded_d_scores = Word::add_numbers(word, rounded_d_scores);
+        store_lane_pairs(Word::concatenate(weights[0], weights[1]), key, lane, tiles.weights);
+        store_lane_pairs(Word::concatenate(d_scores[0], d_scores[1]), key, lane, tiles.d_scores);
+      }
+    }
+  }
+
+  if constexpr (Summed) {
+    const bool capped = tiles.cap_slope != nullptr;
+    add_to(capped ? total.probability : total.share, sums->probabilities.data() + lane);
+    add_to(capped ? total.d_logit : total.d_score, sums->d_logits.data() + lane);
+    add_to(total.share, sums->shares.data() + lane);
+    store(total.share, sums->tile_shares.data() + lane);
+    if constexpr (Word::size > 1) {
+      add_to(hn::Sub(rounded_d_scores, total.d_score), sums->rounding.data() + lane);
+    }
+  }
+}
+
 template <class Word>
 void softmax_gradient(const Tile& whole_tile, const GradientState& state,
-                      const GradientTiles& all_tiles) {
+                      const GradientTiles& all_tiles, RowSums* sums) {
   const Tile tile = whole_tile;
   const GradientTiles tiles = all_tiles;
   for (Index lane = 0; lane < tile.lanes; lane += vector_lanes) {
-    const Vector shift = load(state.shift.data() + lane);
-    const Vector log_sum = load(state.log_sum.data() + lane);
-    const Vector delta = load(state.delta.data() + lane);
-    for (Index first = 0; first < tile.keys; first += key_group) {
-      Vector weights[key_group];
-      Vector d_scores[key_group];
-      HWY_UNROLL(4)
-      for (int k = 0; k < key_group; ++k) {
-        const Index key = std::min(first + k, tile.keys - 1);
-        weights[k] =
-            hn::Sub(hn::Sub(load(tiles.weights + key * panel_lanes + lane), shift), log_sum);
-      }
-      exponentiate<Word::exp_degree>(weights);
-      HWY_UNROLL(4)
-      for (int k = 0; k < key_group; ++k) {
-        d_scores[k] = differentiate(tile, tiles, first + k, lane, delta, weights[k]);
-      }
-
-      HWY_UNROLL(4)
-      for (int k = 0; k < key_group; k += Word::size) {
-        const Index key = first + k;
-        store(Word::from(d_scores + k),
-              tiles.d_scores_by_keys + key / Word::size * panel_lanes + lane);
-        if constexpr (Word::size == 1) {
-          store(weights[k], tiles.weights + key * panel_lanes + lane);
-        } else {  // In place: the pairs land on lanes that have been read.
-          store_lane_pairs(Word::concatenate(weights[k], weights[k + 1]), key, lane, tiles.weights);
-          store_lane_pairs(Word::concatenate(d_scores[k], d_scores[k + 1]), key, lane,
-                           tiles.d_scores);
-        }
-      }
-    }
+    sums != nullptr ? softmax_gradient_of<Word, true>(tile, state, tiles, lane, sums)
+                    : softmax_gradient_of<Word, false>(tile, state, tiles, lane, sums);
   }
 }
 

@@ -36,6 +36,7 @@ inline constexpr Routines routines{
     .dot = &dot<Word>,
     .sum_over_keys = &sum_over_keys<Word>,
     .sum_over_lanes = &sum_over_lanes<Word>,
+    .add_mean_of_keys = &add_mean_of_keys<Word>,
     .hide_by_bias = &hide_by_bias,
     .apply_options = &apply_options,
     .draw_dropout = &draw_dropout,
@@ -45,9 +46,13 @@ inline constexpr Routines routines{
 
 template <Element KV>
 Engine engine() {
+  const Routines* for_bf16 = &routines<FloatWord>;
+  if constexpr (HWY_NATIVE_DOT_BF16 != 0 || HWY_TARGET == emulates_bf16_product) {
+    if (uses_bf16_product(HWY_NATIVE_DOT_BF16 != 0)) for_bf16 = &routines<PairWord>;
+  }
   return {.target = hwy::TargetName(HWY_TARGET),
           .floats = &routines<FloatWord>,
-          .bf16_pairs = &routines<std::conditional_t<HWY_NATIVE_DOT_BF16, PairWord, FloatWord>>,
+          .bf16_pairs = for_bf16,
           .decode = {&decode_dot<KV>, &decode_sum<KV>}};
 }
 

@@ -87,27 +87,37 @@ struct FloatWord {
   using Bits = std::int32_t;
   static constexpr Index size = 1;
   static constexpr Bits exponent_bits = 0x7f800000;
-  static constexpr int exp_degree = 5;
+  static constexpr int gradient_exp_degree = 5;
 
   static HWY_INLINE Vector from(const Vector* numbers) { return numbers[0]; }
+  static HWY_INLINE Vector add_numbers(Vector word, Vector sum) { return hn::Add(word, sum); }
 
   static HWY_INLINE Vector multiply_add(Vector a, Vector b, Vector sum) {
     return hn::MulAdd(a, b, sum);
   }
 };
 
-/// A word that is two bf16. Used only where HWY_NATIVE_DOT_BF16 is set.
+/// A word that is two bf16. Without HWY_NATIVE_DOT_BF16 it is slow, and only tests use it.
 struct PairWord {
   using Bits = std::int16_t;
   using Halves = hn::Repartition<bf16, Floats>;
   static constexpr Index size = 2;
   static constexpr Bits exponent_bits = 0x7f80;
-  static constexpr int exp_degree = 3;
+  static constexpr int gradient_exp_degree = 3;
 
   static HWY_INLINE Vector multiply_add(Vector a, Vector b, Vector sum) {
-    Vector unused = hn::Zero(df);  // The native instruction adds both products to `sum`.
-    return hn::ReorderWidenMulAccumulate(df, hn::BitCast(Halves(), a), hn::BitCast(Halves(), b),
-                                         sum, unused);
+    const auto a_halves = hn::BitCast(Halves(), a);
+    const auto b_halves = hn::BitCast(Halves(), b);
+    if constexpr (HWY_NATIVE_DOT_BF16 == 0) {
+      return hn::Add(sum, hn::WidenMulPairwiseAdd(df, a_halves, b_halves));
+    }
+    Vector other = hn::Zero(df);  // The native instruction leaves it alone, and all is one step.
+    sum = hn::ReorderWidenMulAccumulate(df, a_halves, b_halves, sum, other);
+    return hn::RearrangeToOddPlusEven(sum, other);
+  }
+
+  static HWY_INLINE Vector add_numbers(Vector word, Vector sum) {
+    return multiply_add(word, hn::BitCast(df, hn::Set(du, 0x3f803f80)), sum);  // Times (1, 1).
   }
 
   /// The rounded lanes of `a`, then those of `b`.

@@ -1,14 +1,7 @@
-# Someone else's project. consume.cmake copies it out of the checkout.
+# A program on that library, which knows nothing of flashway.
 cmake_minimum_required(VERSION 3.21)
 project(consumer LANGUAGES CXX)
 
-if(GIT_URL)
-  include(FetchContent)
-  FetchContent_Declare(flashway GIT_REPOSITORY "${GIT_URL}" GIT_TAG main)
-  FetchContent_MakeAvailable(flashway)
-else()
-  find_package(flashway 0.1 REQUIRED)
-endif()
-
+find_package(model REQUIRED)
 add_executable(consumer main.cc)
-target_link_libraries(consumer PRIVATE ${LINK})
+target_link_libraries(consumer PRIVATE model)

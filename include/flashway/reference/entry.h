@@ -1,0 +1,25 @@
+// The functions behind reference.h.
+#pragma once
+
+#include "flashway/kernel/entry.h"
+#include "flashway/reference/compare.h"
+
+// flashway's own tests build them once, as they take long to compile.
+#ifdef FLASHWAY_COMPILED_REFERENCE
+#define FLASHWAY_REFERENCE_ENTRY
+#else
+#define FLASHWAY_REFERENCE_ENTRY inline
+#endif
+
+namespace flashway::detail {
+
+/// Writes forward's results, or with `d` backward's. These two take a valid call.
+FLASHWAY_REFERENCE_ENTRY void run_reference(const Call& call, const GradientCall* d,
+                                            const TileOracle& mask);
+FLASHWAY_REFERENCE_ENTRY reference::Report check_results(const Call& call, const GradientCall* d,
+                                                         const TileOracle& mask);
+
+FLASHWAY_REFERENCE_ENTRY reference::Difference compare_tensors(const Tensor& got,
+                                                               const Tensor& want);
+
+}  // namespace flashway::detail

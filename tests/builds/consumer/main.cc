@@ -1,0 +1,3 @@
+bool model_is_right();
+
+int main() { return model_is_right() ? 0 : 1; }

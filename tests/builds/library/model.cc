@@ -1,0 +1,3 @@
+#include "check_attention.h"
+
+bool model_is_right() { return attention_is_right(); }

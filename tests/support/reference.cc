@@ -1,0 +1,2 @@
+// The one build of the reference that the tests share.
+#include "flashway/reference/definitions.h"
