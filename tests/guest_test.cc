@@ -7,9 +7,9 @@
 #include <fstream>
 #include <latch>
 
+#include "flashway/cpu/simd/targets.h"
 #include "flashway/kv_cache.h"
 #include "flashway/reference.h"
-#include "flashway/simd/targets.h"
 #include "support/dense.h"
 #ifdef __x86_64__
 #include <xmmintrin.h>

@@ -5,11 +5,11 @@
 
 #include "flashway/arguments.h"
 #include "flashway/blocks.h"
-#include "flashway/kernel/entry.h"
+#include "flashway/detail/entry.h"
 #include "flashway/mask/full.h"
 
 #ifndef FLASHWAY_COMPILED
-#include "flashway/kernel/definitions.h"
+#include "flashway/cpu/definitions.h"
 #endif
 
 namespace flashway {

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "flashway/arguments.h"
+#include "flashway/detail/layout_checks.h"
 #include "flashway/detail/platform.h"
-#include "flashway/layout_checks.h"
 #include "flashway/mask/window.h"
 #include "flashway/workspace.h"
 

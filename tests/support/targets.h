@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "flashway/attention.h"
-#include "flashway/simd/targets.h"
+#include "flashway/cpu/simd/targets.h"
 
 namespace flashway::test {
 

@@ -1,5 +1,5 @@
 // The one source file of flashway::compiled.
-#include "flashway/kernel/definitions.h"
+#include "flashway/cpu/definitions.h"
 
 namespace flashway::detail {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "flashway/mask/segment_index.h"
+#include "flashway/mask/detail/segment_index.h"
 
 namespace flashway {
 

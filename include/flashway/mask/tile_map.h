@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "flashway/blocks.h"
-#include "flashway/mask/exact_visibility.h"
+#include "flashway/detail/erased_mask.h"
 #include "flashway/span.h"
 
 namespace flashway {

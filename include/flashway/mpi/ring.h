@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "flashway/kernel/entry.h"
+#include "flashway/detail/entry.h"
 #include "flashway/mpi/link.h"
 #include "flashway/mpi/sharding.h"
 #include "flashway/workspace.h"

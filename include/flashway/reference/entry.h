@@ -1,7 +1,7 @@
 // The functions behind reference.h.
 #pragma once
 
-#include "flashway/kernel/entry.h"
+#include "flashway/detail/entry.h"
 #include "flashway/reference/compare.h"
 
 // flashway's own tests build them once, as they take long to compile.

@@ -8,7 +8,7 @@
 #include <functional>
 #include <limits>
 
-#include "flashway/kernel/sequences.h"
+#include "flashway/detail/sequences.h"
 #include "flashway/reference/tensors.h"
 
 namespace flashway::detail {

@@ -4,7 +4,7 @@
 #include <array>
 #include <vector>
 
-#include "flashway/kernel/call.h"
+#include "flashway/detail/call.h"
 
 namespace flashway::detail {
 

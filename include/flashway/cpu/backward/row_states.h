@@ -1,0 +1,124 @@
+// What backward knows of each query: how to turn a logit into a weight, and Δ.
+#pragma once
+
+#include <cmath>
+#include <limits>
+
+#include "flashway/cpu/schedule/plan.h"
+#include "flashway/cpu/schedule/scratch.h"
+#include "flashway/cpu/tile/denominator.h"
+
+namespace flashway::detail {
+
+/// One query of one head.
+struct TaskRow {
+  Index panel;
+  std::size_t lane;
+  Index head;
+  Index index;  ///< Its place in lse.
+};
+
+/// A GradientState and RowSums for each panel of a thread's current task.
+class GradientStates {
+ public:
+  GradientStates(const Plan& plan, Arena& arena, const GradientCall& d)
+      : call_(plan.call),
+        d_(d),
+        states_(arena.take<GradientState>(plan.panels)),
+        sums_(arena.take<RowSums>(plan.panels)) {}
+
+  GradientState& operator[](Index panel) const { return states_[panel]; }
+  RowSums& sums(Index panel) const { return sums_[panel]; }
+
+  /// Calls visit(TaskRow).
+  template <class Visit>
+  void for_each_row(const Visit& visit) const {
+    for (Index number = 0; number < task_->panels(); ++number) {
+      const Panel panel = task_->panel(number);
+      panel.for_each_lane([&](Index lane, Index head, Index query) {
+        visit(TaskRow{number, to_size(lane), head,
+                      call_.row_index(task_->sequence.batch, head, panel.queries.index + query)});
+      });
+    }
+  }
+
+  /// Takes forward's lse, and makes Δ of the dO · O that each state holds. Returns whether any row
+  /// is inexact.
+  bool begin(const Task& task) {
+    task_ = &task;
+    for (Index panel = 0; panel < task.panels(); ++panel) {
+      states_[panel].shift.fill(std::numeric_limits<float>::max());  // Unused lanes weigh 0.
+      states_[panel].log_sum.fill(0.0f);
+    }
+    bool any_inexact = false;
+    for_each_row([&](const TaskRow& row) {
+      states_[row.panel].shift[row.lane] = call_.lse[row.index];
+      states_[row.panel].delta[row.lane] -= d_lse(row);
+      any_inexact |= is_inexact(row);
+    });
+    return any_inexact;
+  }
+
+  /// Whether the rounding of forward's lse and O would show in a row's gradients.
+  bool is_inexact(const TaskRow& row) const {
+    const float lse = call_.lse[row.index];
+    if (call_.has_only_some_keys || !std::isfinite(lse)) return false;
+    // A large float has lost too much of the log of the sum.
+    const bool large = std::abs(lse) > 256.0f;
+    // The decode products round their logits differently, so these weights would not sum to 1.
+    const bool decoded = forward_decodes(call_, task_->sequence);
+    // Where dS cancels, the rounding is what is left, and no scale shrinks it on its way into
+    // dBias. It adds up along a bias that is constant over the keys, and over a wide O.
+    const bool shows_in_bias = d_.bias.given() && (d_.bias.shape.keys == 1 || call_.v_dim() > 64);
+    return large || decoded || shows_in_bias;
+  }
+
+  /// `keys` is the denominator of the row's keys, without its sinks.
+  void set_denominator(const TaskRow& row, Denominator keys) const {
+    keys.merge(Denominator::of(call_.sinks_of(row.head)));
+    states_[row.panel].shift[row.lane] = keys.max;
+    states_[row.panel].log_sum[row.lane] = std::log(keys.sum);
+  }
+
+  void zero_sums() const { std::fill_n(sums_, task_->panels(), RowSums{}); }
+
+  /// The sum of a row's dS, over its keys so far and its sinks, whose dP is 0.
+  float sum_of_d_logits(const TaskRow& row) const {
+    const float by_sinks = sinks_weight(row) * states_[row.panel].delta[row.lane];
+    return sums_[row.panel].d_logits[row.lane] - by_sinks;
+  }
+
+  /// With the exact Δ, that sum is d_lse. So after all keys, the difference is what Δ lacks.
+  /// It says nothing if the weights do not sum to 1, as when lse covers other keys too.
+  float delta_error(const TaskRow& row) const {
+    const float all_weights = sums_[row.panel].probabilities[row.lane] + sinks_weight(row);
+    const float error = sum_of_d_logits(row) - d_lse(row);
+    return !call_.has_only_some_keys && std::abs(all_weights - 1) < 1e-3f && std::isfinite(error)
+               ? error
+               : 0;
+  }
+
+  /// The weight that a logit has in the row.
+  float weight(const TaskRow& row, float logit) const {
+    const GradientState& state = states_[row.panel];
+    if (state.shift[row.lane] == -std::numeric_limits<float>::infinity()) return 0;
+    return std::exp(logit - state.shift[row.lane] - state.log_sum[row.lane]);
+  }
+
+ private:
+  float d_lse(const TaskRow& row) const { return d_.lse.empty() ? 0 : d_.lse[row.index]; }
+
+  float sinks_weight(const TaskRow& row) const {
+    float sum = 0;
+    for (const float sink : call_.sinks_of(row.head)) sum += weight(row, sink);
+    return sum;
+  }
+
+  const Call& call_;
+  const GradientCall& d_;
+  const Task* task_ = nullptr;
+  GradientState* states_;
+  RowSums* sums_;
+};
+
+}  // namespace flashway::detail

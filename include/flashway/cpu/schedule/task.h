@@ -1,0 +1,61 @@
+// The units of work: a task is some panels of queries against a range of keys.
+#pragma once
+
+#include <algorithm>
+
+#include "flashway/detail/sequences.h"
+
+namespace flashway::detail {
+
+/// Up to 64 rows of the output: the same queries of one or more heads, head by head.
+struct Panel {
+  Range heads;
+  Tokens queries;
+
+  Index lanes() const { return heads.size() * queries.count; }
+
+  /// Calls visit(lane, head, the query's number within the panel).
+  template <class Visit>
+  void for_each_lane(const Visit& visit) const {
+    Index lane = 0;
+    for (Index head = heads.begin; head < heads.end; ++head) {
+      for (Index query = 0; query < queries.count; ++query) visit(lane++, head, query);
+    }
+  }
+};
+
+/// How one sequence is cut up.
+struct Tiling {
+  bool decode = false;  ///< Whether the channels run along the lanes.
+  Index task_heads = 1;
+  Index task_queries = 1;
+  Index panel_heads = 1;
+  Index panel_queries = 1;
+  Index key_block = 1;
+  Index task_keys = 1;  ///< Fewer than the sequence has, if it is split along the keys.
+};
+
+struct Task {
+  Sequence sequence;
+  Tiling tiling;
+  Range heads;
+  Tokens queries;
+  Tokens keys;
+  /// The tasks that add to the same sums: in forward the splits of these queries, and in backward
+  /// all tasks of this KV head.
+  Range siblings{};
+  Index first_part = 0;  ///< Where a split's rows wait for its siblings'.
+
+  Index rows() const { return heads.size() * queries.count; }
+  Index panels_across() const { return ceil_div(heads.size(), tiling.panel_heads); }
+  Index panels() const { return panels_across() * ceil_div(queries.count, tiling.panel_queries); }
+
+  Panel panel(Index number) const {
+    const Index head = heads.begin + number % panels_across() * tiling.panel_heads;
+    const Index query = number / panels_across() * tiling.panel_queries;
+    return {{head, std::min(heads.end, head + tiling.panel_heads)},
+            queries.slice(query, std::min(tiling.panel_queries, queries.count - query))};
+  }
+};
+
+}  // namespace flashway::detail

@@ -1,0 +1,195 @@
+// The contract between the flash loops and the SIMD code: a table of routines on tiles.
+//
+// Queries run along the vector lanes. A *panel* holds up to 64 of them, transposed:
+// [channel][lane]. A *tile* holds a number for each key and lane: [key][lane]. A row's maximum,
+// sum and rescaling are then plain vertical operations, K and V need no transposing, and any head
+// size works.
+//
+// Packed operands are 32-bit *words*: one float, or two bf16 that are neighbours along the axis
+// that the product sums over. Scratch rows are aligned and have room up to a multiple of
+// `widest_vector`.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "flashway/cpu/simd/prefetch_queue.h"
+#include "flashway/dropout.h"
+#include "flashway/element.h"
+
+namespace flashway::detail {
+
+/// The row pitch of panels and tiles. A tile's mask is then one uint64_t for each key.
+inline constexpr Index panel_lanes = 64;
+/// Floats in the widest vector of any target, which is also a cache line.
+inline constexpr Index widest_vector = 16;
+
+template <class T>
+using PerLane = std::array<T, panel_lanes>;
+
+/// Rows of a caller's tensor, anywhere in memory.
+struct Rows {
+  std::byte* const* starts;
+  Index count;
+  Index width;
+  Index stride;  ///< Elements from one of a row's values to the next.
+};
+
+/// Rows of scratch.
+struct Matrix {
+  float* data;
+  Index pitch;
+
+  float* row(Index index) const { return data + index * pitch; }
+  Matrix from(Index first_row) const { return {row(first_row), pitch}; }
+};
+
+struct Tile {
+  Index keys;
+  Index lanes;
+  const std::uint64_t* visible;       ///< A word for each key; null if every pair is visible.
+  PrefetchQueue* prefetch = nullptr;  ///< What the panel products fetch meanwhile, if anything.
+};
+
+/// The running statistics of an online softmax.
+struct alignas(64) SoftmaxState {
+  PerLane<float> max;       ///< The largest logit so far. Starts at the lowest finite float.
+  PerLane<float> sum;       ///< Of exp(logit - max).
+  PerLane<float> rescale;   ///< What the last tile's new maximum does to all earlier terms.
+  PerLane<float> rounding;  ///< What rounding them for the product has added to those terms.
+};
+
+/// What turns a scaled product into a logit.
+struct LogitOptions {
+  const float* bias = nullptr;  ///< A tile.
+  float bias_factor = 1.0f;
+  bool bias_before_cap = false;
+  float soft_cap = 0.0f;
+  float* cap_slope = nullptr;           ///< A tile that receives the cap's derivative.
+  const float* alibi_slopes = nullptr;  ///< For each lane.
+  const float* query_steps = nullptr;   ///< Each lane's position, less the first lane's.
+  Index first_distance = 0;             ///< The first lane's position, less the first key's.
+};
+
+/// The two halves of each lane's query_tag().
+struct alignas(64) DropoutTags {
+  PerLane<std::uint32_t> low;
+  PerLane<std::uint32_t> high;
+};
+
+/// What backward knows of each query: weight = exp(logit - shift - log_sum), and
+/// delta = Σ weight · d_weight - d_lse.
+struct alignas(64) GradientState {
+  PerLane<float> shift;
+  PerLane<float> log_sum;
+  PerLane<float> delta;
+};
+
+/// What backward adds up along each query's keys, to learn how far its Δ and its dS are off.
+struct alignas(64) RowSums {
+  PerLane<float> probabilities;
+  PerLane<float> d_logits;
+  PerLane<float> shares;       ///< Probabilities times the cap's slope: how Δ enters each dS.
+  PerLane<float> tile_shares;  ///< Those of the last tile alone.
+  PerLane<float> rounding;     ///< What rounding dS for the products has added to it.
+};
+
+/// The tiles of one step through the softmax's derivative.
+struct GradientTiles {
+  float* weights;   ///< Logits in; weights after dropout out, as words paired along lanes.
+  float* d_scores;  ///< The weights' gradient in; the scaled products' out, paired likewise.
+  float* d_scores_by_keys;  ///< The same, paired along keys. With float words, `d_scores` itself.
+  const float* keep = nullptr;
+  const float* cap_slope = nullptr;
+  float* d_bias = nullptr;  ///< Receives the gradient at the point where a bias enters, as floats.
+  bool bias_before_cap = false;
+  float* shares = nullptr;  ///< With RowSums, receives each pair's share, paired along keys.
+};
+
+/// The keys or values of a decode tile, read in place. Its lanes are `heads` groups of equal size.
+struct CacheRows {
+  std::byte* const* starts;  ///< For each key, the first KV head's row.
+  Index width;               ///< Adjacent elements in a row: a multiple of `widest_vector`.
+  Index heads;
+  Index head_bytes;
+};
+
+/// Routines that touch a caller's tensors, for one element type.
+struct ElementRoutines {
+  /// Widens rows to floats, with zeros up to the next whole vector.
+  void (*read)(const Rows& from, Matrix to);
+  /// Like `read`, into words that are paired along the channels.
+  void (*pack_channels)(const Rows& from, Matrix to);
+  /// Like `read`, into words that are paired along the rows.
+  void (*pack_rows)(const Rows& from, Matrix to);
+  /// Multiplies row i by factors[i · factor_step], and rounds it into the tensor.
+  void (*write)(Matrix from, const float* factors, Index factor_step, const Rows& to);
+};
+
+/// The two products with channels along the lanes, for too few queries to fill a vector.
+struct DecodeRoutines {
+  /// scores[key][lane] = scale · keys[key] · queries[lane]
+  void (*dot)(const Tile& tile, const CacheRows& keys, Matrix queries, float scale, float* scores,
+              PrefetchQueue& queue);
+  /// out[lane] = rescale[lane] · out[lane] + Σ weights[key][lane] · values[key]
+  void (*sum)(const Tile& tile, const float* weights, const CacheRows& values, const float* rescale,
+              Matrix out, PrefetchQueue& queue);
+};
+
+/// All routines for one instruction set and one kind of word.
+struct Routines {
+  Index per_word;  ///< Numbers in a word: 1 or 2.
+  std::array<ElementRoutines, 3> elements;
+
+  /// Writes whole vectors; rows of `from` past `rows` count as zeros.
+  void (*transpose)(Matrix from, Index rows, Index columns, Matrix to);
+  /// to[i] += factors[i] · from[i]. Null factors are ones.
+  void (*add_rows)(Matrix from, const float* factors, Index rows, Index width, Matrix to);
+  /// sums[i] = a[i] · b[i], where a zero in `b` adds nothing.
+  void (*dot_rows)(Matrix a, Matrix b, Index rows, Index width, float* sums);
+
+  /// scores[key][lane] = scale · Σ keys[key][channel] · panel[channel][lane]
+  void (*dot)(const Tile& tile, Matrix keys, Index channels, const float* panel, float scale,
+              float* scores);
+  /// panel[channel][lane] = rescale[lane] · itself + Σ terms[key][channel] · weights[key][lane].
+  /// `rescale` may be null. A hidden pair adds nothing, even if its term is NaN; for that, `spare`
+  /// has room for a copy of `terms`.
+  void (*sum_over_keys)(const Tile& tile, const float* weights, Matrix terms, Index channels,
+                        const float* rescale, float* panel, float* spare);
+  /// out[key][channel] += Σ weights[key][lane] · terms[lane][channel], with hidden pairs as above.
+  void (*sum_over_lanes)(const Tile& tile, const float* weights, Matrix terms, Index channels,
+                         Matrix out, float* spare);
+  /// panel[channel][lane] += weights[lane] · mean[channel], where `mean` is that of `terms` over
+  /// the tile's keys. It is computed first, unless it is known.
+  void (*add_mean_of_keys)(const Tile& tile, const float* weights, Matrix terms, Index channels,
+                           bool mean_is_known, float* mean, float* panel);
+
+  /// If the bias hides any pair, writes the tile's bits without those pairs and returns true.
+  bool (*hide_by_bias)(const Tile& tile, const float* bias, float limit, std::uint64_t* visible);
+  void (*apply_options)(const Tile& tile, const LogitOptions& options, float* scores);
+  /// keep[key][lane] = 0 or 1 / (1 - rate)
+  void (*draw_dropout)(const Tile& tile, const DropoutTags& tags, Index first_key_position,
+                       float rate, float* keep);
+
+  /// One step of the online softmax. Replaces the logits by exp(logit - max) · keep, as words
+  /// paired along the keys. `keep` may be null.
+  void (*softmax)(const Tile& tile, const float* keep, SoftmaxState& state, float* logits);
+  /// P = exp(logit - shift - log_sum) and dS = P ∘ (dP - Δ). `sums` may be null.
+  void (*softmax_gradient)(const Tile& tile, const GradientState& state, const GradientTiles& tiles,
+                           RowSums* sums);
+
+  const ElementRoutines& of(ElementType type) const {
+    return elements[static_cast<std::size_t>(type)];
+  }
+};
+
+/// What a call runs on.
+struct Engine {
+  const char* target;
+  const Routines* floats;
+  const Routines* bf16_pairs;  ///< The same as `floats` unless the CPU is faster in bf16.
+  DecodeRoutines decode;       ///< For the call's type of K and V.
+};
+
+}  // namespace flashway::detail

@@ -1,0 +1,97 @@
+// Finds the rows of a caller's tensors, through their strides and pages.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+
+#include "flashway/cpu/schedule/task.h"
+#include "flashway/cpu/simd/routines.h"
+
+namespace flashway::detail {
+
+/// A row for each lane of a panel.
+class PanelRows {
+ public:
+  PanelRows(const Tensor& tensor, Index batch, const Panel& panel)
+      : rows_{starts_.data(), panel.lanes(), tensor.shape.dim, tensor.strides.dim} {
+    panel.for_each_lane([&](Index lane, Index head, Index query) {
+      starts_[to_size(lane)] = tensor.address(batch, panel.queries.index + query, head);
+    });
+  }
+
+  /// The rows run along `keys`.
+  PanelRows(const PairTensor& tensor, Index batch, const Panel& panel, const Tokens& keys)
+      : rows_{starts_.data(), panel.lanes(), keys.count, tensor.strides.keys} {
+    panel.for_each_lane([&](Index lane, Index head, Index query) {
+      starts_[to_size(lane)] = tensor.address(batch, head, panel.queries.index + query, keys.index);
+    });
+  }
+
+  PanelRows(const PanelRows&) = delete;
+  PanelRows& operator=(const PanelRows&) = delete;
+
+  operator const Rows&() const { return rows_; }
+
+ private:
+  PerLane<std::byte*> starts_;
+  Rows rows_;
+};
+
+/// The rows of K, V or their gradients for some keys. `starts` has room for them.
+inline Rows key_rows(const Call& call, const Tensor& tensor, const Sequence& sequence,
+                     Index kv_head, const Tokens& keys, std::byte** starts) {
+  const Index step = tensor.strides.seq * size_of(tensor.type);
+  for (Index done = 0; done < keys.count;) {
+    Index batch = sequence.batch;
+    Index slot = keys.index + done;
+    if (call.paged()) {
+      slot = page_slot(call, sequence, slot);
+      batch = page_at(call, sequence, slot / tensor.shape.seq);
+      if (!is_page(call, batch)) batch = 0;  // No query sees these keys, so any rows will do.
+      slot %= tensor.shape.seq;
+    }
+    std::byte* const first = tensor.address(batch, slot, kv_head);
+    const Index run = std::min(keys.count - done, tensor.shape.seq - slot);
+    for (Index i = 0; i < run; ++i) starts[done++] = first + i * step;
+  }
+  return {starts, keys.count, tensor.shape.dim, tensor.strides.dim};
+}
+
+inline void zero(Matrix matrix, Index rows) { std::fill_n(matrix.data, rows * matrix.pitch, 0.0f); }
+
+/// Zeroes the part of a tensor with the given index along its first axis and range along its
+/// second.
+template <class Shape>
+void zero(const Erased<Shape>& tensor, Index first, Range second) {
+  const auto sizes = as_array(tensor.shape);
+  const Index run = as_array(tensor.strides)[3] == 1 ? sizes[3] : 1;
+  for (Index i = second.begin; i < second.end; ++i) {
+    for (Index j = 0; j < sizes[2]; ++j) {
+      for (Index k = 0; k < sizes[3]; k += run) {
+        std::memset(tensor.address(first, i, j, k), 0, to_size(run * size_of(tensor.type)));
+      }
+    }
+  }
+}
+
+/// Calls visit(batch row, range) for the tokens of `tensor` that no task covers.
+/// `side` is &Sequence::queries or &Sequence::keys.
+template <class Visit>
+void for_each_unused(const Call& call, const Tensor& tensor, Tokens Sequence::* side,
+                     const Visit& visit) {
+  if (is_empty(tensor.shape)) return;
+  for (Index batch = 0; batch < tensor.shape.batch; ++batch) {
+    const Range numbers =
+        call.lengths.packed ? Range{0, call.sequences()} : Range{batch, batch + 1};
+    Index covered = 0;
+    for (Index number = numbers.begin; number < numbers.end && call.heads() > 0; ++number) {
+      const Sequence sequence = sequence_at(call, number);
+      if (sequence.queries.count == 0) continue;
+      visit(batch, Range{covered, (sequence.*side).index});
+      covered = (sequence.*side).index + (sequence.*side).count;
+    }
+    visit(batch, Range{covered, tensor.shape.seq});
+  }
+}
+
+}  // namespace flashway::detail

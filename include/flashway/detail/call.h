@@ -1,0 +1,131 @@
+// One call's arguments with their element types erased, so that the loops are compiled once.
+#pragma once
+
+#include <cstddef>
+#include <type_traits>
+
+#include "flashway/arguments.h"
+#include "flashway/blocks.h"
+#include "flashway/detail/layout_checks.h"
+#include "flashway/mask/concept.h"
+
+namespace flashway::detail {
+
+/// `Shape` is Axes or PairAxes. Inputs are never written, although `data` is not const.
+template <class Shape>
+struct Erased {
+  std::byte* data = nullptr;
+  ElementType type = ElementType::f32;
+  Shape shape{};
+  Shape strides{};  ///< 0 along an axis of size 1, which makes it broadcast.
+
+  bool given() const { return data != nullptr || shape != Shape{}; }
+
+  /// The indices are in the order of Shape's fields.
+  std::byte* address(Index first, Index second, Index third, Index fourth = 0) const {
+    const auto step = as_array(strides);
+    return data + (first * step[0] + second * step[1] + third * step[2] + fourth * step[3]) *
+                      size_of(type);
+  }
+};
+
+using Tensor = Erased<Axes>;
+using PairTensor = Erased<PairAxes>;
+
+template <class Shape>
+Erased<Shape> erase(const void* data, ElementType type, const Shape& shape, const Shape& strides) {
+  const auto sizes = as_array(shape);
+  auto step = as_array(strides);
+  for (std::size_t axis = 0; axis < step.size(); ++axis) step[axis] *= Index{sizes[axis] > 1};
+  return {static_cast<std::byte*>(const_cast<void*>(data)), type, shape,
+          Shape{step[0], step[1], step[2], step[3]}};
+}
+
+/// For a View or a PairView.
+template <template <class> class AnyView, class T>
+auto erase(const AnyView<T>& view) {
+  return erase(view.data(), element_type<std::remove_const_t<T>>, view.shape(), view.strides());
+}
+
+/// What forward and backward have in common.
+struct Call {
+  Tensor q, k, v;
+  PairTensor bias;
+  SinksState sinks;
+  LengthsState lengths;
+  Ints page_table;
+  Index stated_pages_per_row = 0;
+  Tensor out;
+  Span<float> lse;
+  Options options;
+  BlockSizes blocks;
+  MaskTraits mask_traits;
+  /// Set for one step of a ring. Backward's `lse` then sums over other keys too.
+  bool has_only_some_keys = false;
+
+  Index heads() const { return q.shape.heads; }
+  Index group() const { return q.shape.heads / k.shape.heads; }
+  Index dim() const { return q.shape.dim; }
+  Index v_dim() const { return v.shape.dim; }
+  Index sequences() const { return lengths.packed ? lengths.q.begins.size() - 1 : q.shape.batch; }
+
+  /// An empty table stands for none, unless there is no sequence that would need an entry.
+  bool paged() const {
+    return !page_table.empty() || (sequences() == 0 && Access::state(page_table).element_bytes > 0);
+  }
+
+  /// Where a row is in `lse`, and in anything else of that shape.
+  Index row_index(Index batch, Index head, Index token) const {
+    return (batch * heads() + head) * q.shape.seq + token;
+  }
+
+  Span<const float> sinks_of(Index head) const {
+    if (!sinks.per_head) return sinks.logits;
+    const Index count = sinks.logits.size() / heads();
+    return {sinks.logits.data() + head * count, count};
+  }
+};
+
+/// What backward adds to a Call.
+struct GradientCall {
+  Tensor out;
+  Span<const float> lse;
+  Tensor q, k, v;
+  PairTensor bias;
+  Span<float> sinks;
+
+  // For a call with only some of the keys, whose caller has to finish dQ's correction:
+  // it sums both of these over the parts, takes d_lse off the first, and their product off dQ.
+  Span<float> delta_errors{};  ///< Shaped like lse.
+  Tensor weighted_keys{};      ///< Shaped like dQ.
+};
+
+/// `Out` is `T` or float, and const in backward.
+template <class T, class KV, class Out, Mask M>
+Call describe(const Inputs<T, KV>& in, const Outputs<Out>& result, const M& mask,
+              const Options& options, BlockSizes blocks) {
+  static_assert(Element<T> && Element<KV>, "flashway: tensors must be float, bf16 or f16");
+  static_assert(std::same_as<T, KV> || std::same_as<T, float>,
+                "flashway: K and V must have Q's type, unless Q is float");
+  const BiasState& bias = Access::state(in.bias);
+  return {.q = erase(in.q),
+          .k = erase(in.k),
+          .v = erase(in.v),
+          .bias = erase(bias.data, bias.type, bias.shape, bias.strides),
+          .sinks = Access::state(in.sinks),
+          .lengths = Access::state(in.lengths),
+          .page_table = in.pages.table,
+          .stated_pages_per_row = in.pages.per_row,
+          .out = erase(result.out),
+          .lse = {const_cast<float*>(result.lse.data()), result.lse.size()},
+          .options = options,
+          .blocks = blocks,
+          .mask_traits = traits_of(mask)};
+}
+
+template <class T>
+GradientCall describe(const Gradients<T>& d) {
+  return {erase(d.out), d.lse, erase(d.q), erase(d.k), erase(d.v), erase(d.bias), d.sinks};
+}
+
+}  // namespace flashway::detail

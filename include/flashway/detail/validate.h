@@ -1,0 +1,295 @@
+// Refuses a bad call before anything is written.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <initializer_list>
+#include <limits>
+
+#include "flashway/detail/entry.h"
+#include "flashway/detail/erased_mask.h"
+#include "flashway/detail/sequences.h"
+
+namespace flashway::detail {
+
+template <class Shape>
+void check_input(const char* name, const Erased<Shape>& tensor) {
+  check_layout(name, tensor.data, tensor.shape, tensor.strides, size_of(tensor.type));
+}
+
+template <class Shape>
+void check_input(const char* name, const Erased<Shape>& tensor, const Shape& expected) {
+  require(tensor.shape == expected, name, " has shape ", tensor.shape, "; expected ", expected);
+  check_input(name, tensor);
+}
+
+template <class Shape>
+void check_output(const char* name, const Erased<Shape>& tensor, const Shape& expected) {
+  check_input(name, tensor, expected);
+  const auto sizes = as_array(tensor.shape);
+  const auto steps = as_array(tensor.strides);
+  for (std::size_t axis = 0; axis < sizes.size() && !is_empty(tensor.shape); ++axis) {
+    require(sizes[axis] == 1 || steps[axis] != 0, name,
+            " is written, so it may not broadcast, but ", "it has shape ", tensor.shape,
+            " and strides ", tensor.strides);
+  }
+}
+
+inline void check_list(const char* name, Span<const float> list, Index size, const char* layout) {
+  require(list.size() == size, name, " has ", list.size(), " values; expected ", size, ", ",
+          layout);
+  require(list.data() != nullptr || size == 0, name, " is a null pointer with ", size, " values");
+}
+
+inline void check_per_row(const char* name, Span<const float> list, const Axes& shape) {
+  check_list(name, list, shape.batch * shape.heads * shape.seq, "[batch, heads, queries]");
+}
+
+/// Where an argument's memory starts; null if it has none.
+struct Start {
+  const char* name;
+  const void* address;
+
+  template <class Shape>
+  Start(const char* label, const Erased<Shape>& tensor)
+      : name(label), address(is_empty(tensor.shape) ? nullptr : tensor.data) {}
+  Start(const char* label, Span<const float> list)
+      : name(label), address(list.empty() ? nullptr : list.data()) {}
+};
+
+inline void check_apart(std::initializer_list<Start> outputs, std::initializer_list<Start> inputs) {
+  for (const Start& output : outputs) {
+    for (const auto& others : {outputs, inputs}) {
+      for (const Start& other : others) {
+        require(&other == &output || output.address == nullptr || output.address != other.address,
+                output.name, " is written, but starts at the same address as ", other.name);
+      }
+    }
+  }
+}
+
+inline void check_tensors(const Call& call) {
+  check_input("q", call.q);
+  check_input("k", call.k);
+  const Axes& q = call.q.shape;
+  const Axes& k = call.k.shape;
+  for (const auto& [name, dim] : {std::pair{"q", q.dim}, std::pair{"v", call.v_dim()}}) {
+    require(1 <= dim && dim <= max_head_dim, name, " has head size ", dim, "; expected 1 to ",
+            max_head_dim);
+  }
+  for (const auto& [name, seq] : {std::pair{"q", q.seq}, std::pair{"k", k.seq}}) {
+    require(seq <= max_seq, name, " has ", seq, " tokens; expected at most ", max_seq);
+  }
+  require(k.heads >= 1 && q.heads % k.heads == 0, "q has ", q.heads, " heads and k has ", k.heads,
+          "; expected k's to be 1 or more and to divide q's");
+  check_input("k", call.k, {call.paged() ? k.batch : q.batch, k.seq, k.heads, q.dim});
+  check_input("v", call.v, {k.batch, k.seq, k.heads, call.v_dim()});
+}
+
+inline void check_list_sizes(const Call& call) {
+  const LengthsState& lengths = call.lengths;
+  const Index batch = call.q.shape.batch;
+  if (lengths.packed) {
+    require(batch == 1, "Lengths::packed needs a batch of 1, but q has ", batch, " rows");
+    require(!lengths.q.begins.empty() && lengths.kv.begins.size() == lengths.q.begins.size(),
+            "Lengths::packed has ", lengths.q.begins.size(), " query starts and ",
+            lengths.kv.begins.size(), " key starts; expected one more than the sequences in each");
+  } else {
+    for (const Ints list : {lengths.q.begins, lengths.q.ends, lengths.kv.begins, lengths.kv.ends}) {
+      require(list.empty() || list.size() == batch, "a list of Lengths has ", list.size(),
+              " entries; expected ", batch, ", one for each batch row, or none");
+    }
+  }
+  const Index sequences = call.sequences();
+  const Index stated = call.stated_pages_per_row;
+  require(stated == 0 || (stated > 0 && call.paged() && call.page_table.size() % stated == 0 &&
+                          call.page_table.size() / stated >= sequences),
+          "Pages::per_row is ", stated, ", and the table has ", call.page_table.size(),
+          " entries; expected whole rows, at least one for each of ", sequences, " sequences");
+  if (!call.page_table.empty()) {
+    require(stated > 0 || (sequences > 0 && call.page_table.size() % sequences == 0),
+            "the page table has ", call.page_table.size(),
+            " entries; expected the same number for each of ", sequences,
+            " sequences, or Pages::per_row");
+    const Index row = checked_product({pages_per_row(call), call.k.shape.seq}, "a row of pages");
+    require(row >= 1 && row <= max_seq && key_axis(call) <= max_seq, "pages of ", call.k.shape.seq,
+            " slots make a key axis of ", key_axis(call), "; expected 1 to ", max_seq);
+  }
+  const PositionsState& positions = Access::state(call.options.positions);
+  check_values("the query offset of Positions", positions.q, sequences, -max_position,
+               max_position);
+  check_values("the key offset of Positions", positions.kv, sequences, -max_position, max_position);
+}
+
+/// The columns of the page table that hold a sequence's keys.
+inline Range columns_of(const Call& call, const Sequence& sequence) {
+  if (sequence.keys.count == 0) return {};
+  const Index first = page_slot(call, sequence, sequence.keys.index);
+  return {first / call.k.shape.seq, ceil_div(first + sequence.keys.count, call.k.shape.seq)};
+}
+
+/// Whether any query of a sequence sees a key of these columns of its pages.
+inline bool sees_columns(const Call& call, const TileOracle& mask, const Sequence& sequence,
+                         Range columns) {
+  const Index first = page_slot(call, sequence, sequence.keys.index);
+  const Index begin = std::max<Index>(0, columns.begin * call.k.shape.seq - first);
+  const Index end = std::min(sequence.keys.count, columns.end * call.k.shape.seq - first);
+  const Index heads = call.mask_traits.reads_head ? call.heads() : std::min<Index>(1, call.heads());
+  for (Index head = 0; head < heads && sequence.queries.count > 0; ++head) {
+    const MaskTile tile{sequence.batch, sequence.number, head, sequence.queries,
+                        sequence.keys.slice(begin, end - begin)};
+    if (exact_visibility(mask, tile) != Visibility::hidden) return true;
+  }
+  return false;
+}
+
+FLASHWAY_ENTRY void validate_pages(const Call& call, const TileOracle& mask) {
+  for (Index number = 0; call.paged() && number < call.sequences(); ++number) {
+    const Sequence sequence = sequence_at(call, number);
+    const Range columns = columns_of(call, sequence);
+    for (Range bad{columns.begin, columns.begin}; bad.begin < columns.end; bad.begin = ++bad.end) {
+      while (bad.end < columns.end && !is_page(call, page_at(call, sequence, bad.end))) ++bad.end;
+      if (bad.size() == 0 || !sees_columns(call, mask, sequence, bad)) continue;
+      while (bad.size() > 1 && !sees_columns(call, mask, sequence, {bad.begin, bad.begin + 1})) {
+        ++bad.begin;
+      }
+      refuse("entry ", bad.begin, " of row ", number, " of the page table is ",
+             page_at(call, sequence, bad.begin), "; expected 0 to ", call.k.shape.batch - 1);
+    }
+  }
+}
+
+inline void check_sequences(const Call& call) {
+  const LengthsState& lengths = call.lengths;
+  const auto check_range = [&](const char* side, const TokenBounds& bounds, Index number,
+                               Index axis) {
+    const Range range = token_range(bounds, lengths.packed, number, axis);
+    require(0 <= range.begin && range.begin <= range.end && range.end <= axis, "Lengths gives ",
+            "sequence ", number, " the ", side, " from ", range.begin, " to ", range.end,
+            "; expected a range within 0 to ", axis);
+  };
+  const bool needs_positions =
+      Access::state(call.options.positions).kind == PositionsState::Kind::unstated &&
+      (call.mask_traits.reads_query_positions || !call.options.alibi_slopes.empty());
+  // Without lists all sequences are alike, and there may be any number of them.
+  const bool alike = !call.paged() && !lengths.given();
+  const Index distinct = alike ? std::min<Index>(call.sequences(), 1) : call.sequences();
+  for (Index number = 0; number < distinct; ++number) {
+    check_range("queries", lengths.q, number, call.q.shape.seq);
+    check_range("keys", lengths.kv, number, key_axis(call));
+    const Sequence sequence = sequence_at(call, number);
+    if (call.paged()) {
+      const Index pages = columns_of(call, sequence).end;
+      require(pages <= pages_per_row(call), "sequence ", number, " needs ", pages,
+              " pages, but the page table has ", pages_per_row(call), " for each");
+      require(pages == 0 || call.k.shape.batch > 0, "sequence ", number,
+              " has keys, but the pool has no pages");
+    }
+    const Index queries = sequence.queries.count;
+    const Index keys = sequence.keys.count;
+    require(!needs_positions || queries == keys || queries == 0 || keys == 0, "sequence ", number,
+            " has ", queries, " queries and ", keys, " keys, so the mask or ALiBi needs ",
+            "Options::positions: Positions::bottom_right() if the queries are the last tokens, ",
+            "or Positions::top_left() if they are the first");
+  }
+}
+
+inline void check_options(const Call& call) {
+  const Options& options = call.options;
+  require(!options.scale || std::isfinite(*options.scale), "scale is ", options.scale.value_or(0),
+          "; expected a finite number");
+  require(options.soft_cap == 0 || (options.soft_cap > 0 && std::isnormal(options.soft_cap)),
+          "soft_cap is ", options.soft_cap, "; expected 0 (off) or a finite number from ",
+          std::numeric_limits<float>::min(), " up");
+  require(options.dropout.rate >= 0 && options.dropout.rate < 1, "the dropout rate is ",
+          options.dropout.rate, "; expected 0 <= rate < 1");
+  require(
+      options.bias_order >= BiasOrder::after_cap && options.bias_order <= BiasOrder::before_scale,
+      "bias_order is ", static_cast<int>(options.bias_order), "; expected a BiasOrder");
+  require(options.precision == Precision::tensor || options.precision == Precision::bf16,
+          "precision is ", static_cast<int>(options.precision), "; expected a Precision");
+  require(call.blocks.q >= 0 && call.blocks.kv >= 0, "the block sizes are q ", call.blocks.q,
+          " and kv ", call.blocks.kv, "; expected positive sizes, or 0 for automatic");
+  if (!options.alibi_slopes.empty()) {
+    check_list("alibi_slopes", options.alibi_slopes, call.heads(), "one for each query head");
+  }
+  for (const float slope : options.alibi_slopes) {
+    require(std::isfinite(slope), "an ALiBi slope is ", slope, "; expected a finite number");
+  }
+}
+
+FLASHWAY_ENTRY MaskExtent validate_inputs(const Call& call) {
+  const FloatMode mode;
+  check_tensors(call);
+  check_options(call);
+  check_list_sizes(call);
+  check_sequences(call);
+  const MaskExtent extent = extent_of(call);
+  if (call.bias.given()) {
+    check_broadcast("the bias", call.bias.shape,
+                    {extent.batch, extent.heads, extent.queries, extent.keys});
+    check_input("the bias", call.bias);
+  }
+  const Index sinks = call.sinks.logits.size();
+  require(sinks == 0 || (sinks > 0 && call.sinks.logits.data() != nullptr), "Sinks has ", sinks,
+          " logits; expected a size from 0 up and a pointer that is not null");
+  require(!call.sinks.per_head || (call.heads() == 0 ? sinks : sinks % call.heads()) == 0,
+          "Sinks::per_head has ", sinks, " logits; expected a multiple of ", call.heads(),
+          " heads");
+  return extent;
+}
+
+inline Axes output_shape(const Call& call) {
+  return {call.q.shape.batch, call.q.shape.seq, call.heads(), call.v_dim()};
+}
+
+FLASHWAY_ENTRY MaskExtent validate_forward(const Call& call) {
+  const MaskExtent extent = validate_inputs(call);
+  check_output("out", call.out, output_shape(call));
+  if (!call.lse.empty()) check_per_row("lse", call.lse, call.q.shape);
+  check_apart({{"out", call.out}, {"lse", call.lse}},
+              {{"q", call.q},
+               {"k", call.k},
+               {"v", call.v},
+               {"the bias", call.bias},
+               {"the sinks", call.sinks.logits},
+               {"alibi_slopes", call.options.alibi_slopes}});
+  return extent;
+}
+
+FLASHWAY_ENTRY MaskExtent validate_backward(const Call& call, const GradientCall& d) {
+  require(!call.paged(), "backward was given Pages; expected plain K and V, as pages may repeat");
+  const MaskExtent extent = validate_inputs(call);
+  check_input("out", call.out, output_shape(call));
+  check_per_row("lse, which backward needs from forward,", call.lse, call.q.shape);
+  check_input("Gradients::out", d.out, output_shape(call));
+  if (!d.lse.empty()) check_per_row("Gradients::lse", d.lse, call.q.shape);
+  if (d.q.given()) check_output("Gradients::q", d.q, call.q.shape);
+  if (d.k.given()) check_output("Gradients::k", d.k, call.k.shape);
+  if (d.v.given()) check_output("Gradients::v", d.v, call.v.shape);
+  if (d.bias.given()) {
+    require(call.bias.given(), "Gradients::bias is asked for, but the inputs have no bias");
+    check_output("Gradients::bias", d.bias, call.bias.shape);
+  }
+  if (!d.sinks.empty()) {
+    check_list("Gradients::sinks", d.sinks, call.sinks.logits.size(), "one for each sink");
+  }
+  check_apart({{"Gradients::q", d.q},
+               {"Gradients::k", d.k},
+               {"Gradients::v", d.v},
+               {"Gradients::bias", d.bias},
+               {"Gradients::sinks", d.sinks}},
+              {{"q", call.q},
+               {"k", call.k},
+               {"v", call.v},
+               {"the bias", call.bias},
+               {"the sinks", call.sinks.logits},
+               {"alibi_slopes", call.options.alibi_slopes},
+               {"out", call.out},
+               {"lse", call.lse},
+               {"Gradients::out", d.out},
+               {"Gradients::lse", d.lse}});
+  return extent;
+}
+
+}  // namespace flashway::detail
