@@ -33,9 +33,9 @@ void sweep(double lowest, double highest, const Compute& compute, const Check& c
 }
 
 TEST_P(Math, ExpHasItsStatedError) {
-  const detail::Engine engine = detail::select_engine<float>();
+  const detail::Engine engine = detail::select_engine();
   for (const detail::Routines* routines : {engine.floats, engine.bf16_pairs}) {
-    const double at_zero = routines->per_word == 1 ? 2.5e-7 : 1.1e-4;
+    const double at_zero = routines->per_cell == 1 ? 2.5e-7 : 1.1e-4;
     Row exp;
     // With an lse of 0 and dP - Δ = 1, the gradient of a bias is exp(logit).
     const auto compute = [&](Row logits) {
@@ -45,7 +45,7 @@ TEST_P(Math, ExpHasItsStatedError) {
       routines->softmax_gradient(one_key, {},
                                  {.weights = logits.values.data(),
                                   .d_scores = d_weights.values.data(),
-                                  .d_scores_by_keys = spare.values.data(),
+                                  .spare = spare.values.data(),
                                   .d_bias = exp.values.data()},
                                  nullptr);
     };
@@ -62,7 +62,7 @@ TEST_P(Math, TanhHasItsStatedError) {
   Row slope;
   const auto compute = [&](const Row& x) {
     tanh = x;
-    detail::select_engine<float>().floats->apply_options(
+    detail::select_engine().floats->apply_options(
         one_key, {.soft_cap = 1, .cap_slope = slope.values.data()}, tanh.values.data());
   };
   for (const double reach : {1e-30, 1e-3, 1.0, 30.0}) {

@@ -140,6 +140,17 @@ TEST_P(Numbers, ANaNWithANegligibleWeightStillShows) {
   }
 }
 
+TEST_P(Numbers, ANaNReachesTheGradientOfASinkThatTookAllTheWeight) {
+  Dense p({.queries = 40, .heads = 1, .kv_heads = 1});
+  const float sink[] = {200};
+  float d_sink[] = {0};
+  p.in.sinks = Sinks::shared(sink);
+  p.d = {.out = p.d.out, .sinks = d_sink};
+  p.d_out[0] = NAN;
+  p.run();
+  EXPECT_THAT(d_sink[0], testing::IsNan());
+}
+
 // With one key the output is V, so each bit pattern makes the round trip through float.
 TEST_P(Numbers, EveryHalfValueSurvives) {
   std::vector<std::uint16_t> all(65536);

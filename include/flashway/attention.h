@@ -19,7 +19,7 @@ template <class T, class KV, class Out, Mask M>
 void call_forward(const Inputs<T, KV>& in, const Outputs<Out>& result, const M& mask,
                   const Options& options, BlockSizes blocks) {
   const Call call = describe(in, result, mask, options, blocks);
-  run_forward(call, make_oracle(mask, validate_forward(call)), select_engine<KV>());
+  run_forward(call, make_oracle(mask, validate_forward(call)));
 }
 
 template <class T, class Out, Mask M>
@@ -27,14 +27,13 @@ void call_backward(const Inputs<T>& in, const Outputs<Out>& result, const Gradie
                    const M& mask, const Options& options, BlockSizes blocks) {
   const Call call = describe(in, result, mask, options, blocks);
   const GradientCall d = describe(gradients);
-  run_backward(call, d, make_oracle(mask, validate_backward(call, d)), select_engine<T>());
+  run_backward(call, d, make_oracle(mask, validate_backward(call, d)));
 }
 
 template <class Total, class Part>
 void call_merge(const Outputs<Total>& total, const Outputs<const Part>& part) {
   run_merge({erase(total.out), total.lse},
-            {erase(part.out), {const_cast<float*>(part.lse.data()), part.lse.size()}},
-            select_engine<Total>());
+            {erase(part.out), {const_cast<float*>(part.lse.data()), part.lse.size()}});
 }
 
 }  // namespace detail
@@ -87,6 +86,6 @@ inline void merge(const Outputs<float>& total, const Outputs<const f16>& part) {
 }
 
 /// The name of the instruction set that calls run on, such as "AVX2".
-inline const char* active_target() { return detail::select_engine<float>().target; }
+inline const char* active_target() { return detail::name_of_target(); }
 
 }  // namespace flashway

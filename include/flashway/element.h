@@ -43,6 +43,11 @@ inline constexpr ElementType element_type = std::same_as<T, float>  ? ElementTyp
 
 constexpr std::int64_t size_of(ElementType type) { return type == ElementType::f32 ? 4 : 2; }
 
+constexpr const char* name_of(ElementType type) {
+  if (type == ElementType::f32) return "f32";
+  return type == ElementType::bf16 ? "bf16" : "f16";
+}
+
 /// A bias at or below this value hides its pair.
 constexpr float hiding_bias(ElementType type) {
   return type == ElementType::f16 ? -65504.0f : -1e30f;

@@ -2,13 +2,10 @@
 #pragma once
 
 #include <algorithm>
-#include <cstring>
 #include <utility>
 #include <vector>
 
-#include "flashway/arguments.h"
-#include "flashway/detail/layout_checks.h"
-#include "flashway/detail/platform.h"
+#include "flashway/attention.h"
 #include "flashway/mask/window.h"
 #include "flashway/workspace.h"
 
@@ -144,14 +141,10 @@ class KVCache {
 
  private:
   /// Decoding is up to a third faster where no vector straddles two cache lines.
-  struct alignas(detail::cache_line) Line {
-    std::byte bytes[detail::cache_line];
-  };
-
   struct Storage {
     Index capacity = 0;
-    std::vector<Line> keys{};
-    std::vector<Line> values{};
+    std::vector<detail::CacheLine> keys{};
+    std::vector<detail::CacheLine> values{};
   };
 
   Index held(Index row) const { return held_[detail::to_size(row)]; }
@@ -186,21 +179,10 @@ class KVCache {
   template <class From>
   static void copy_tokens(const View<From>& from, Index row, detail::Range tokens,
                           const View<T>& to, Index slot) {
-    const detail::WholeFloatMode mode;
-    const Index dim = to.shape().dim;
-    for (Index token = tokens.begin; token < tokens.end; ++token, ++slot) {
-      for (Index head = 0; head < to.shape().heads; ++head) {
-        T* const target = to.address(row, slot, head);
-        if (std::same_as<const From, const T> && from.strides().dim == 1) {
-          std::memmove(static_cast<void*>(target), from.address(row, token, head),
-                       detail::to_size(dim) * sizeof(T));
-          continue;
-        }
-        for (Index c = 0; c < dim; ++c) {
-          detail::store_float(detail::load_float(from.address(row, token, head, c)), target + c);
-        }
-      }
-    }
+    const auto part = [&](const auto& view, Index first) {
+      return detail::erase(view.slice_batch(row, 1).slice_seq(first, tokens.size()));
+    };
+    detail::run_copy(part(from, tokens.begin), part(to, slot));
   }
 
   /// Doubles the room, or with a window leaves as much spare as is kept, so a token is moved O(1)
@@ -227,7 +209,7 @@ class KVCache {
     const auto allocate = [&](Index dim) {
       const Index bytes = detail::checked_product(
           {config_.batch, capacity, config_.kv_heads, dim, sizeof(T)}, "the size of the KVCache");
-      return std::vector<Line>(detail::to_size(detail::ceil_div(bytes, detail::cache_line)));
+      return std::vector<detail::CacheLine>(detail::lines_for(bytes));
     };
     const View<const T> old_keys = keys();
     const View<const T> old_values = values();

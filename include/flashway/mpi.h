@@ -19,11 +19,11 @@ auto oracle_factory(const M& mask) {
 
 template <Mask M>
 void call_ring(MPI_Comm communicator, const mpi::Sharding& sharding, const Call& call,
-               const GradientCall* d, const M& mask, const Engine& engine) {
+               const GradientCall* d, const M& mask) {
   const FloatMode mode;
-  Ring ring(communicator, sharding, call, engine);
-  d == nullptr ? ring_forward(ring, call, oracle_factory(mask), engine)
-               : ring_backward(ring, call, *d, oracle_factory(mask), engine);
+  Ring ring(communicator, sharding, call);
+  d == nullptr ? ring_forward(ring, call, oracle_factory(mask))
+               : ring_backward(ring, call, *d, oracle_factory(mask));
 }
 
 }  // namespace detail
@@ -38,7 +38,7 @@ void forward(MPI_Comm communicator, const Sharding& sharding, const Inputs<T>& i
              const Outputs<T>& result, const M& mask = {}, const Options& options = {},
              const Blocks& blocks = {}) {
   const detail::Call call = detail::describe(in, result, mask, options, blocks.block_sizes());
-  detail::call_ring(communicator, sharding, call, nullptr, mask, detail::select_engine<T>());
+  detail::call_ring(communicator, sharding, call, nullptr, mask);
 }
 
 /// The same with a float output for 16-bit inputs.
@@ -47,7 +47,7 @@ void forward(MPI_Comm communicator, const Sharding& sharding, const Inputs<T>& i
              const Outputs<float>& result, const M& mask = {}, const Options& options = {},
              const Blocks& blocks = {}) {
   const detail::Call call = detail::describe(in, result, mask, options, blocks.block_sizes());
-  detail::call_ring(communicator, sharding, call, nullptr, mask, detail::select_engine<T>());
+  detail::call_ring(communicator, sharding, call, nullptr, mask);
 }
 
 /// flashway::backward() likewise. Each rank gets the gradients of its own tokens, and the whole
@@ -58,7 +58,7 @@ void backward(MPI_Comm communicator, const Sharding& sharding, const Inputs<T>& 
               const M& mask, const Options& options = {}, const Blocks& blocks = {}) {
   const detail::Call call = detail::describe(in, result, mask, options, blocks.block_sizes());
   const detail::GradientCall d = detail::describe(gradients);
-  detail::call_ring(communicator, sharding, call, &d, mask, detail::select_engine<T>());
+  detail::call_ring(communicator, sharding, call, &d, mask);
 }
 
 /// The same from a float output.
@@ -68,7 +68,7 @@ void backward(MPI_Comm communicator, const Sharding& sharding, const Inputs<T>& 
               const Options& options = {}, const Blocks& blocks = {}) {
   const detail::Call call = detail::describe(in, result, mask, options, blocks.block_sizes());
   const detail::GradientCall d = detail::describe(gradients);
-  detail::call_ring(communicator, sharding, call, &d, mask, detail::select_engine<T>());
+  detail::call_ring(communicator, sharding, call, &d, mask);
 }
 
 }  // namespace mpi

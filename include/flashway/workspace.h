@@ -2,45 +2,15 @@
 #pragma once
 
 #include <atomic>
-#include <cstddef>
-#include <memory>
-#include <new>
+#include <vector>
 
-#include "flashway/index.h"
+#include "flashway/detail/buffer.h"
 
 namespace flashway {
 namespace detail {
 
-inline constexpr Index cache_line = 64;
-
-/// Uninitialised, cache-aligned memory that only grows. Growing drops the contents.
-class Buffer {
- public:
-  std::byte* reserve(Index bytes) {
-    if (bytes > size_) {
-      memory_.reset();  // First, so that old and new are never held together.
-      size_ = 0;
-      memory_.reset(static_cast<std::byte*>(::operator new(to_size(bytes), alignment)));
-      size_ = bytes;
-    }
-    return memory_.get();
-  }
-
-  Index size() const { return size_; }
-
- private:
-  static constexpr std::align_val_t alignment{cache_line};
-  struct Free {
-    void operator()(std::byte* memory) const { ::operator delete(memory, alignment); }
-  };
-
-  std::unique_ptr<std::byte, Free> memory_;
-  Index size_ = 0;
-};
-
 struct WorkspaceState {
-  Buffer tasks;
-  Buffer scratch;
+  std::vector<Buffer> chunks;
   std::atomic<bool> in_use = false;
 };
 
@@ -51,7 +21,11 @@ struct WorkspaceState {
 class Workspace {
  public:
   /// The memory that it holds now.
-  Index bytes() const { return state_.tasks.size() + state_.scratch.size(); }
+  Index bytes() const {
+    Index all = 0;
+    for (const detail::Buffer& chunk : state_.chunks) all += chunk.size();
+    return all;
+  }
 
  private:
   friend detail::Access;

@@ -4,8 +4,8 @@
 #include "check_attention.h"
 
 bool right_with_other_flags() {
-  const flashway::detail::Engine engine = flashway::detail::best_engine<flashway::bf16>();
+  const flashway::detail::Engine engine = flashway::detail::best_engine();
   const bool has_bf16_product = (hwy::SupportedTargets() & HWY_TARGETS & HWY_AVX3_ZEN4) != 0 &&
                                 flashway::detail::cpu_maker() == flashway::detail::CpuMaker::amd;
-  return attention_is_right() && (!has_bf16_product || engine.bf16_pairs->per_word == 2);
+  return attention_is_right() && (!has_bf16_product || engine.bf16_pairs->per_cell == 2);
 }

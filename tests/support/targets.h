@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "flashway/attention.h"
+#include "flashway/cpu/engine.h"
 #include "flashway/cpu/simd/targets.h"
 
 namespace flashway::test {
@@ -21,7 +22,7 @@ struct Target {
   }
 };
 
-inline bool multiplies_in_bf16() { return detail::select_engine<bf16>().bf16_pairs->per_word == 2; }
+inline bool multiplies_in_bf16() { return detail::select_engine().bf16_pairs->per_cell == 2; }
 
 inline std::vector<Target> runnable_targets() {
   std::vector<Target> targets;

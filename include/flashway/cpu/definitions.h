@@ -1,18 +1,17 @@
-// Defines what entry.h declares: for each header-only user, or once in flashway::compiled.
+// Defines what detail/entry.h declares: for each header-only user, or once in flashway::compiled.
 #pragma once
 
 #include "flashway/cpu/backward.h"
+#include "flashway/cpu/copy.h"
 #include "flashway/cpu/forward.h"
 #include "flashway/cpu/merge.h"
 #include "flashway/cpu/simd/dispatch.h"
-#include "flashway/detail/entry.h"
 #include "flashway/detail/validate.h"
 
 namespace flashway::detail {
 
-template <Element KV>
-Engine select_engine() {
-  return best_engine<KV>();
-}
+FLASHWAY_ENTRY Engine select_engine() { return best_engine(); }
+
+FLASHWAY_ENTRY const char* name_of_target() { return select_engine().target; }
 
 }  // namespace flashway::detail

@@ -2,69 +2,71 @@
 //
 // Each query keeps the largest logit m seen so far, the sum l of exp(logit - m), and the sum o of
 // those weights times V. A tile that raises m shrinks l and o by exp(old m - new m). At the end,
-// O = o / l and lse = m + log l.
+// O = o / l and lse = m + log l. examples/flash_by_hand.cc has the same steps in scalar code.
 #pragma once
 
 #include "flashway/cpu/forward/decode_products.h"
 #include "flashway/cpu/forward/output.h"
 #include "flashway/cpu/forward/panel_products.h"
 #include "flashway/cpu/forward/settled_outputs.h"
+#include "flashway/cpu/schedule/forward_plan.h"
 #include "flashway/cpu/schedule/workers.h"
-#include "flashway/cpu/tile/running_softmax.h"
-#include "flashway/detail/entry.h"
+#include "flashway/cpu/tile/logits.h"
 
 namespace flashway::detail {
 
 /// One thread's part of a forward call.
 class ForwardWorker {
  public:
-  using Shared = ForwardOutput;
-
   ForwardWorker(const Plan& plan, Arena& arena, ForwardOutput& output)
       : plan_(plan),
         output_(output),
-        lookahead_(plan, arena),
-        rules_(plan, arena, lookahead_, /*backward=*/false),
-        panel_products_(plan, arena, lookahead_),
-        decode_products_(plan, arena, lookahead_),
+        k_(plan, arena, plan.call.k, {.over_channels = true}),
+        v_(plan, arena, plan.call.v, {.over_keys = true}),
+        lookahead_(plan, arena, k_, v_),
+        tiles_(plan, arena, lookahead_),
+        logits_(plan, arena),
+        panel_products_(plan, arena, k_, v_, lookahead_),
+        decode_products_(plan, arena, k_, v_, lookahead_),
         softmax_(arena.take<RunningSoftmax>(plan.panels)),
         settled_(plan, arena),
-        tile_(arena.tile(plan.key_block)),
+        scores_(arena.tile(plan.key_block)),
         staging_(arena.matrix(panel_lanes, plan.call.v_dim())) {}
 
   void run(Index number) {
-    const Task& task = plan_.tasks[to_size(number)];
+    const Task& task = plan_.task(number);
     task.tiling.decode ? attend(task, decode_products_) : attend(task, panel_products_);
   }
 
  private:
   template <class Products>
   void attend(const Task& task, Products& products) {
-    rules_.begin(task);
+    const Routines& simd = products.routines();
+    // m = -∞, l = 0 and o = 0
+    logits_.begin(task);
     for (Index panel = 0; panel < task.panels(); ++panel) {
       products.begin(task, panel);
       softmax_[panel].reset();
     }
 
     for_each_key_block(plan_, task, task.keys, [&](const KeyBlock& block) {
-      rules_.for_each_tile(block, [&](const VisibleTile& at) {
+      tiles_.for_each(task, block, [&](const VisibleTile& at) {
+        SoftmaxState& rows = softmax_[at.panel_number].state_for(at.tile);
         // S = scale · K Qᵀ, then bias, soft cap and ALiBi.
-        products.scores(task, block, at, tile_);
-        rules_.to_logits(at, tile_);
-        // P = exp(S - m), with m and l brought up to date.
-        RunningSoftmax& softmax = softmax_[at.panel_number];
-        const float* const rescale =
-            softmax.step(products.routines(), at.tile, rules_.keep(at), tile_);
+        products.scores(task, block, at, scores_);
+        logits_.apply_options(at, scores_);
+        // m' = max(m, the visible S), and rescale = exp(m - m')
+        simd.raise_max(at.tile, rows, scores_);
+        // P = exp(S - m') in place, and l = rescale · l + Σ P
+        simd.weigh(at.tile, logits_.draw_dropout(at), rows, scores_);
         // o = rescale · o + Vᵀ P
-        products.accumulate(at, tile_, rescale);
-        if (!softmax.is_due_to_settle()) return;
-        settled_.settle(at.panel_number, at.tile.lanes, softmax,
-                        products.output(at.panel_number, at.tile.lanes));
-        products.zero_output(at.panel_number, at.tile.lanes);
+        products.accumulate(at, scores_, rows.rescale.data());
+        settle_if_due(at, products);
       });
     });
 
-    // O = o / l. If other tasks have the rest of these queries' keys, the last to end joins them.
+    // O = o / l and lse = m + log l. If other tasks have the rest of these queries' keys, the last
+    // to end joins them.
     Index first_row = 0;
     for (Index number = 0; number < task.panels(); ++number) {
       const Panel panel = task.panel(number);
@@ -77,26 +79,37 @@ class ForwardWorker {
     output_.end_task(task, staging_);
   }
 
+  /// In a long row, l and o move into doubles now and then.
+  template <class Products>
+  void settle_if_due(const VisibleTile& at, Products& products) {
+    const Index panel = at.panel_number;
+    if (!softmax_[panel].is_due_to_settle()) return;
+    settled_.settle(panel, at.tile.lanes, softmax_[panel], products.output(panel, at.tile.lanes));
+    products.zero_output(panel, at.tile.lanes);
+  }
+
   const Plan& plan_;
   ForwardOutput& output_;
+  KeyReader k_, v_;
   Lookahead lookahead_;
-  TileRules rules_;
+  VisibleTiles tiles_;
+  Logits logits_;
   PanelProducts panel_products_;
   DecodeProducts decode_products_;
   RunningSoftmax* softmax_;
   SettledOutputs settled_;
-  float* tile_;
+  float* scores_;
   Matrix staging_;
 };
 
-FLASHWAY_ENTRY void run_forward(const Call& call, const TileOracle& mask, const Engine& engine) {
+FLASHWAY_ENTRY void run_forward(const Call& call, const TileOracle& mask) {
   const FloatMode mode;
   validate_pages(call, mask);
-  const WorkspaceLease workspace(call.options.workspace);
-  const Plan plan = make_plan(call, mask, engine, /*backward=*/false, workspace->tasks);
-  Crew<ForwardWorker> crew(plan, workspace->scratch);
-  crew.run();
-  crew.shared().write_unused_rows();
+  Arena arena(call.options.workspace);
+  const Plan plan = plan_forward(call, mask, arena);
+  ForwardOutput output(plan, arena);
+  Workers<ForwardWorker>(plan, arena, output).run([] {});
+  output.write_unused_rows();
 }
 
 }  // namespace flashway::detail

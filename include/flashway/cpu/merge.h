@@ -1,88 +1,50 @@
-// Joins partial results: outputs over different keys by their lse, and gradients by addition.
+// Joins attention over two sets of keys. Each side's share is its part of the joint denominator:
+//
+//   lse = log(exp(lse₁) + exp(lse₂))      O = exp(lse₁ - lse) · O₁ + exp(lse₂ - lse) · O₂
 #pragma once
 
-#include <algorithm>
 #include <limits>
 
-#include "flashway/cpu/schedule/scratch.h"
+#include "flashway/cpu/engine.h"
 #include "flashway/cpu/tile/denominator.h"
-#include "flashway/cpu/tile/rows.h"
+#include "flashway/cpu/tile/strips.h"
 #include "flashway/detail/validate.h"
 
 namespace flashway::detail {
 
-/// Calls visit(batch row, panel, two matrices of scratch for its rows) over a whole tensor.
-template <class Visit>
-void for_each_panel(const Axes& shape, Buffer& memory, const Visit& visit) {
-  if (is_empty(shape)) return;
-  Arena arena(memory.reserve(2 * panel_lanes * pitch_for(shape.dim) * Index{sizeof(float)}));
-  const Blocks scratch = arena.blocks(2, panel_lanes, shape.dim);
-  for (Index batch = 0; batch < shape.batch; ++batch) {
-    for (Index token = 0; token < shape.seq; token += panel_lanes) {
-      const Tokens tokens{.index = token, .count = std::min(panel_lanes, shape.seq - token)};
-      for (Index head = 0; head < shape.heads; ++head) {
-        visit(batch, Panel{{head, head + 1}, tokens}, scratch[0], scratch[1]);
-      }
-    }
-  }
-}
-
-FLASHWAY_ENTRY void run_copy(const Tensor& from, const Tensor& to, bool add, Buffer& scratch,
-                             const Engine& engine) {
+FLASHWAY_ENTRY void run_merge(const PartialResult& total, const PartialResult& part) {
+  validate_merge(total, part);
   const FloatMode mode;
-  const Routines& simd = *engine.floats;
-  for_each_panel(from.shape, scratch,
-                 [&](Index batch, const Panel& panel, Matrix sums, Matrix rows) {
-                   const PanelRows target(to, batch, panel);
-                   simd.of(from.type).read(PanelRows(from, batch, panel), sums);
-                   if (add) {
-                     simd.of(to.type).read(target, rows);
-                     simd.add_rows(rows, nullptr, panel.lanes(), from.shape.dim, sums);
-                   }
-                   const float one = 1.0f;
-                   simd.of(to.type).write(sums, &one, 0, target);
-                 });
-}
-
-FLASHWAY_ENTRY void run_merge(const PartialResult& total, const PartialResult& part,
-                              const Engine& engine) {
+  const Routines& simd = *select_engine().floats;
   const Axes& shape = total.out.shape;
-  check_output("merge's first out", total.out, shape);
-  require(shape.dim >= 1 && shape.dim <= max_head_dim, "merge's first out has head size ",
-          shape.dim, "; expected 1 to ", max_head_dim);
-  check_input("merge's second out", part.out, shape);
-  check_per_row("merge's first lse", total.lse, shape);
-  check_per_row("merge's second lse", part.lse, shape);
-  check_apart({{"merge's first out", total.out}, {"merge's first lse", total.lse}},
-              {{"its second out", part.out}, {"its second lse", part.lse}});
-
-  const FloatMode mode;
-  const Routines& simd = *engine.floats;
-  Buffer scratch;
-  for_each_panel(shape, scratch, [&](Index batch, const Panel& panel, Matrix sums, Matrix rows) {
-    const Index lanes = panel.lanes();
+  for_each_panel(shape, [&](Index batch, const Panel& panel) {
     const Index first = (batch * shape.heads + panel.heads.begin) * shape.seq + panel.queries.index;
-    PerLane<Denominator> both{};
-    for (Index lane = 0; lane < lanes; ++lane) {
+    const PartialResult* const sides[] = {&total, &part};
+    PerLane<float> shares[2];
+    PerLane<float> lse;
+    for (Index lane = 0; lane < panel.lanes(); ++lane) {
       const float logs[] = {total.lse[first + lane], part.lse[first + lane]};
-      both[to_size(lane)] = Denominator::of(logs);
+      const Denominator both = Denominator::of(logs);
+      for (const int side : {0, 1}) shares[side][to_size(lane)] = both.share(logs[side]);
+      lse[to_size(lane)] = both.log();
     }
 
-    zero(sums, lanes);
-    for (const PartialResult* side : {&total, &part}) {
-      simd.of(side->out.type).read(PanelRows(side->out, batch, panel), rows);
-      PerLane<float> shares{};
-      for (Index lane = 0; lane < lanes; ++lane) {
-        const float lse = side->lse[first + lane];
-        shares[to_size(lane)] = both[to_size(lane)].share(lse);
-        // A side that saw no key may hold anything.
-        if (lse == -std::numeric_limits<float>::infinity()) zero(rows.from(lane), 1);
+    for_each_strip(batch, panel, shape.dim, [&](Strip& strip) {
+      const Matrix sums = strip.scratch(0);
+      const Matrix rows = strip.scratch(1);
+      zero(sums, strip.rows());
+      for (const int side : {0, 1}) {
+        strip.read(simd, sides[side]->out, rows);
+        for (Index lane = 0; lane < strip.rows(); ++lane) {  // Without a key it may hold anything.
+          if (sides[side]->lse[first + lane] == -std::numeric_limits<float>::infinity()) {
+            zero(rows.from(lane), 1);
+          }
+        }
+        simd.add_rows(rows, shares[side].data(), strip.rows(), strip.width(), sums);
       }
-      simd.add_rows(rows, shares.data(), lanes, shape.dim, sums);
-    }
-    const float one = 1.0f;
-    simd.of(total.out.type).write(sums, &one, 0, PanelRows(total.out, batch, panel));
-    for (Index lane = 0; lane < lanes; ++lane) total.lse[first + lane] = both[to_size(lane)].log();
+      strip.write(simd, sums, total.out);
+    });
+    std::copy_n(lse.begin(), panel.lanes(), &total.lse[first]);
   });
 }
 

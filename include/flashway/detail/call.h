@@ -2,12 +2,14 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
+#include <optional>
 #include <type_traits>
 
 #include "flashway/arguments.h"
 #include "flashway/blocks.h"
+#include "flashway/detail/erased_mask.h"
 #include "flashway/detail/layout_checks.h"
-#include "flashway/mask/concept.h"
 
 namespace flashway::detail {
 
@@ -60,8 +62,10 @@ struct Call {
   Options options;
   BlockSizes blocks;
   MaskTraits mask_traits;
-  /// Set for one step of a ring. Backward's `lse` then sums over other keys too.
-  bool has_only_some_keys = false;
+  /// Whether a few queries may take the decode products, whose lse backward has to recompute.
+  bool may_decode = true;
+  /// Called now and then by each working thread, if it is set.
+  const std::function<void()>* heartbeat = nullptr;
 
   Index heads() const { return q.shape.heads; }
   Index group() const { return q.shape.heads / k.shape.heads; }
@@ -94,10 +98,14 @@ struct GradientCall {
   PairTensor bias;
   Span<float> sinks;
 
-  // For a call with only some of the keys, whose caller has to finish dQ's correction:
-  // it sums both of these over the parts, takes d_lse off the first, and their product off dQ.
-  Span<float> delta_errors{};  ///< Shaped like lse.
-  Tensor weighted_keys{};      ///< Shaped like dQ.
+  /// For one of several calls that each have some of the keys, and the results over all of them.
+  /// No such call can check those results, so it leaves the correction of dQ to its caller: sum
+  /// both of these over the parts, take d_lse off the first, and their product off dQ.
+  struct Part {
+    Span<float> delta_errors{};  ///< Shaped like lse. Both are optional.
+    Tensor weighted_keys{};      ///< Shaped like dQ.
+  };
+  std::optional<Part> part{};
 };
 
 /// `Out` is `T` or float, and const in backward.

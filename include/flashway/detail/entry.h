@@ -2,10 +2,8 @@
 // flashway::compiled can build it once, with flags of its own.
 #pragma once
 
-#include "flashway/cpu/simd/routines.h"
 #include "flashway/detail/call.h"
 #include "flashway/detail/platform.h"
-#include "flashway/workspace.h"
 
 #ifdef FLASHWAY_COMPILED
 #define FLASHWAY_ENTRY
@@ -22,19 +20,12 @@ FLASHWAY_ENTRY MaskExtent validate_backward(const Call& call, const GradientCall
 /// What depends on the mask: no query may see a key whose entry in the table names no page.
 FLASHWAY_ENTRY void validate_pages(const Call& call, const TileOracle& mask);
 
-/// Defined for float, bf16 and f16.
-template <Element KV>
-Engine select_engine();
-
 /// These take a call that validate_forward() or validate_backward() has passed.
-FLASHWAY_ENTRY void run_forward(const Call& call, const TileOracle& mask, const Engine& engine);
-FLASHWAY_ENTRY void run_backward(const Call& call, const GradientCall& d, const TileOracle& mask,
-                                 const Engine& engine);
+FLASHWAY_ENTRY void run_forward(const Call& call, const TileOracle& mask);
+FLASHWAY_ENTRY void run_backward(const Call& call, const GradientCall& d, const TileOracle& mask);
 
-/// Converts `from` into `to`, which has its shape, or adds it to that. `scratch` grows with the
-/// head size alone.
-FLASHWAY_ENTRY void run_copy(const Tensor& from, const Tensor& to, bool add, Buffer& scratch,
-                             const Engine& engine);
+/// Converts `from` into `to`, which has its shape, or adds it to that. It allocates nothing.
+FLASHWAY_ENTRY void run_copy(const Tensor& from, const Tensor& to, bool add = false);
 
 /// An output and its `lse`.
 struct PartialResult {
@@ -43,7 +34,8 @@ struct PartialResult {
 };
 
 /// Checks its arguments, and only reads `part`.
-FLASHWAY_ENTRY void run_merge(const PartialResult& total, const PartialResult& part,
-                              const Engine& engine);
+FLASHWAY_ENTRY void run_merge(const PartialResult& total, const PartialResult& part);
+
+FLASHWAY_ENTRY const char* name_of_target();
 
 }  // namespace flashway::detail

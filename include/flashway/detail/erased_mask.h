@@ -1,4 +1,4 @@
-// The visibility of a tile, where `partial` is not good enough as a guess.
+// A mask with its type erased, as every engine sees it.
 #pragma once
 
 #include <algorithm>
@@ -8,6 +8,32 @@
 #include "flashway/mask/concept.h"
 
 namespace flashway::detail {
+
+/// A prepared mask of any type. The kernels ask it once a tile, so the virtual call costs nothing
+/// measurable, and a new mask type compiles no kernel code.
+class TileOracle {
+ public:
+  virtual ~TileOracle() = default;
+  virtual Visibility classify(const MaskTile& tile) const = 0;
+  virtual void fill(const MaskTile& tile, KeyBits bits) const = 0;
+};
+
+/// `M` may be a reference.
+template <class M>
+class OracleFor final : public TileOracle {
+ public:
+  explicit OracleFor(M mask) : mask_(static_cast<M&&>(mask)) {}
+  Visibility classify(const MaskTile& tile) const override { return mask_.classify(tile); }
+  void fill(const MaskTile& tile, KeyBits bits) const override { mask_.fill(tile, bits); }
+
+ private:
+  M mask_;
+};
+
+template <Mask M>
+auto make_oracle(const M& mask, const MaskExtent& extent) {
+  return OracleFor<decltype(prepared(mask, extent))>(prepared(mask, extent));
+}
 
 /// Calls visit(MaskTile) for the parts of `all`, row by row.
 template <class Visit>

@@ -7,7 +7,6 @@
 #include <limits>
 
 #include "flashway/detail/entry.h"
-#include "flashway/detail/erased_mask.h"
 #include "flashway/detail/sequences.h"
 
 namespace flashway::detail {
@@ -68,7 +67,15 @@ inline void check_apart(std::initializer_list<Start> outputs, std::initializer_l
   }
 }
 
+/// The templates rule these out, but a binding has no templates.
+inline void check_type(const char* name, ElementType type, ElementType expected, bool or_float) {
+  require(type == expected || (or_float && type == ElementType::f32), name, " is ", name_of(type),
+          "; expected ", name_of(expected), or_float ? " or f32" : "");
+}
+
 inline void check_tensors(const Call& call) {
+  check_type("v", call.v.type, call.k.type, false);
+  check_type("q", call.q.type, call.k.type, true);
   check_input("q", call.q);
   check_input("k", call.k);
   const Axes& q = call.q.shape;
@@ -245,6 +252,7 @@ inline Axes output_shape(const Call& call) {
 
 FLASHWAY_ENTRY MaskExtent validate_forward(const Call& call) {
   const MaskExtent extent = validate_inputs(call);
+  check_type("out", call.out.type, call.q.type, true);
   check_output("out", call.out, output_shape(call));
   if (!call.lse.empty()) check_per_row("lse", call.lse, call.q.shape);
   check_apart({{"out", call.out}, {"lse", call.lse}},
@@ -260,6 +268,12 @@ FLASHWAY_ENTRY MaskExtent validate_forward(const Call& call) {
 FLASHWAY_ENTRY MaskExtent validate_backward(const Call& call, const GradientCall& d) {
   require(!call.paged(), "backward was given Pages; expected plain K and V, as pages may repeat");
   const MaskExtent extent = validate_inputs(call);
+  check_type("k, in backward,", call.k.type, call.q.type, false);
+  check_type("out", call.out.type, call.q.type, true);
+  for (const Tensor* gradient : {&d.out, &d.q, &d.k, &d.v}) {
+    if (gradient->given()) check_type("a gradient", gradient->type, call.q.type, false);
+  }
+  check_type("the bias's gradient", d.bias.type, ElementType::f32, false);
   check_input("out", call.out, output_shape(call));
   check_per_row("lse, which backward needs from forward,", call.lse, call.q.shape);
   check_input("Gradients::out", d.out, output_shape(call));
@@ -290,6 +304,19 @@ FLASHWAY_ENTRY MaskExtent validate_backward(const Call& call, const GradientCall
                {"Gradients::out", d.out},
                {"Gradients::lse", d.lse}});
   return extent;
+}
+
+inline void validate_merge(const PartialResult& total, const PartialResult& part) {
+  const Axes& shape = total.out.shape;
+  check_type("merge's first out", total.out.type, part.out.type, true);
+  check_output("merge's first out", total.out, shape);
+  require(shape.dim >= 1 && shape.dim <= max_head_dim, "merge's first out has head size ",
+          shape.dim, "; expected 1 to ", max_head_dim);
+  check_input("merge's second out", part.out, shape);
+  check_per_row("merge's first lse", total.lse, shape);
+  check_per_row("merge's second lse", part.lse, shape);
+  check_apart({{"merge's first out", total.out}, {"merge's first lse", total.lse}},
+              {{"its second out", part.out}, {"its second lse", part.lse}});
 }
 
 }  // namespace flashway::detail

@@ -4,7 +4,7 @@
 #include <memory>
 #include <utility>
 
-#include "flashway/mask/concept.h"
+#include "flashway/detail/erased_mask.h"
 #include "flashway/mask/full.h"
 
 namespace flashway {

@@ -125,31 +125,5 @@ decltype(auto) prepared(const M& mask, const MaskExtent& extent) {
   }
 }
 
-/// A prepared mask of any type. The kernels ask it once a tile, so the virtual call costs nothing
-/// measurable, and a new mask type compiles no kernel code.
-class TileOracle {
- public:
-  virtual ~TileOracle() = default;
-  virtual Visibility classify(const MaskTile& tile) const = 0;
-  virtual void fill(const MaskTile& tile, KeyBits bits) const = 0;
-};
-
-/// `M` may be a reference.
-template <class M>
-class OracleFor final : public TileOracle {
- public:
-  explicit OracleFor(M mask) : mask_(static_cast<M&&>(mask)) {}
-  Visibility classify(const MaskTile& tile) const override { return mask_.classify(tile); }
-  void fill(const MaskTile& tile, KeyBits bits) const override { mask_.fill(tile, bits); }
-
- private:
-  M mask_;
-};
-
-template <Mask M>
-auto make_oracle(const M& mask, const MaskExtent& extent) {
-  return OracleFor<decltype(prepared(mask, extent))>(prepared(mask, extent));
-}
-
 }  // namespace detail
 }  // namespace flashway

@@ -7,6 +7,7 @@
 #include <utility>
 #include <variant>
 
+#include "flashway/detail/erased_mask.h"
 #include "flashway/mask/causal.h"
 #include "flashway/mask/detail/block_bits.h"
 #include "flashway/mask/detail/segment_index.h"

@@ -20,8 +20,7 @@ inline std::vector<float> rows_of(Span<const float> list, const Axes& shape,
   return part;
 }
 
-inline void ring_forward(Ring& ring, const Call& local, const OracleFactory& make_mask,
-                         const Engine& engine) {
+inline void ring_forward(Ring& ring, const Call& local, const OracleFactory& make_mask) {
   const Axes& shape = local.out.shape;
   const auto rows_in = [&](Index tokens) { return shape.batch * shape.heads * tokens; };
   Parcel total;
@@ -46,13 +45,13 @@ inline void ring_forward(Ring& ring, const Call& local, const OracleFactory& mak
                                 {part_lse.data(), rows_in(queries.count)}};
       call.out = first ? so_far.out : these.out;
       call.lse = first ? so_far.lse : these.lse;
-      run_forward(call, ring, engine);
-      if (!first) run_merge(so_far, these, engine);
+      run_forward(call, ring.mask());
+      if (!first) run_merge(so_far, these);
     });
   }
   ring.link.share_failure();
 
-  ring.copy(total.tensor(0, shape.seq), local.out);
+  run_copy(total.tensor(0, shape.seq), local.out);
   for (std::size_t own = 0; own < ring.chunks(0).size(); ++own) {
     const mpi::Chunk& chunk = ring.chunks(0)[own];
     for (Index row = 0; row * shape.seq < local.lse.size(); ++row) {
@@ -62,7 +61,9 @@ inline void ring_forward(Ring& ring, const Call& local, const OracleFactory& mak
   }
 }
 
-/// See GradientCall::delta_errors. Both tensors are float, with adjacent channels.
+inline void add_to(const Tensor& terms, const Tensor& sums) { run_copy(terms, sums, /*add=*/true); }
+
+/// See GradientCall::Part. Both tensors are float, with adjacent channels.
 inline void correct_d_queries(const Tensor& d_q, const Tensor& weighted_keys,
                               Span<const float> delta_errors, Span<const float> d_lse) {
   const Axes& shape = d_q.shape;
@@ -81,7 +82,7 @@ inline void correct_d_queries(const Tensor& d_q, const Tensor& weighted_keys,
 
 /// dK and dV follow their keys round the ring, a step behind, and each rank adds its part.
 inline void ring_backward(Ring& ring, const Call& local, const GradientCall& d,
-                          const OracleFactory& make_mask, const Engine& engine) {
+                          const OracleFactory& make_mask) {
   const Index tokens = local.q.shape.seq;
   const bool corrects = d.q.given() && local.out.type != ElementType::f32;
   Parcel d_q, d_q_part;  // With the weighted keys second, if dQ is to be corrected.
@@ -113,7 +114,7 @@ inline void ring_backward(Ring& ring, const Call& local, const GradientCall& d,
       const std::vector<float> d_lse = rows_of(d.lse, local.q.shape, queries);
       call.out = slice(local.out, queries);
       call.lse = lse;
-      const GradientCall part{
+      const GradientCall these{
           .out = slice(d.out, queries),
           .lse = d_lse,
           .q = d.q.given() ? d_q_part.tensor(0, queries.count) : Tensor(),
@@ -121,21 +122,21 @@ inline void ring_backward(Ring& ring, const Call& local, const GradientCall& d,
           .v = d.v.given() ? d_kv_part.tensor(1, keys.count) : Tensor(),
           .bias = {},
           .sinks = first ? Span<float>(d_sinks_part) : Span<float>(),
-          .delta_errors = part_errors,
-          .weighted_keys = corrects ? d_q_part.tensor(1, queries.count) : Tensor()};
-      run_backward(call, part, ring, engine);
+          .part = GradientCall::Part{part_errors,
+                                     corrects ? d_q_part.tensor(1, queries.count) : Tensor()}};
+      run_backward(call, these, ring.mask());
 
-      ring.add(part.q, slice(d_q.tensor(0, tokens), queries));
-      ring.add(part.weighted_keys, slice(d_q.tensor(1, tokens), queries));
+      add_to(these.q, slice(d_q.tensor(0, tokens), queries));
+      add_to(these.part->weighted_keys, slice(d_q.tensor(1, tokens), queries));
       for (Index row = 0; corrects && row < std::ssize(lse); ++row) {
         delta_errors[to_size(row / queries.count * tokens + queries.local + row % queries.count)] +=
             part_errors[to_size(row)];
       }
-      std::transform(part.sinks.begin(), part.sinks.end(), d_sinks.begin(), d_sinks.begin(),
+      std::transform(these.sinks.begin(), these.sinks.end(), d_sinks.begin(), d_sinks.begin(),
                      std::plus());
       ring.link.finish(Link::gradients);
-      ring.add(part.k, slice(d_kv.tensor(0, ring.tokens(step)), keys));
-      ring.add(part.v, slice(d_kv.tensor(1, ring.tokens(step)), keys));
+      add_to(these.k, slice(d_kv.tensor(0, ring.tokens(step)), keys));
+      add_to(these.v, slice(d_kv.tensor(1, ring.tokens(step)), keys));
     });
     ring.link.finish(Link::gradients);
     std::swap(d_kv, d_kv_sent);
@@ -149,9 +150,9 @@ inline void ring_backward(Ring& ring, const Call& local, const GradientCall& d,
   std::copy(d_sinks.begin(), d_sinks.end(), d.sinks.begin());
   if (corrects)
     correct_d_queries(d_q.tensor(0, tokens), d_q.tensor(1, tokens), delta_errors, d.lse);
-  ring.copy(d_q.tensor(0, tokens), d.q);
-  ring.copy(d_kv.tensor(0, tokens), d.k);
-  ring.copy(d_kv.tensor(1, tokens), d.v);
+  run_copy(d_q.tensor(0, tokens), d.q);
+  run_copy(d_kv.tensor(0, tokens), d.k);
+  run_copy(d_kv.tensor(1, tokens), d.v);
 }
 
 }  // namespace flashway::detail

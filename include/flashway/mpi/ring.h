@@ -59,12 +59,28 @@ class Parcel {
 /// Checks the user's mask against the whole sequence.
 using OracleFactory = std::function<std::unique_ptr<TileOracle>(const MaskExtent&)>;
 
-/// It is also the mask of the current meeting: the user's, with indices made global.
-class Ring final : public TileOracle {
+/// The user's mask, asked with the indices that a chunk's tokens have in the whole sequence.
+struct ShiftedMask final : TileOracle {
+  std::unique_ptr<TileOracle> whole;
+  Index first_query = 0;
+  Index first_key = 0;
+
+  Visibility classify(const MaskTile& tile) const override {
+    return whole->classify(shifted(tile));
+  }
+  void fill(const MaskTile& tile, KeyBits bits) const override { whole->fill(shifted(tile), bits); }
+
+  MaskTile shifted(MaskTile tile) const {
+    tile.queries.index += first_query;
+    tile.keys.index += first_key;
+    return tile;
+  }
+};
+
+class Ring {
  public:
-  Ring(MPI_Comm communicator, const mpi::Sharding& sharding, const Call& local,
-       const Engine& engine)
-      : link(communicator), sharding_(sharding), local_(local), engine_(engine) {}
+  Ring(MPI_Comm communicator, const mpi::Sharding& sharding, const Call& local)
+      : link(communicator), sharding_(sharding), local_(local) {}
 
   /// Runs the checks and allocations of all ranks, and throws on each if any fails. `prepare` has
   /// those of the pass, and `pass` is a number that tells which, with its gradients.
@@ -84,12 +100,12 @@ class Ring final : public TileOracle {
               whole.queries, " queries and ", whole.keys, " keys; expected the Sharding's ",
               tokens(0), " of each");
       whole.queries = whole.keys = sharding_.length();
-      mask_ = make_mask(whole);
+      mask_.whole = make_mask(whole);
       prepare();
       for (Parcel& parcel : keys_)
         parcel = {local_.k.type, most_tokens(), local_.k.shape, local_.v.shape};
-      copy(local_.k, keys_[0].tensor(0, tokens(0)));
-      copy(local_.v, keys_[0].tensor(1, tokens(0)));
+      run_copy(local_.k, keys_[0].tensor(0, tokens(0)));
+      run_copy(local_.v, keys_[0].tensor(1, tokens(0)));
     });
     link.share_failure();
     require_same_call(pass);
@@ -103,13 +119,8 @@ class Ring final : public TileOracle {
   Index most_tokens() const { return *std::max_element(tokens_.begin(), tokens_.end()); }
   Index longest_chunk() const { return chunks_[0].empty() ? 0 : chunks_[0][0].count; }
 
-  /// These allocate nothing after begin(), which has copied both head sizes.
-  void copy(const Tensor& from, const Tensor& to) {
-    run_copy(from, to, false, copy_scratch_, engine_);
-  }
-  void add(const Tensor& from, const Tensor& to) {
-    run_copy(from, to, true, copy_scratch_, engine_);
-  }
+  /// That of the current meeting.
+  const TileOracle& mask() const { return mask_; }
 
   /// Sends this step's keys on while it calls meet(call, queries' number, keys, first) for each
   /// pair of chunks that is not hidden. `first` marks one call for each chunk of queries, which
@@ -132,19 +143,7 @@ class Ring final : public TileOracle {
     std::swap(keys_[0], keys_[1]);
   }
 
-  /// Also lets the messages move. A wide tile is called partial, so that this happens often.
-  Visibility classify(const MaskTile& tile) const override {
-    constexpr Index keys_between_polls = 1024;
-    if (std::this_thread::get_id() == caller_) link.poll();
-    const Visibility visibility = mask_->classify(global(tile));
-    return visibility == Visibility::full && tile.keys.count > keys_between_polls
-               ? Visibility::partial
-               : visibility;
-  }
-
-  void fill(const MaskTile& tile, KeyBits bits) const override { mask_->fill(global(tile), bits); }
-
-  mutable Link link;
+  Link link;
 
  private:
   void require_same_call(Index pass) {
@@ -159,7 +158,9 @@ class Ring final : public TileOracle {
       for (const float value : values) all = digest(all, bits(value));
       return all;
     };
-    const Options& o = local_.options;
+    // All of them by name, so that a new option does not compile until it is compared or left out.
+    [[maybe_unused]] const auto& [scale, soft_cap, bias_order, alibi_slopes, dropout,
+                                  given_positions, precision, executor, workspace] = local_.options;
     std::uint64_t positions = 0;
     for (Index row = 0; row < local_.q.shape.batch; ++row) {
       positions = digest(positions, first_positions(row).first, first_positions(row).second);
@@ -167,17 +168,15 @@ class Ring final : public TileOracle {
     link.require_alike(std::array{
         Setting{"the call or the gradients asked for", digest(pass)},
         Setting{"the Sharding", digest(sharding_.length(), sharding_.layout())},
-        Setting{"the element type or precision",
-                digest(local_.q.type, local_.out.type, o.precision)},
+        Setting{"the element type or precision", digest(local_.q.type, local_.out.type, precision)},
         Setting{"the batch, heads or head sizes",
                 digest(local_.q.shape.batch, local_.heads(), local_.k.shape.heads, local_.dim(),
                        local_.v_dim())},
         Setting{"the scale or soft cap",
-                digest(o.scale.has_value(), bits(o.scale.value_or(0)), bits(o.soft_cap))},
-        Setting{"the dropout",
-                o.dropout.rate > 0 ? digest(bits(o.dropout.rate), o.dropout.seed) : 0},
+                digest(scale.has_value(), bits(scale.value_or(0)), bits(soft_cap))},
+        Setting{"the dropout", dropout.rate > 0 ? digest(bits(dropout.rate), dropout.seed) : 0},
         Setting{"the ALiBi slopes or sinks",
-                digest(list(o.alibi_slopes), list(local_.sinks.logits), local_.sinks.per_head)},
+                digest(list(alibi_slopes), list(local_.sinks.logits), local_.sinks.per_head)},
         Setting{"the positions", positions}});
   }
 
@@ -189,8 +188,8 @@ class Ring final : public TileOracle {
   }
 
   Call meeting(const mpi::Chunk& queries, const mpi::Chunk& keys, Index shard_tokens, bool first) {
-    first_query_ = queries.global;
-    first_key_ = keys.global;
+    mask_.first_query = queries.global;
+    mask_.first_key = keys.global;
     query_offsets_.clear();
     key_offsets_.clear();
     for (Index row = 0; row < local_.q.shape.batch; ++row) {
@@ -201,7 +200,8 @@ class Ring final : public TileOracle {
     call.q = slice(local_.q, queries);
     call.k = slice(keys_[0].tensor(0, shard_tokens), keys);
     call.v = slice(keys_[0].tensor(1, shard_tokens), keys);
-    call.has_only_some_keys = true;
+    call.may_decode = false;
+    call.heartbeat = &move_messages_;
     if (!first) call.sinks = {};
     call.options.positions = Positions::offset(query_offsets_, key_offsets_);
     if (call.options.workspace == nullptr) call.options.workspace = &workspace_;
@@ -216,31 +216,23 @@ class Ring final : public TileOracle {
                            head,
                            {0, query_offsets_[to_size(row)], call.q.shape.seq},
                            {0, key_offsets_[to_size(row)], call.k.shape.seq}};
-        if (mask_->classify(global(all)) != Visibility::hidden) return true;
+        if (mask_.classify(all) != Visibility::hidden) return true;
       }
     }
     return false;
   }
 
-  MaskTile global(MaskTile tile) const {
-    tile.queries.index += first_query_;
-    tile.keys.index += first_key_;
-    return tile;
-  }
-
   const mpi::Sharding& sharding_;
   const Call& local_;
-  const Engine& engine_;
-  std::thread::id caller_ = std::this_thread::get_id();
+  std::function<void()> move_messages_ = [this, caller = std::this_thread::get_id()] {
+    if (std::this_thread::get_id() == caller) link.poll();
+  };
   std::vector<std::vector<mpi::Chunk>> chunks_;  ///< For each rank.
   std::vector<Index> tokens_;
-  std::unique_ptr<TileOracle> mask_;
+  ShiftedMask mask_;
   std::array<Parcel, 2> keys_;  ///< The shard in use, and the one arriving.
   Workspace workspace_;
-  Buffer copy_scratch_;
 
-  Index first_query_ = 0;
-  Index first_key_ = 0;
   std::vector<Index> query_offsets_;
   std::vector<Index> key_offsets_;
 };

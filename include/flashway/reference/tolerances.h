@@ -168,7 +168,8 @@ class Tolerances {
     const Numbers sinks = finite_part(h.sink_weights);
     add(&NaiveResults::d_sinks, h,
         {sinks.square().colwise() * delta_variance.col(0),
-         (float_drift * sinks + flushed_weight).colwise() * delta.abs().col(0)});
+         (float_drift * sinks + flushed_weight).colwise() * delta.abs().col(0) +
+             sinks.colwise() * (flushed_weight * d_p.abs().rowwise().sum())});
     shifts_.add(&NaiveResults::d_sinks, h, sinks.colwise() * shift.col(0));
     if (p.size() == 0) return;
 

@@ -19,9 +19,9 @@ struct TaskRow {
 };
 
 /// A GradientState and RowSums for each panel of a thread's current task.
-class GradientStates {
+class RowStates {
  public:
-  GradientStates(const Plan& plan, Arena& arena, const GradientCall& d)
+  RowStates(const Plan& plan, Arena& arena, const GradientCall& d)
       : call_(plan.call),
         d_(d),
         states_(arena.take<GradientState>(plan.panels)),
@@ -62,7 +62,7 @@ class GradientStates {
   /// Whether the rounding of forward's lse and O would show in a row's gradients.
   bool is_inexact(const TaskRow& row) const {
     const float lse = call_.lse[row.index];
-    if (call_.has_only_some_keys || !std::isfinite(lse)) return false;
+    if (d_.part || !std::isfinite(lse)) return false;
     // A large float has lost too much of the log of the sum.
     const bool large = std::abs(lse) > 256.0f;
     // The decode products round their logits differently, so these weights would not sum to 1.
@@ -93,19 +93,36 @@ class GradientStates {
   float delta_error(const TaskRow& row) const {
     const float all_weights = sums_[row.panel].probabilities[row.lane] + sinks_weight(row);
     const float error = sum_of_d_logits(row) - d_lse(row);
-    return !call_.has_only_some_keys && std::abs(all_weights - 1) < 1e-3f && std::isfinite(error)
-               ? error
-               : 0;
+    return !d_.part && std::abs(all_weights - 1) < 1e-3f && std::isfinite(error) ? error : 0;
+  }
+
+  /// How much of its weighted keys a row's dQ has too much, by Δ's error and by dS's rounding.
+  float d_query_error(const TaskRow& row) const {
+    const RowSums& sums = sums_[row.panel];
+    const float error = delta_error(row) + sums.rounding[row.lane] / sums.shares[row.lane];
+    return std::isfinite(error) ? error : 0;
+  }
+
+  /// The gradient of a sink, which is a key whose dP is 0.
+  float d_sink(const TaskRow& row, float sink) const {
+    // dO · O skips the zeros of O, for the sake of rows without keys. O may also have underflowed.
+    if (const float by_keys = sums_[row.panel].d_logits[row.lane]; std::isnan(by_keys))
+      return by_keys;
+    return saw_nothing(row) ? 0 : -weight(row, sink) * states_[row.panel].delta[row.lane];
+  }
+
+ private:
+  bool saw_nothing(const TaskRow& row) const {
+    return states_[row.panel].shift[row.lane] == -std::numeric_limits<float>::infinity();
   }
 
   /// The weight that a logit has in the row.
   float weight(const TaskRow& row, float logit) const {
     const GradientState& state = states_[row.panel];
-    if (state.shift[row.lane] == -std::numeric_limits<float>::infinity()) return 0;
+    if (saw_nothing(row)) return 0;
     return std::exp(logit - state.shift[row.lane] - state.log_sum[row.lane]);
   }
 
- private:
   float d_lse(const TaskRow& row) const { return d_.lse.empty() ? 0 : d_.lse[row.index]; }
 
   float sinks_weight(const TaskRow& row) const {

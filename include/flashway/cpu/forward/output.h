@@ -20,13 +20,13 @@ class ForwardOutput {
     denominators_ = arena.take<Denominator>(plan.split_rows);
     const Index counters = plan.split_rows > 0 ? std::ssize(plan.tasks) : 0;
     finished_ = arena.take<std::atomic<Index>>(counters);
-    if (finished_ != nullptr) std::uninitialized_value_construct_n(finished_, counters);
+    std::uninitialized_value_construct_n(finished_, counters);
   }
 
   /// Takes the unnormalised output of a panel that starts at row `first_row` of its task.
   void add_panel(const Task& task, const Panel& panel, Index first_row, Matrix sums,
                  const PerLane<Denominator>& denominators) {
-    if (task.siblings.size() == 1) return write(task, panel, sums, denominators);
+    if (task.splits.size() == 1) return write(task, panel, sums, denominators);
     const Index part = task.first_part + first_row;
     std::copy_n(denominators.begin(), panel.lanes(), denominators_ + part);
     for (Index lane = 0; lane < panel.lanes(); ++lane) {
@@ -36,8 +36,7 @@ class ForwardOutput {
 
   /// The last split to finish joins them all, in key order, whichever threads ran them.
   void end_task(const Task& task, Matrix staging) {
-    if (task.siblings.size() == 1 || ++finished_[task.siblings.begin] < task.siblings.size())
-      return;
+    if (task.splits.size() == 1 || ++finished_[task.splits.begin] < task.splits.size()) return;
     Index first_row = 0;
     for (Index number = 0; number < task.panels(); ++number) {
       join(task, task.panel(number), first_row, staging);
@@ -60,7 +59,7 @@ class ForwardOutput {
  private:
   void join(const Task& task, const Panel& panel, Index first_row, Matrix sums) const {
     const auto splits =
-        plan_.tasks.subspan(to_size(task.siblings.begin), to_size(task.siblings.size()));
+        plan_.tasks.subspan(to_size(task.splits.begin), to_size(task.splits.size()));
     const auto lanes = to_size(panel.lanes());
     PerLane<Denominator> totals{};
     for (const Task& split : splits) {

@@ -1,38 +1,23 @@
 // Carves a call's scratch memory out of a Workspace.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
+#include <memory>
+#include <type_traits>
+#include <utility>
 
 #include "flashway/blocks.h"
-#include "flashway/cpu/simd/routines.h"
+#include "flashway/cpu/schedule/tuning.h"
 #include "flashway/workspace.h"
 
 namespace flashway::detail {
 
-/// Holds the caller's Workspace, or one of its own, for the length of a call.
-class WorkspaceLease {
- public:
-  explicit WorkspaceLease(Workspace* given)
-      : state_(Access::state(given != nullptr ? *given : own_)) {
-    require(!state_.in_use.exchange(true),
-            "the Workspace is in use by another call; expected one for each concurrent call");
-  }
-  WorkspaceLease(const WorkspaceLease&) = delete;
-  WorkspaceLease& operator=(const WorkspaceLease&) = delete;
-  ~WorkspaceLease() { state_.in_use = false; }
-
-  WorkspaceState* operator->() const { return &state_; }
-
- private:
-  Workspace own_;
-  WorkspaceState& state_;
-};
-
 /// An odd number of cache lines, so that the rows of a block spread over all cache sets.
-constexpr Index pitch_for(Index words) { return round_up(words, widest_vector) | widest_vector; }
+constexpr Index pitch_for(Index cells) { return round_up(cells, widest_vector) | widest_vector; }
 
-/// Equal blocks of scratch, one for each panel of a task.
-struct Blocks {
+/// Equal matrices, one after another.
+struct Matrices {
   float* data;
   Index rows;
   Index pitch;
@@ -40,47 +25,80 @@ struct Blocks {
   Matrix operator[](Index number) const { return {data + number * rows * pitch, pitch}; }
 };
 
-/// Hands out aligned, uninitialised arrays. Without memory it hands out nulls and only measures, so
-/// one constructor both sizes and lays out the scratch.
+/// Hands out aligned, uninitialised arrays from the caller's Workspace, or from one of its own,
+/// which it holds for the length of a call. A repeated call finds all chunks as it needs them.
 class Arena {
  public:
-  explicit Arena(std::byte* memory = nullptr) : memory_(memory) {}
+  explicit Arena(Workspace* given) : state_(Access::state(given != nullptr ? *given : own_)) {
+    require(!state_.in_use.exchange(true),
+            "the Workspace is in use by another call; expected one for each concurrent call");
+  }
+  Arena(const Arena&) = delete;
+  Arena& operator=(const Arena&) = delete;
+  ~Arena() { state_.in_use = false; }
 
+  /// Null for an empty array.
   template <class T>
   T* take(Index count, Index times = 1) {
+    static_assert(std::is_trivially_destructible_v<T>);
+    // The factor 2 leaves room to round up.
     const Index bytes = checked_product({count, times, sizeof(T), 2}, "the scratch memory") / 2;
-    T* const array = memory_ != nullptr ? reinterpret_cast<T*>(memory_ + used_) : nullptr;
-    require(!__builtin_add_overflow(used_, round_up(bytes, cache_line), &used_),
-            "the scratch memory overflows 63 bits");
+    return bytes == 0 ? nullptr : reinterpret_cast<T*>(take_bytes(round_up(bytes, cache_line)));
+  }
+
+  template <class T>
+  T* take_filled(Index count, const T& value) {
+    T* const array = take<T>(count);
+    std::uninitialized_fill_n(array, count, value);
     return array;
   }
 
-  Blocks blocks(Index count, Index rows, Index words) {
-    return {take<float>(count * rows, pitch_for(words)), rows, pitch_for(words)};
+  Matrices matrices(Index count, Index rows, Index cells) {
+    return {take<float>(count * rows, pitch_for(cells)), rows, pitch_for(cells)};
   }
 
   /// For rows that are only streamed through, and may be as many as a sequence's keys.
-  Blocks dense_blocks(Index count, Index rows, Index words) {
-    const Index pitch = round_up(words, widest_vector);
+  Matrices dense_matrices(Index count, Index rows, Index cells) {
+    const Index pitch = round_up(cells, widest_vector);
     return {take<float>(count * rows, pitch), rows, pitch};
   }
 
-  Matrix matrix(Index rows, Index words) { return {blocks(1, rows, words).data, pitch_for(words)}; }
+  Matrix matrix(Index rows, Index cells) { return matrices(1, rows, cells)[0]; }
 
   /// [channel][lane] panels. The padding of the head size lies at the end of each, out of the way.
-  Blocks panels(Index count, Index dim, Index per_word = 1) {
-    const Index rows = padded_head_dim(dim) / per_word;
-    return {take<float>(count * rows, panel_lanes), rows, panel_lanes};
+  Matrices panels(Index count, Index dim) { return panels_of(count, padded_head_dim(dim)); }
+  Matrices packed_panels(Index count, Index dim, const Routines& simd) {
+    return panels_of(count, simd.cells(padded_head_dim(dim)));
   }
 
   /// A [key][lane] tile. Routines write whole groups of rows.
   float* tile(Index keys) { return take<float>(round_up(keys, widest_vector), panel_lanes); }
 
-  Index used() const { return used_; }
-
  private:
-  std::byte* memory_;
-  Index used_ = 0;
+  Matrices panels_of(Index count, Index rows) {
+    return {take<float>(count * rows, panel_lanes), rows, panel_lanes};
+  }
+
+  std::byte* take_bytes(Index bytes) {
+    if (bytes > left_) {
+      if (next_chunk_ == state_.chunks.size()) state_.chunks.emplace_back();
+      Buffer& chunk = state_.chunks[next_chunk_++];
+      const Index step =
+          std::clamp(2 * held_, tuning::first_chunk_bytes, tuning::largest_chunk_step);
+      free_ = chunk.reserve(bytes > chunk.size() ? std::max(bytes, step) : bytes);
+      left_ = chunk.size();
+      held_ += left_;
+    }
+    left_ -= bytes;
+    return std::exchange(free_, free_ + bytes);
+  }
+
+  Workspace own_;
+  WorkspaceState& state_;
+  std::size_t next_chunk_ = 0;
+  std::byte* free_ = nullptr;
+  Index left_ = 0;
+  Index held_ = 0;
 };
 
 }  // namespace flashway::detail

@@ -41,10 +41,13 @@ struct Task {
   Range heads;
   Tokens queries;
   Tokens keys;
-  /// The tasks that add to the same sums: in forward the splits of these queries, and in backward
-  /// all tasks of this KV head.
-  Range siblings{};
-  Index first_part = 0;  ///< Where a split's rows wait for its siblings'.
+
+  // Forward
+  Range splits{};        ///< The tasks that have these queries, each with a part of their keys.
+  Index first_part = 0;  ///< Where its rows wait for those of the other splits.
+
+  // Backward
+  Range kv_head_tasks{};  ///< The tasks that add to the same dK and dV.
 
   Index rows() const { return heads.size() * queries.count; }
   Index panels_across() const { return ceil_div(heads.size(), tiling.panel_heads); }

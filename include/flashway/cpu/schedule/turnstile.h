@@ -19,9 +19,7 @@ class Turnstile {
  public:
   static constexpr Index past_all_keys = std::numeric_limits<Index>::max();
 
-  Turnstile(Index tasks, Arena& arena) : reached_(arena.take<Index>(tasks)) {
-    if (reached_ != nullptr) std::fill_n(reached_, tasks, 0);
-  }
+  Turnstile(Index tasks, Arena& arena) : reached_(arena.take_filled<Index>(tasks, 0)) {}
 
   /// Says that `task` will add to no key before `key`.
   void advance(Index task, Index key) {

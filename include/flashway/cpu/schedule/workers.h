@@ -4,70 +4,54 @@
 #include <atomic>
 #include <exception>
 #include <functional>
+#include <memory>
 
 #include "flashway/cpu/schedule/plan.h"
-#include "flashway/cpu/schedule/scratch.h"
 
 namespace flashway::detail {
 
-/// Where the scratch of a call lies: what its `Worker`s share, then each one's own.
-/// Both are built by constructors that only take arrays from an Arena.
+/// A `Worker` for each thread, which has the thread's scratch and a `run(task number)`.
 template <class Worker>
-class Crew {
-  using Shared = typename Worker::Shared;
-
+class Workers {
  public:
-  /// Does all of the call's allocation, so that a failure comes before anything is written.
-  template <class... Arguments>
-  Crew(const Plan& plan, Buffer& memory, const Arguments&... arguments)
-      : plan_(plan), arena_(reserve(memory, arguments...)), shared_(plan, arena_, arguments...) {}
-
-  Shared& shared() { return shared_; }
+  /// Does the last of the call's allocation, so that a failure comes before anything is written.
+  template <class Shared>
+  Workers(const Plan& plan, Arena& arena, Shared& shared)
+      : plan_(plan), workers_(arena.take<Worker*>(plan.workers)) {
+    for (Index number = 0; number < plan.workers; ++number) {
+      workers_[number] = std::construct_at(arena.take<Worker>(1), plan, arena, shared);
+    }
+  }
 
   /// Tasks are claimed in order, so one that waits for an earlier one waits for a running thread.
-  void run() {
-    if (plan_.tasks.empty()) return;
-    own_memory_ = arena_.take<std::byte>(own_bytes_, plan_.workers);
-    if (plan_.workers == 1) {
-      work(0);
-    } else {
-      plan_.executor->run(static_cast<int>(plan_.workers), [this](int worker) { work(worker); });
-    }
+  /// If a task throws, `on_failure()` has to end all such waiting.
+  template <class OnFailure>
+  void run(const OnFailure& on_failure) {
+    const auto job = [this, &on_failure](int number) noexcept {
+      const FloatMode mode;
+      try {
+        work(*workers_[number]);
+      } catch (...) {  // From the user's mask.
+        if (!failed_.exchange(true)) failure_ = std::current_exception();
+        on_failure();
+      }
+    };
+    if (plan_.workers == 1) job(0);
+    if (plan_.workers > 1) plan_.executor->run(static_cast<int>(plan_.workers), std::cref(job));
     if (failure_) std::rethrow_exception(failure_);
   }
 
  private:
-  template <class... Arguments>
-  std::byte* reserve(Buffer& memory, const Arguments&... arguments) {
-    Arena all;
-    Shared shared(plan_, all, arguments...);
-    Arena own;
-    [[maybe_unused]] const Worker worker(plan_, own, shared);
-    own_bytes_ = own.used();
-    all.take<std::byte>(own_bytes_, plan_.workers);
-    return memory.reserve(all.used());
-  }
-
-  void work(Index number) noexcept {
-    const FloatMode mode;
-    try {
-      Arena arena(own_memory_ + number * own_bytes_);
-      Worker worker(plan_, arena, shared_);
-      for (Index task = next_.fetch_add(plan_.run); task < std::ssize(plan_.tasks) && !failed_;) {
-        worker.run(task);
-        if (++task % plan_.run == 0) task = next_.fetch_add(plan_.run);
-      }
-    } catch (...) {  // From the user's mask.
-      if (!failed_.exchange(true)) failure_ = std::current_exception();
-      if constexpr (requires { shared_.abandon(); }) shared_.abandon();
+  void work(Worker& worker) {
+    const Index claim = plan_.tasks_per_claim;
+    for (Index task = next_.fetch_add(claim); task < std::ssize(plan_.tasks) && !failed_;) {
+      worker.run(task);
+      if (++task % claim == 0) task = next_.fetch_add(claim);
     }
   }
 
   const Plan& plan_;
-  Index own_bytes_ = 0;
-  Arena arena_;
-  Shared shared_;
-  std::byte* own_memory_ = nullptr;
+  Worker** workers_;
   std::atomic<Index> next_ = 0;
   std::atomic<bool> failed_ = false;
   std::exception_ptr failure_;

@@ -107,23 +107,22 @@ namespace flashway::detail {
 namespace FLASHWAY_BUILD {
 
 /// The routines of the best instruction set that this build has and this CPU can run.
-template <Element KV>
-Engine best_engine() {
+inline Engine best_engine() {
   [[maybe_unused]] const std::int64_t usable = usable_targets();
 #if FLASHWAY_ADDS(HWY_AVX3_ZEN4)
   // Highway names this target for AMD alone, but Sapphire Rapids has all of its instructions.
-  if ((usable & (HWY_AVX3_ZEN4 | HWY_AVX3_SPR)) != 0) return N_AVX3_ZEN4::engine<KV>();
+  if ((usable & (HWY_AVX3_ZEN4 | HWY_AVX3_SPR)) != 0) return N_AVX3_ZEN4::engine();
 #endif
 #if FLASHWAY_ADDS(HWY_AVX3)
-  if ((usable & HWY_AVX3) != 0) return N_AVX3::engine<KV>();
+  if ((usable & HWY_AVX3) != 0) return N_AVX3::engine();
 #endif
 #if FLASHWAY_ADDS(HWY_AVX2)
-  if ((usable & HWY_AVX2) != 0) return N_AVX2::engine<KV>();
+  if ((usable & HWY_AVX2) != 0) return N_AVX2::engine();
 #endif
 #if FLASHWAY_ADDS(HWY_NEON_BF16)
-  if ((usable & HWY_NEON_BF16) != 0) return N_NEON_BF16::engine<KV>();
+  if ((usable & HWY_NEON_BF16) != 0) return N_NEON_BF16::engine();
 #endif
-  return baseline::engine<KV>();
+  return baseline::engine();
 }
 
 }  // namespace FLASHWAY_BUILD

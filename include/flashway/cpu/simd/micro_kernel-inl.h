@@ -1,4 +1,4 @@
-// The one matrix product behind all of attention's: broadcast a word of A, and multiply-add it with
+// The one matrix product behind all of attention's: broadcast a cell of A, and multiply-add it with
 // a row of B into accumulators that stay in registers.
 
 HWY_BEFORE_NAMESPACE();
@@ -22,12 +22,12 @@ struct Product {
 };
 
 // Two multiply-add units with a latency of up to 6 cycles need 12 independent sums. 6 × 4 sums, 4
-// vectors of B and a word of A fill 29 of 32 registers; 6 × 2 fill 15 of 16.
+// vectors of B and a cell of A fill 29 of 32 registers; 6 × 2 fill 15 of 16.
 inline constexpr int tile_rows = 6;
 inline constexpr int tile_vectors = vector_registers / 8;
 
 /// Not inlined: in a loop, g++ hoists the epilogue's values into registers that the sums need.
-template <class Word, int RowCount, int VectorCount>
+template <class Cell, int RowCount, int VectorCount>
 HWY_NOINLINE void register_tile(const Product& p, Index row, Index column) {
   Vector sums[RowCount][VectorCount];
   HWY_UNROLL(6)
@@ -45,10 +45,10 @@ HWY_NOINLINE void register_tile(const Product& p, Index row, Index column) {
     for (int v = 0; v < VectorCount; ++v) b_row[v] = load(b + v * vector_lanes);
     HWY_UNROLL(6)
     for (int r = 0; r < RowCount; ++r) {
-      const Vector a_word = splat(a[r * p.a_row]);
+      const Vector a_cell = splat(a[r * p.a_row]);
       HWY_UNROLL(4)
       for (int v = 0; v < VectorCount; ++v) {
-        sums[r][v] = Word::multiply_add(a_word, b_row[v], sums[r][v]);
+        sums[r][v] = Cell::multiply_add(a_cell, b_row[v], sums[r][v]);
       }
     }
     a += p.a_step;
@@ -81,33 +81,33 @@ HWY_NOINLINE void register_tile(const Product& p, Index row, Index column) {
 }
 
 /// All rows of C, in `VectorCount` vectors of its columns.
-template <class Word, int VectorCount>
+template <class Cell, int VectorCount>
 HWY_INLINE void column_strip(const Product& p, Index column) {
   Index row = 0;
   // A last tile of 2 rows would leave the units waiting: end with 4 + 4 instead of 6 + 2.
   for (; p.rows - row >= tile_rows && p.rows - row != 8; row += tile_rows) {
     if (p.prefetch != nullptr) p.prefetch->burst();
-    register_tile<Word, tile_rows, VectorCount>(p, row, column);
+    register_tile<Cell, tile_rows, VectorCount>(p, row, column);
   }
-  for (; p.rows - row >= 4; row += 4) register_tile<Word, 4, VectorCount>(p, row, column);
-  for (; row < p.rows; ++row) register_tile<Word, 1, VectorCount>(p, row, column);
+  for (; p.rows - row >= 4; row += 4) register_tile<Cell, 4, VectorCount>(p, row, column);
+  for (; row < p.rows; ++row) register_tile<Cell, 1, VectorCount>(p, row, column);
 }
 
-template <class Word, int Most = tile_vectors>
+template <class Cell, int Most = tile_vectors>
 HWY_INLINE void column_strip_of(Index vectors, const Product& product, Index column) {
   if constexpr (Most > 1) {
-    if (vectors < Most) return column_strip_of<Word, Most - 1>(vectors, product, column);
+    if (vectors < Most) return column_strip_of<Cell, Most - 1>(vectors, product, column);
   }
-  column_strip<Word, Most>(product, column);
+  column_strip<Cell, Most>(product, column);
 }
 
-template <class Word>
+template <class Cell>
 void multiply(const Product& product) {
   const Index all = ceil_div(product.columns, vector_lanes);
   for (Index done = 0; done < all;) {
     // Strips of nearly equal width: 5 vectors are 3 + 2, not 4 + 1.
     const Index vectors = ceil_div(all - done, ceil_div(all - done, tile_vectors));
-    column_strip_of<Word>(vectors, product, done * vector_lanes);
+    column_strip_of<Cell>(vectors, product, done * vector_lanes);
     done += vectors;
   }
 }

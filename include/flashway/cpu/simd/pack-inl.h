@@ -44,12 +44,12 @@ void pack_channel_pairs(const Rows& from, Matrix to) {
       const Index next = i + vector_lanes;
       if (std::same_as<T, bf16> && next < whole) {
         const bf16* const source = reinterpret_cast<const bf16*>(rows.starts[row]) + i;
-        store(hn::BitCast(df, hn::LoadU(PairWord::Halves(), source)), to.row(row) + i / 2);
+        store(hn::BitCast(df, hn::LoadU(PairCell::Halves(), source)), to.row(row) + i / 2);
       } else {
         const Vector first = widen_at<T>(rows, whole, row, i);
         const Vector second =
             next < rows.width ? widen_at<T>(rows, whole, row, next) : hn::Zero(df);
-        store(PairWord::concatenate(first, second), to.row(row) + i / 2);
+        store(PairCell::concatenate(first, second), to.row(row) + i / 2);
       }
     }
   }
@@ -70,9 +70,22 @@ void pack_row_pairs(const Rows& from, Matrix to) {
         store(hn::Or(low, odd), to.row(row / 2) + i);
       } else {
         const Vector both[] = {even, odd};
-        store(PairWord::from(both), to.row(row / 2) + i);
+        store(PairCell::from(both), to.row(row / 2) + i);
       }
     }
+  }
+}
+
+template <class Cell, Element T>
+Operand pack(const Rows& from, const Operand& to) {
+  if constexpr (Cell::size == 1) {
+    const Matrix both = to.by_rows.data != nullptr ? to.by_rows : to.by_channels;
+    read_rows<T>(from, both);
+    return {both, both};
+  } else {
+    if (to.by_channels.data != nullptr) pack_channel_pairs<T>(from, to.by_channels);
+    if (to.by_rows.data != nullptr) pack_row_pairs<T>(from, to.by_rows);
+    return to;
   }
 }
 

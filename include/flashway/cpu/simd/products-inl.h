@@ -3,12 +3,12 @@
 HWY_BEFORE_NAMESPACE();
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
-template <class Word>
+template <class Cell>
 void dot(const Tile& tile, Matrix keys, Index channels, const float* panel, float scale,
          float* scores) {  // NOLINT(readability-non-const-parameter): it is the product's C.
-  multiply<Word>({.rows = tile.keys,
+  multiply<Cell>({.rows = tile.keys,
                   .columns = tile.lanes,
-                  .steps = ceil_div(channels, Word::size),
+                  .steps = ceil_div(channels, Cell::size),
                   .a = keys.data,
                   .a_row = keys.pitch,
                   .a_step = 1,
@@ -24,46 +24,46 @@ void dot(const Tile& tile, Matrix keys, Index channels, const float* panel, floa
 // finite, the product runs on a copy with zeros in their place, and they are then added one by one
 // for the visible pairs. All other results keep their bits.
 
-/// If any of the words holds a NaN or an infinity, copies them all with zeros for those.
-template <class Word>
-bool copy_if_not_finite(Matrix words, Index rows, Index width, float* copy) {
-  const hn::Repartition<typename Word::Bits, Floats> tag;
-  const auto exponent_bits = hn::Set(tag, Word::exponent_bits);
+/// If any of the cells holds a NaN or an infinity, copies them all with zeros for those.
+template <class Cell>
+bool copy_if_not_finite(Matrix cells, Index rows, Index width, float* copy) {
+  const hn::Repartition<typename Cell::Bits, Floats> tag;
+  const auto exponent_bits = hn::Set(tag, Cell::exponent_bits);
   auto largest = hn::Zero(tag);
   for (Index row = 0; row < rows; ++row) {
     for (Index i = 0; i < width; i += vector_lanes) {
       largest =
-          hn::Max(largest, hn::And(hn::BitCast(tag, load(words.row(row) + i)), exponent_bits));
+          hn::Max(largest, hn::And(hn::BitCast(tag, load(cells.row(row) + i)), exponent_bits));
     }
   }
   if (hn::AllFalse(tag, hn::Eq(largest, exponent_bits))) return false;
 
   for (Index row = 0; row < rows; ++row) {
     for (Index i = 0; i < width; i += vector_lanes) {
-      const auto bits = hn::BitCast(tag, load(words.row(row) + i));
+      const auto bits = hn::BitCast(tag, load(cells.row(row) + i));
       const auto finite =
           hn::IfThenZeroElse(hn::Eq(hn::And(bits, exponent_bits), exponent_bits), bits);
-      store(hn::BitCast(df, finite), copy + row * words.pitch + i);
+      store(hn::BitCast(df, finite), copy + row * cells.pitch + i);
     }
   }
   return true;
 }
 
-/// Number `index` along the paired axis, whose words are `step` apart.
-template <class Word>
-float number_at(const float* words, Index step, Index index) {
-  const float* const word = words + index / Word::size * step;
-  if constexpr (Word::size == 1) return *word;
-  return load_float(reinterpret_cast<const bf16*>(word) + index % 2);
+/// Number `index` along the paired axis, whose cells are `step` apart.
+template <class Cell>
+float number_at(const float* cells, Index step, Index index) {
+  const float* const cell = cells + index / Cell::size * step;
+  if constexpr (Cell::size == 1) return *cell;
+  return load_float(reinterpret_cast<const bf16*>(cell) + index % 2);
 }
 
-template <class Word>
+template <class Cell>
 void sum_over_keys(const Tile& tile, const float* weights, Matrix terms, Index channels,
                    const float* rescale, float* panel, float* spare) {
-  const Index steps = ceil_div(tile.keys, Word::size);
+  const Index steps = ceil_div(tile.keys, Cell::size);
   const bool isolate =
-      tile.visible != nullptr && copy_if_not_finite<Word>(terms, steps, channels, spare);
-  multiply<Word>({.rows = channels,
+      tile.visible != nullptr && copy_if_not_finite<Cell>(terms, steps, channels, spare);
+  multiply<Cell>({.rows = channels,
                   .columns = tile.lanes,
                   .steps = steps,
                   .a = isolate ? spare : terms.data,
@@ -77,24 +77,24 @@ void sum_over_keys(const Tile& tile, const float* weights, Matrix terms, Index c
   if (!isolate) return;
   for (Index key = 0; key < tile.keys; ++key) {
     for (Index channel = 0; channel < channels; ++channel) {
-      const float term = number_at<Word>(terms.data + channel, terms.pitch, key);
+      const float term = number_at<Cell>(terms.data + channel, terms.pitch, key);
       if (hwy::ScalarIsFinite(term)) continue;
       for (std::uint64_t bits = tile.visible[key]; bits != 0; bits &= bits - 1) {
         const Index lane = std::countr_zero(bits);
         panel[channel * panel_lanes + lane] +=
-            term * number_at<Word>(weights + lane, panel_lanes, key);
+            term * number_at<Cell>(weights + lane, panel_lanes, key);
       }
     }
   }
 }
 
-template <class Word>
+template <class Cell>
 void sum_over_lanes(const Tile& tile, const float* weights, Matrix terms, Index channels,
                     Matrix out, float* spare) {
-  const Index steps = ceil_div(tile.lanes, Word::size);
+  const Index steps = ceil_div(tile.lanes, Cell::size);
   const bool isolate =
-      tile.visible != nullptr && copy_if_not_finite<Word>(terms, steps, channels, spare);
-  multiply<Word>({.rows = tile.keys,
+      tile.visible != nullptr && copy_if_not_finite<Cell>(terms, steps, channels, spare);
+  multiply<Cell>({.rows = tile.keys,
                   .columns = channels,
                   .steps = steps,
                   .a = weights,
@@ -107,24 +107,24 @@ void sum_over_lanes(const Tile& tile, const float* weights, Matrix terms, Index 
   if (!isolate) return;
   for (Index lane = 0; lane < tile.lanes; ++lane) {
     for (Index channel = 0; channel < channels; ++channel) {
-      const float term = number_at<Word>(terms.data + channel, terms.pitch, lane);
+      const float term = number_at<Cell>(terms.data + channel, terms.pitch, lane);
       if (hwy::ScalarIsFinite(term)) continue;
       for (Index key = 0; key < tile.keys; ++key) {
         if ((tile.visible[key] >> lane & 1) == 0) continue;
-        out.row(key)[channel] += term * number_at<Word>(weights + key * panel_lanes, 1, lane);
+        out.row(key)[channel] += term * number_at<Cell>(weights + key * panel_lanes, 1, lane);
       }
     }
   }
 }
 
-template <class Word>
+template <class Cell>
 void add_mean_of_keys(const Tile& tile, const float* weights, Matrix terms, Index channels,
                       bool mean_is_known, float* mean, float* panel) {
-  const Index steps = ceil_div(tile.keys, Word::size);
+  const Index steps = ceil_div(tile.keys, Cell::size);
   for (Index i = 0; !mean_is_known && i < channels; i += vector_lanes) {
     Vector sum = hn::Zero(df);
     for (Index step = 0; step < steps; ++step) {
-      sum = Word::add_numbers(load(terms.row(step) + i), sum);
+      sum = Cell::add_numbers(load(terms.row(step) + i), sum);
     }
     store(hn::Mul(sum, splat(1.0f / static_cast<float>(tile.keys))), mean + i);
   }

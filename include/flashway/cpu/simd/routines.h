@@ -5,7 +5,7 @@
 // sum and rescaling are then plain vertical operations, K and V need no transposing, and any head
 // size works.
 //
-// Packed operands are 32-bit *words*: one float, or two bf16 that are neighbours along the axis
+// Packed operands are 32-bit *cells*: one float, or two bf16 that are neighbours along the axis
 // that the product sums over. Scratch rows are aligned and have room up to a multiple of
 // `widest_vector`.
 #pragma once
@@ -25,6 +25,9 @@ inline constexpr Index panel_lanes = 64;
 /// Floats in the widest vector of any target, which is also a cache line.
 inline constexpr Index widest_vector = 16;
 
+/// Rows that no layout cuts apart.
+inline constexpr Index cell_rows = 2;
+
 template <class T>
 using PerLane = std::array<T, panel_lanes>;
 
@@ -43,6 +46,12 @@ struct Matrix {
 
   float* row(Index index) const { return data + index * pitch; }
   Matrix from(Index first_row) const { return {row(first_row), pitch}; }
+};
+
+/// Rows packed for the products, in cells along either axis. A part that is not needed is null.
+struct Operand {
+  Matrix by_channels{};  ///< [row][cell], for a sum over the channels.
+  Matrix by_rows{};      ///< [cell][channel], for a sum over the rows.
 };
 
 struct Tile {
@@ -97,9 +106,9 @@ struct alignas(64) RowSums {
 
 /// The tiles of one step through the softmax's derivative.
 struct GradientTiles {
-  float* weights;   ///< Logits in; weights after dropout out, as words paired along lanes.
+  float* weights;   ///< Logits in; weights after dropout out, as cells paired along lanes.
   float* d_scores;  ///< The weights' gradient in; the scaled products' out, paired likewise.
-  float* d_scores_by_keys;  ///< The same, paired along keys. With float words, `d_scores` itself.
+  float* spare;     ///< Room for those again, paired along keys.
   const float* keep = nullptr;
   const float* cap_slope = nullptr;
   float* d_bias = nullptr;  ///< Receives the gradient at the point where a bias enters, as floats.
@@ -119,10 +128,9 @@ struct CacheRows {
 struct ElementRoutines {
   /// Widens rows to floats, with zeros up to the next whole vector.
   void (*read)(const Rows& from, Matrix to);
-  /// Like `read`, into words that are paired along the channels.
-  void (*pack_channels)(const Rows& from, Matrix to);
-  /// Like `read`, into words that are paired along the rows.
-  void (*pack_rows)(const Rows& from, Matrix to);
+  /// Like `read`, into each part of `to` that is not null. Returns where the parts lie: if they are
+  /// the same, as for floats, only one is written.
+  Operand (*pack)(const Rows& from, const Operand& to);
   /// Multiplies row i by factors[i · factor_step], and rounds it into the tensor.
   void (*write)(Matrix from, const float* factors, Index factor_step, const Rows& to);
 };
@@ -137,9 +145,9 @@ struct DecodeRoutines {
               Matrix out, PrefetchQueue& queue);
 };
 
-/// All routines for one instruction set and one kind of word.
+/// All routines for one instruction set and one kind of cell.
 struct Routines {
-  Index per_word;  ///< Numbers in a word: 1 or 2.
+  Index per_cell;  ///< Numbers in a cell: 1 or 2.
   std::array<ElementRoutines, 3> elements;
 
   /// Writes whole vectors; rows of `from` past `rows` count as zeros.
@@ -172,12 +180,28 @@ struct Routines {
   void (*draw_dropout)(const Tile& tile, const DropoutTags& tags, Index first_key_position,
                        float rate, float* keep);
 
-  /// One step of the online softmax. Replaces the logits by exp(logit - max) · keep, as words
-  /// paired along the keys. `keep` may be null.
-  void (*softmax)(const Tile& tile, const float* keep, SoftmaxState& state, float* logits);
-  /// P = exp(logit - shift - log_sum) and dS = P ∘ (dP - Δ). `sums` may be null.
-  void (*softmax_gradient)(const Tile& tile, const GradientState& state, const GradientTiles& tiles,
-                           RowSums* sums);
+  /// Raises each lane's `max` to cover a tile, and sets `rescale`. Hidden logits become -inf.
+  void (*raise_max)(const Tile& tile, SoftmaxState& state, float* logits);
+  /// Then replaces the logits by exp(logit - max) · keep, as cells paired along the keys, and
+  /// brings `sum` up to date. `keep` may be null.
+  void (*weigh)(const Tile& tile, const float* keep, SoftmaxState& state, float* logits);
+  /// P = exp(logit - shift - log_sum) and dS = P ∘ (dP - Δ). `sums` may be null. Returns where dS
+  /// lies paired along the keys.
+  const float* (*softmax_gradient)(const Tile& tile, const GradientState& state,
+                                   const GradientTiles& tiles, RowSums* sums);
+
+  Index cells(Index numbers) const { return ceil_div(numbers, per_cell); }
+  bool rounds_operands() const { return per_cell > 1; }
+  /// Whether adjacent elements of a type are already an Operand.
+  bool takes_as_it_is(ElementType type) const { return per_cell == 1 && type == ElementType::f32; }
+
+  /// An operand without its first `rows`, which are a multiple of `cell_rows`.
+  Operand after(Index rows, const Operand& all) const {
+    const auto part = [](Matrix matrix, Index skip) {
+      return matrix.data ? matrix.from(skip) : matrix;
+    };
+    return {part(all.by_channels, rows), part(all.by_rows, cells(rows))};
+  }
 
   const ElementRoutines& of(ElementType type) const {
     return elements[static_cast<std::size_t>(type)];
@@ -189,7 +213,7 @@ struct Engine {
   const char* target;
   const Routines* floats;
   const Routines* bf16_pairs;  ///< The same as `floats` unless the CPU is faster in bf16.
-  DecodeRoutines decode;       ///< For the call's type of K and V.
+  const std::array<DecodeRoutines, 3>* decode;  ///< For each type of K and V.
 };
 
 }  // namespace flashway::detail

@@ -7,7 +7,7 @@ namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 // group.
 
 /// The running maximum of one vector of lanes. Hidden logits, and the filling rows, become -inf.
-HWY_INLINE Vector raise_max(const Tile& tile, Index lane, Vector max, float* column) {
+HWY_INLINE Vector column_max(const Tile& tile, Index lane, Vector max, float* column) {
   for (Index key = 0; tile.visible != nullptr && key < tile.keys; ++key) {
     float* const at = column + key * panel_lanes;
     store(hn::IfThenElse(lanes_of(tile.visible[key], lane), load(at), splat(-infinity)), at);
@@ -29,17 +29,25 @@ HWY_INLINE Vector add_group(const Vector (&terms)[key_group], Vector sum) {
 
 HWY_INLINE void add_to(Vector terms, float* sums) { store(hn::Add(load(sums), terms), sums); }
 
-template <class Word>
-void softmax(const Tile& whole_tile, const float* keep, SoftmaxState& state, float* logits) {
+inline void raise_max(const Tile& whole_tile, SoftmaxState& state, float* logits) {
   const Tile tile = whole_tile;  // A local copy, which the stores cannot alias.
   for (Index lane = 0; lane < tile.lanes; lane += vector_lanes) {
     const Vector old_max = load(state.max.data() + lane);
     // Max may drop a NaN logit, but its weight is NaN, and the sum keeps that for good.
-    const Vector max = raise_max(tile, lane, old_max, logits + lane);
+    const Vector max = column_max(tile, lane, old_max, logits + lane);
+    store(max, state.max.data() + lane);
+    store(exponential(hn::Sub(old_max, max)), state.rescale.data() + lane);
+  }
+}
 
+template <class Cell>
+void weigh(const Tile& whole_tile, const float* keep, SoftmaxState& state, float* logits) {
+  const Tile tile = whole_tile;
+  for (Index lane = 0; lane < tile.lanes; lane += vector_lanes) {
+    const Vector max = load(state.max.data() + lane);
     Vector sum = hn::Zero(df);
     Vector rounded_sum = hn::Zero(df);
-    float* words = logits + lane;
+    float* cells = logits + lane;
     for (Index at = lane; at < tile.keys * panel_lanes; at += key_group * panel_lanes) {
       Vector weights[key_group];
       HWY_UNROLL(4)
@@ -53,18 +61,16 @@ void softmax(const Tile& whole_tile, const float* keep, SoftmaxState& state, flo
           weights[k] = hn::Mul(weights[k], load(keep + at + k * panel_lanes));
       }
       HWY_UNROLL(4)
-      for (int k = 0; k < key_group; k += Word::size, words += panel_lanes) {
-        const Vector word = Word::from(weights + k);
-        if constexpr (Word::size > 1) rounded_sum = Word::add_numbers(word, rounded_sum);
-        store(word, words);
+      for (int k = 0; k < key_group; k += Cell::size, cells += panel_lanes) {
+        const Vector cell = Cell::from(weights + k);
+        if constexpr (Cell::size > 1) rounded_sum = Cell::add_numbers(cell, rounded_sum);
+        store(cell, cells);
       }
     }
 
-    const Vector rescale = exponential(hn::Sub(old_max, max));
-    store(max, state.max.data() + lane);
+    const Vector rescale = load(state.rescale.data() + lane);
     store(hn::MulAdd(load(state.sum.data() + lane), rescale, sum), state.sum.data() + lane);
-    store(rescale, state.rescale.data() + lane);
-    if (Word::size > 1 && keep == nullptr) {
+    if (Cell::size > 1 && keep == nullptr) {
       float* const rounding = state.rounding.data() + lane;
       store(hn::MulAdd(load(rounding), rescale, hn::Sub(rounded_sum, sum)), rounding);
     }
@@ -120,8 +126,13 @@ HWY_INLINE void store_lane_pairs(Vector halves, Index key, Index lane, float* ti
   hn::Store(hn::UpperHalf(half, halves), half, at + panel_lanes);
 }
 
+template <class Cell>
+HWY_INLINE float* d_scores_by_keys(const GradientTiles& tiles) {
+  return Cell::size == 1 ? tiles.d_scores : tiles.spare;
+}
+
 /// One vector of lanes. `Summed` says whether there are `sums` to add to.
-template <class Word, bool Summed>
+template <class Cell, bool Summed>
 HWY_INLINE void softmax_gradient_of(const Tile& tile, const GradientState& state,
                                     const GradientTiles& tiles, Index lane, RowSums* sums) {
   const Vector shift = load(state.shift.data() + lane);
@@ -137,16 +148,16 @@ HWY_INLINE void softmax_gradient_of(const Tile& tile, const GradientState& state
       probabilities[k] =
           hn::Sub(hn::Sub(load(tiles.weights + key * panel_lanes + lane), shift), log_sum);
     }
-    exponentiate<Word::gradient_exp_degree>(probabilities);
+    exponentiate<Cell::gradient_exp_degree>(probabilities);
 
     HWY_UNROLL(4)
-    for (int k = 0; k < key_group; k += Word::size) {
+    for (int k = 0; k < key_group; k += Cell::size) {
       const Index key = first + k;
-      Vector weights[Word::size];
-      Vector shares[Word::size];
-      Vector d_scores[Word::size];
+      Vector weights[Cell::size];
+      Vector shares[Cell::size];
+      Vector d_scores[Cell::size];
       HWY_UNROLL(2)
-      for (int i = 0; i < Word::size; ++i) {
+      for (int i = 0; i < Cell::size; ++i) {
         const Derivative pair =
             differentiate(tile, tiles, key + i, lane, delta, probabilities[k + i]);
         weights[i] = pair.weight;
@@ -159,16 +170,16 @@ HWY_INLINE void softmax_gradient_of(const Tile& tile, const GradientState& state
         total.d_logit = hn::Add(total.d_logit, pair.d_logit);
       }
 
-      const Index at = key / Word::size * panel_lanes + lane;
-      const Vector word = Word::from(d_scores);
-      store(word, tiles.d_scores_by_keys + at);
-      if (Summed && tiles.shares != nullptr) store(Word::from(shares), tiles.shares + at);
-      if constexpr (Word::size == 1) {
+      const Index at = key / Cell::size * panel_lanes + lane;
+      const Vector cell = Cell::from(d_scores);
+      store(cell, d_scores_by_keys<Cell>(tiles) + at);
+      if (Summed && tiles.shares != nullptr) store(Cell::from(shares), tiles.shares + at);
+      if constexpr (Cell::size == 1) {
         store(weights[0], tiles.weights + at);
       } else {  // In place: the pairs land on lanes that have been read.
-        rounded_d_scores = Word::add_numbers(word, rounded_d_scores);
-        store_lane_pairs(Word::concatenate(weights[0], weights[1]), key, lane, tiles.weights);
-        store_lane_pairs(Word::concatenate(d_scores[0], d_scores[1]), key, lane, tiles.d_scores);
+        rounded_d_scores = Cell::add_numbers(cell, rounded_d_scores);
+        store_lane_pairs(Cell::concatenate(weights[0], weights[1]), key, lane, tiles.weights);
+        store_lane_pairs(Cell::concatenate(d_scores[0], d_scores[1]), key, lane, tiles.d_scores);
       }
     }
   }
@@ -179,21 +190,22 @@ HWY_INLINE void softmax_gradient_of(const Tile& tile, const GradientState& state
     add_to(capped ? total.d_logit : total.d_score, sums->d_logits.data() + lane);
     add_to(total.share, sums->shares.data() + lane);
     store(total.share, sums->tile_shares.data() + lane);
-    if constexpr (Word::size > 1) {
+    if constexpr (Cell::size > 1) {
       add_to(hn::Sub(rounded_d_scores, total.d_score), sums->rounding.data() + lane);
     }
   }
 }
 
-template <class Word>
-void softmax_gradient(const Tile& whole_tile, const GradientState& state,
-                      const GradientTiles& all_tiles, RowSums* sums) {
+template <class Cell>
+const float* softmax_gradient(const Tile& whole_tile, const GradientState& state,
+                              const GradientTiles& all_tiles, RowSums* sums) {
   const Tile tile = whole_tile;
   const GradientTiles tiles = all_tiles;
   for (Index lane = 0; lane < tile.lanes; lane += vector_lanes) {
-    sums != nullptr ? softmax_gradient_of<Word, true>(tile, state, tiles, lane, sums)
-                    : softmax_gradient_of<Word, false>(tile, state, tiles, lane, sums);
+    sums != nullptr ? softmax_gradient_of<Cell, true>(tile, state, tiles, lane, sums)
+                    : softmax_gradient_of<Cell, false>(tile, state, tiles, lane, sums);
   }
+  return d_scores_by_keys<Cell>(tiles);
 }
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE

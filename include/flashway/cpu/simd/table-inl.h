@@ -16,44 +16,46 @@
 
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
-template <class Word, Element T>
-constexpr ElementRoutines element_routines() {
-  if constexpr (Word::size == 1) {
-    return {&read_rows<T>, &read_rows<T>, &read_rows<T>, &write_rows<T>};
-  } else {
-    return {&read_rows<T>, &pack_channel_pairs<T>, &pack_row_pairs<T>, &write_rows<T>};
-  }
-}
+template <class Cell, Element T>
+inline constexpr ElementRoutines element_routines{&read_rows<T>, &pack<Cell, T>, &write_rows<T>};
 
-template <class Word>
+template <class Cell>
 inline constexpr Routines routines{
-    .per_word = Word::size,
-    .elements = {element_routines<Word, float>(), element_routines<Word, bf16>(),
-                 element_routines<Word, f16>()},
+    .per_cell = Cell::size,
+    .elements = {element_routines<Cell, float>, element_routines<Cell, bf16>,
+                 element_routines<Cell, f16>},
     .transpose = &transpose,
     .add_rows = &add_rows,
     .dot_rows = &dot_rows,
-    .dot = &dot<Word>,
-    .sum_over_keys = &sum_over_keys<Word>,
-    .sum_over_lanes = &sum_over_lanes<Word>,
-    .add_mean_of_keys = &add_mean_of_keys<Word>,
+    .dot = &dot<Cell>,
+    .sum_over_keys = &sum_over_keys<Cell>,
+    .sum_over_lanes = &sum_over_lanes<Cell>,
+    .add_mean_of_keys = &add_mean_of_keys<Cell>,
     .hide_by_bias = &hide_by_bias,
     .apply_options = &apply_options,
     .draw_dropout = &draw_dropout,
-    .softmax = &softmax<Word>,
-    .softmax_gradient = &softmax_gradient<Word>,
+    .raise_max = &raise_max,
+    .weigh = &weigh<Cell>,
+    .softmax_gradient = &softmax_gradient<Cell>,
 };
 
-template <Element KV>
+inline constexpr std::array<DecodeRoutines, 3> decode_routines{{
+    {&decode_dot<float>, &decode_sum<float>},
+    {&decode_dot<bf16>, &decode_sum<bf16>},
+    {&decode_dot<f16>, &decode_sum<f16>},
+}};
+
+/// A template, so that a target compiles only the routines that it can use.
+template <bool HasPairs = HWY_NATIVE_DOT_BF16 != 0 || HWY_TARGET == emulates_bf16_product>
 Engine engine() {
-  const Routines* for_bf16 = &routines<FloatWord>;
-  if constexpr (HWY_NATIVE_DOT_BF16 != 0 || HWY_TARGET == emulates_bf16_product) {
-    if (uses_bf16_product(HWY_NATIVE_DOT_BF16 != 0)) for_bf16 = &routines<PairWord>;
+  const Routines* for_bf16 = &routines<FloatCell>;
+  if constexpr (HasPairs) {
+    if (uses_bf16_product(HWY_NATIVE_DOT_BF16 != 0)) for_bf16 = &routines<PairCell>;
   }
   return {.target = hwy::TargetName(HWY_TARGET),
-          .floats = &routines<FloatWord>,
+          .floats = &routines<FloatCell>,
           .bf16_pairs = for_bf16,
-          .decode = {&decode_dot<KV>, &decode_sum<KV>}};
+          .decode = &decode_routines};
 }
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE

@@ -1,4 +1,4 @@
-// The vector type, loads of tensor elements, and the two kinds of word.
+// The vector type, loads of tensor elements, and the two kinds of cell.
 
 HWY_BEFORE_NAMESPACE();
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
@@ -82,23 +82,23 @@ HWY_INLINE Index whole_vector_width(const Rows& rows) {
   return rows.stride == 1 ? rows.width / vector_lanes * vector_lanes : 0;
 }
 
-/// A word that is one float.
-struct FloatWord {
+/// A cell that is one float.
+struct FloatCell {
   using Bits = std::int32_t;
   static constexpr Index size = 1;
   static constexpr Bits exponent_bits = 0x7f800000;
   static constexpr int gradient_exp_degree = 5;
 
   static HWY_INLINE Vector from(const Vector* numbers) { return numbers[0]; }
-  static HWY_INLINE Vector add_numbers(Vector word, Vector sum) { return hn::Add(word, sum); }
+  static HWY_INLINE Vector add_numbers(Vector cell, Vector sum) { return hn::Add(cell, sum); }
 
   static HWY_INLINE Vector multiply_add(Vector a, Vector b, Vector sum) {
     return hn::MulAdd(a, b, sum);
   }
 };
 
-/// A word that is two bf16. Without HWY_NATIVE_DOT_BF16 it is slow, and only tests use it.
-struct PairWord {
+/// A cell that is two bf16. Without HWY_NATIVE_DOT_BF16 it is slow, and only tests use it.
+struct PairCell {
   using Bits = std::int16_t;
   using Halves = hn::Repartition<bf16, Floats>;
   static constexpr Index size = 2;
@@ -116,8 +116,8 @@ struct PairWord {
     return hn::RearrangeToOddPlusEven(sum, other);
   }
 
-  static HWY_INLINE Vector add_numbers(Vector word, Vector sum) {
-    return multiply_add(word, hn::BitCast(df, hn::Set(du, 0x3f803f80)), sum);  // Times (1, 1).
+  static HWY_INLINE Vector add_numbers(Vector cell, Vector sum) {
+    return multiply_add(cell, hn::BitCast(df, hn::Set(du, 0x3f803f80)), sum);  // Times (1, 1).
   }
 
   /// The rounded lanes of `a`, then those of `b`.
@@ -125,7 +125,7 @@ struct PairWord {
     return hn::BitCast(df, hn::OrderedDemote2To(Halves(), a, b));
   }
 
-  /// The words (numbers[0][i], numbers[1][i]).
+  /// The cells (numbers[0][i], numbers[1][i]).
   static HWY_INLINE Vector from(const Vector* numbers) {
     const Vector halves = concatenate(numbers[0], numbers[1]);
     const hn::Repartition<std::uint16_t, Floats> tag;

@@ -42,6 +42,7 @@ void for_each_key_block(const Plan& plan, const Task& task, const Tokens& keys,
     return;
   }
   for (Index skip = 0; skip < keys.count; skip += block) {
+    if (plan.call.heartbeat != nullptr) (*plan.call.heartbeat)();
     visit(KeyBlock{keys.slice(skip, std::min(block, keys.count - skip)),
                    visibility == Visibility::full});
   }

@@ -1,4 +1,4 @@
-// Finds the rows of a caller's tensors, through their strides and pages.
+// Finds the rows of a caller's tensors of queries, through their strides, and zeroes unused ones.
 #pragma once
 
 #include <algorithm>
@@ -36,26 +36,6 @@ class PanelRows {
   PerLane<std::byte*> starts_;
   Rows rows_;
 };
-
-/// The rows of K, V or their gradients for some keys. `starts` has room for them.
-inline Rows key_rows(const Call& call, const Tensor& tensor, const Sequence& sequence,
-                     Index kv_head, const Tokens& keys, std::byte** starts) {
-  const Index step = tensor.strides.seq * size_of(tensor.type);
-  for (Index done = 0; done < keys.count;) {
-    Index batch = sequence.batch;
-    Index slot = keys.index + done;
-    if (call.paged()) {
-      slot = page_slot(call, sequence, slot);
-      batch = page_at(call, sequence, slot / tensor.shape.seq);
-      if (!is_page(call, batch)) batch = 0;  // No query sees these keys, so any rows will do.
-      slot %= tensor.shape.seq;
-    }
-    std::byte* const first = tensor.address(batch, slot, kv_head);
-    const Index run = std::min(keys.count - done, tensor.shape.seq - slot);
-    for (Index i = 0; i < run; ++i) starts[done++] = first + i * step;
-  }
-  return {starts, keys.count, tensor.shape.dim, tensor.strides.dim};
-}
 
 inline void zero(Matrix matrix, Index rows) { std::fill_n(matrix.data, rows * matrix.pitch, 0.0f); }
 

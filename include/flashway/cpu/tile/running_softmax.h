@@ -25,15 +25,14 @@ class RunningSoftmax {
     settlings_ = 0;
   }
 
-  /// Replaces a tile's logits by its weights. Returns each lane's factor for its earlier terms.
-  const float* step(const Routines& simd, const Tile& tile, const float* keep, float* logits) {
+  /// The state for one more tile, which is then to go through `raise_max` and `weigh`.
+  SoftmaxState& state_for(const Tile& tile) {
     if (tile.visible == nullptr) saw_a_key_ = all_bits;
     for (Index key = 0; key < tile.keys && saw_a_key_ != all_bits; ++key) {
       saw_a_key_ |= tile.visible[key];
     }
-    simd.softmax(tile, keep, state_, logits);
     ++tiles_;
-    return state_.rescale.data();
+    return state_;
   }
 
   bool is_due_to_settle() const { return tiles_ == tiles_between_settling; }

@@ -1,10 +1,8 @@
-// Applies a call's mask and options to one tile. Forward, decode and backward all go through here,
-// which is why every option works with every other.
+// Finds the pairs of a key block that each panel sees, by the mask and by a bias that hides.
 #pragma once
 
 #include <algorithm>
 
-#include "flashway/cpu/schedule/scratch.h"
 #include "flashway/cpu/tile/key_walk.h"
 #include "flashway/cpu/tile/lookahead.h"
 #include "flashway/cpu/tile/rows.h"
@@ -16,101 +14,35 @@ struct VisibleTile {
   Index panel_number;
   Panel panel;
   Tokens keys;
-  Index skip;  ///< The block's keys before these. Even, so that no bf16 pair is cut.
+  Index skip;  ///< The block's keys before these. A multiple of `cell_rows`.
   Tile tile;
+  const float* bias = nullptr;  ///< A tile, if the call has a bias.
 };
 
-class TileRules {
+class VisibleTiles {
  public:
-  TileRules(const Plan& plan, Arena& arena, Lookahead& lookahead, bool backward)
+  VisibleTiles(const Plan& plan, Arena& arena, Lookahead& lookahead)
       : plan_(plan),
         call_(plan.call),
         lookahead_(lookahead),
         bits_(arena.take<std::uint64_t>(plan.key_block)),
-        lanes_(arena.take<LaneOptions>(has_alibi() || has_dropout() ? plan.panels : 0)),
         bias_rows_(arena.matrix(call_.bias.given() ? panel_lanes : 0, plan.key_block)),
-        bias_(arena.tile(call_.bias.given() ? plan.key_block : 0)),
-        keep_(has_dropout() ? arena.tile(plan.key_block) : nullptr),
-        cap_slope_(backward && has_cap() ? arena.tile(plan.key_block) : nullptr) {}
+        bias_(arena.tile(call_.bias.given() ? plan.key_block : 0)) {}
 
-  void begin(const Task& task) {
-    task_ = &task;
-    if (!has_alibi() && !has_dropout()) return;
-    for (Index number = 0; number < task.panels(); ++number)
-      describe(task.panel(number), lanes_[number]);
-  }
-
-  /// Calls visit(VisibleTile) for each panel that sees something of the block.
+  /// Calls visit(VisibleTile) for each of the task's panels that sees something of the block.
   template <class Visit>
-  void for_each_tile(const KeyBlock& block, const Visit& visit) {
-    const Index panels = task_->panels();
+  void for_each(const Task& task, const KeyBlock& block, const Visit& visit) {
+    task_ = &task;
+    const Index panels = task.panels();
     for (Index number = 0; number < panels; ++number) {
-      const Panel panel = task_->panel(number);
-      VisibleTile at{number,
-                     panel,
-                     block.keys,
-                     0,
-                     {block.keys.count, panel.lanes(), nullptr, lookahead_.queue()}};
-      if ((block.all_visible || apply_mask(at)) && (!call_.bias.given() || load_bias(at)))
-        visit(at);
+      const Panel panel = task.panel(number);
+      const Tile whole{block.keys.count, panel.lanes(), nullptr, lookahead_.queue()};
+      VisibleTile at{number, panel, block.keys, 0, whole, bias_};
+      if ((block.all_visible || apply_mask(at)) && (bias_ == nullptr || load_bias(at))) visit(at);
     }
-  }
-
-  /// Turns scaled products into logits: bias, soft cap and ALiBi.
-  void to_logits(const VisibleTile& at, float* scores) const {
-    if (!call_.bias.given() && !has_cap() && !has_alibi()) return;
-    LogitOptions options{.bias = call_.bias.given() ? bias_ : nullptr,
-                         .bias_factor = bias_factor(),
-                         .bias_before_cap = bias_before_cap(),
-                         .soft_cap = call_.options.soft_cap,
-                         .cap_slope = cap_slope_};
-    if (has_alibi()) {
-      options.alibi_slopes = lanes_[at.panel_number].slopes.data();
-      options.query_steps = lanes_[at.panel_number].steps.data();
-      options.first_distance = at.panel.queries.position - at.keys.position;
-    }
-    plan_.simd.apply_options(at.tile, options, scores);
-  }
-
-  /// Dropout's factor for each pair, or null without dropout.
-  const float* keep(const VisibleTile& at) const {
-    if (keep_ == nullptr) return nullptr;
-    plan_.simd.draw_dropout(at.tile, lanes_[at.panel_number].tags, at.keys.position,
-                            call_.options.dropout.rate, keep_);
-    return keep_;
-  }
-
-  /// The soft cap's derivative on the last tile, or null.
-  const float* cap_slope() const { return cap_slope_; }
-
-  bool bias_before_cap() const { return call_.options.bias_order != BiasOrder::after_cap; }
-  float bias_factor() const {
-    return call_.options.bias_order == BiasOrder::before_scale ? plan_.scale : 1.0f;
   }
 
  private:
-  struct LaneOptions {
-    DropoutTags tags;
-    PerLane<float> slopes;
-    PerLane<float> steps;
-  };
-
-  bool has_cap() const { return call_.options.soft_cap > 0; }
-  bool has_alibi() const { return !call_.options.alibi_slopes.empty(); }
-  bool has_dropout() const { return call_.options.dropout.rate > 0; }
-
-  void describe(const Panel& panel, LaneOptions& lanes) const {
-    lanes = {};
-    panel.for_each_lane([&](Index lane, Index head, Index query) {
-      const std::uint64_t tag = query_tag(call_.options.dropout.seed, task_->sequence.number, head,
-                                          panel.queries.position + query);
-      lanes.tags.low[to_size(lane)] = static_cast<std::uint32_t>(tag);
-      lanes.tags.high[to_size(lane)] = static_cast<std::uint32_t>(tag >> 32);
-      lanes.slopes[to_size(lane)] = has_alibi() ? call_.options.alibi_slopes[head] : 0.0f;
-      lanes.steps[to_size(lane)] = static_cast<float>(query);
-    });
-  }
-
   /// Narrows the tile to the keys that some lane sees. Returns false if there are none.
   bool apply_mask(VisibleTile& at) {
     const Visibility visibility =
@@ -123,8 +55,8 @@ class TileRules {
     while (begin < end && bits_[begin] == 0) ++begin;
     if (begin == end) return false;
     while (bits_[end - 1] == 0) --end;
-    at.skip = begin / 2 * 2;
-    at.keys = at.keys.slice(at.skip, std::min(round_up(end, 2), at.keys.count) - at.skip);
+    at.skip = begin / cell_rows * cell_rows;
+    at.keys = at.keys.slice(at.skip, std::min(round_up(end, cell_rows), at.keys.count) - at.skip);
     at.tile.keys = at.keys.count;
 
     const std::uint64_t* const bits = bits_ + at.skip;
@@ -170,11 +102,8 @@ class TileRules {
   Lookahead& lookahead_;
   const Task* task_ = nullptr;
   std::uint64_t* bits_;
-  LaneOptions* lanes_;
   Matrix bias_rows_;
   float* bias_;
-  float* keep_;
-  float* cap_slope_;
 };
 
 }  // namespace flashway::detail

@@ -1,0 +1,86 @@
+// Every constant that trades speed alone, with its reason. Those of the register tile are beside
+// it, in simd/.
+#pragma once
+
+#include <algorithm>
+
+#include "flashway/cpu/simd/routines.h"
+#include "flashway/detail/platform.h"
+
+namespace flashway::detail::tuning {
+
+/// One core's data caches, or typical ones where the system does not tell.
+inline const CacheBytes& cache_bytes() {
+  static const CacheBytes sizes = [] {
+    constexpr CacheBytes typical{Index{32} * 1024, Index{512} * 1024};
+    const auto [level1, level2] = reported_cache_bytes();
+    return CacheBytes{
+        std::max(level1, typical.level1),
+        level2 > 0 ? std::clamp(level2, typical.level2 / 2, typical.level2 * 4) : typical.level2};
+  }();
+  return sizes;
+}
+
+// Blocks
+
+/// The second product reads a tile of weights over and over, so it should fill no more than three
+/// quarters of the first-level cache.
+inline Index keys_per_block(const Routines& simd) {
+  return std::min<Index>(128, cache_bytes().level1 * 3 / 4 * simd.per_cell / (panel_lanes * 4));
+}
+
+/// The rows that share each packed key block. More rows spread the cost of packing, until their
+/// panels no longer stay in the second-level cache.
+inline Index rows_per_task(Index bytes_per_row) {
+  return std::clamp<Index>(cache_bytes().level2 * 2 / 3 / bytes_per_row / panel_lanes, 6, 16) *
+         panel_lanes;
+}
+
+/// With a given query block, a task takes at least this many heads of a group, which few models
+/// pass.
+inline constexpr Index usual_group = 8;
+
+/// Up to this many keys cannot crowd a cache set, so one panel may use them where they lie.
+inline constexpr Index most_keys_in_place = 32;
+
+// Decoding
+
+/// Up to this many rows for each KV head, channels along the lanes are faster than queries.
+inline constexpr Index most_decode_rows = 16;
+
+/// A block has to stay in the second-level cache beside the next one, which is arriving.
+constexpr Index keys_per_decode_block(Index channels) { return channels >= 1024 ? 32 : 64; }
+
+/// Enough for a large socket. Each split costs a row of scratch and a merge.
+inline constexpr Index most_splits = 32;
+inline constexpr Index shortest_split = 256;
+
+// Threads
+
+/// Waking a thread takes about 50 µs, so each one has to get more multiply-adds than fit in that.
+inline constexpr double multiply_adds_per_worker = 3e6;
+
+/// Reading a key costs about as much as using it for this many rows.
+inline constexpr Index rows_per_read = 8;
+
+/// The last task then idles the other threads for a small part of the call.
+inline constexpr Index tasks_per_worker = 4;
+
+/// Backward's tasks affect its bits, so their number cannot follow the threads.
+inline constexpr Index least_backward_tasks = 8;
+
+// Prefetching: lines for each register tile
+
+/// Few enough that none has to wait for a free miss buffer.
+inline constexpr Index usual_pace = 10;
+/// All that a short sequence needs.
+inline constexpr Index hurried_pace = 32;
+
+// Scratch
+
+/// Chunks double between these sizes. With one chunk holding most of a call's memory, malloc keeps
+/// it for the next call, and does not hand it back to the system.
+inline constexpr Index first_chunk_bytes = Index{96} * 1024;
+inline constexpr Index largest_chunk_step = Index{4} * 1024 * 1024;
+
+}  // namespace flashway::detail::tuning

@@ -1,0 +1,4 @@
+// A released path to PaddingId.
+#pragma once
+
+#include "flashway/mask/segments.h"
