@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,8 @@ class Case:
     mask: str = "none"  # Or causal, packed or window.
     type: str = "f32"  # Or bf16.
     direction: str = "forward"
+    # The queries line up with the last keys, which most causal flags cannot say.
+    chunk: bool = False
 
     @property
     def group(self) -> int:
@@ -38,16 +41,21 @@ class Case:
         """[queries, keys]"""
         if self.mask == "none":
             return np.ones((self.queries, self.keys), bool)
-        seen = np.tri(self.queries, self.keys, dtype=bool)
+        past = self.keys - self.queries
+        seen = np.tri(self.queries, self.keys, past, dtype=bool)
         if self.mask == "window":
-            seen &= ~np.tri(self.queries, self.keys, -WINDOW, dtype=bool)
+            seen &= ~np.tri(self.queries, self.keys, past - WINDOW, dtype=bool)
         if self.mask == "packed":
             seen &= self.segment_ids()[:, None] == self.segment_ids()
         return seen
 
-    def additive_mask(self) -> Array:
-        """[1, 1, queries, keys]"""
-        return np.where(self.visible(), np.float32(0), np.float32(-np.inf))[None, None]
+    @property
+    def masking(self) -> str | None:
+        """How a plain attention operator gets the mask: as none, a flag, or an additive tensor.
+
+        None for a whole window or packed row, where that tensor would hide seven pairs in eight.
+        """
+        return "additive" if self.chunk else {"none": "none", "causal": "flag"}.get(self.mask)
 
     def operations(self) -> float:
         forward = self.direction == "forward"
@@ -121,6 +129,13 @@ def to_float(array: Array) -> Array:
     return (array.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
 
 
+@cache
+def additive_mask(case: Case, groups: str) -> Array:
+    """[1, 1, queries, keys] in the case's type. Equal chunks share one, as in a user's loop."""
+    rows = np.where(case.visible(), np.float32(0), np.float32(-np.inf))
+    return to_type(np.tile(rows, (1, 1, case.group if groups == "folded" else 1, 1)), case.type)
+
+
 def random_tensors(case: Case) -> Tensors:
     """The same in every process, and exact in the case's type."""
     generator = np.random.RandomState(1)  # Its stream is fixed for all versions of numpy.
@@ -141,7 +156,7 @@ def random_tensors(case: Case) -> Tensors:
 def head_major(case: Case, tensors: Tensors, groups: str) -> tuple[Array, Array, Array]:
     """Q, K and V as [batch, heads, seq, dim], with the KV heads shared, repeated or folded.
 
-    Folding makes the heads of a group into more queries, which is right without a mask.
+    Folding makes the heads of a group into more queries, which a causal flag would misread.
     """
     q, k, v = (swap_layout(array) for array in (tensors.q, tensors.k, tensors.v))
     if groups == "folded":
@@ -158,4 +173,4 @@ def from_head_major(case: Case, out: Array) -> Array:
 def group_choices(case: Case) -> list[str]:
     if case.group == 1:
         return ["shared"]
-    return ["shared", "folded" if case.mask == "none" else "repeated"]
+    return ["shared", "repeated" if case.masking == "flag" else "folded"]

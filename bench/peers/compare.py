@@ -8,7 +8,8 @@ import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack, closing
+from collections.abc import Iterable
+from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,21 +21,32 @@ from report import Row, write_report
 
 ROOT = Path(__file__).parents[2]
 
-# The name in the report, the folder in .deps that has its Python, and its module.
+
+@dataclass
+class Library:
+    name: str
+    environment: str  # The folder in .deps that has its Python.
+    module: str
+    # Whether it is also given masked cases in pieces. The others skip what any mask hides.
+    in_pieces: bool = True
+
+
 LIBRARIES = (
-    ("flashway", "peers", "flashway_ways"),
-    ("PyTorch MKL", "torch-mkl", "torch_ways"),
-    ("PyTorch OpenBLAS", "torch-openblas", "torch_ways"),
-    ("ONNX Runtime", "peers", "onnx_ways"),
-    ("oneDNN", "onednn", "onednn_ways"),
-    ("OpenVINO", "peers", "openvino_ways"),
+    Library("flashway", "peers", "flashway_ways", in_pieces=False),
+    Library("PyTorch", "peers", "torch_ways"),
+    Library("PyTorch OpenBLAS", "torch-openblas", "torch_ways"),
+    Library("FlexAttention", "peers", "flex_ways", in_pieces=False),
+    Library("ONNX Runtime", "peers", "onnx_ways"),
+    Library("oneDNN", "onednn", "onednn_ways"),
+    Library("OpenVINO", "peers", "openvino_ways"),
 )
 
 # The largest difference from flashway, as a share of the tensor's largest value.
 TOLERANCE = {"f32": 1e-4, "bf16": 4e-2}
 SECONDS_A_TURN = 0.1
-# A library that is this many times slower than another peer sits out the type's other cases.
-HOPELESS = 20
+# A library whose bf16 is this many times slower than its f32 on the probe is emulating it.
+CRAWLING = 3
+PROBE = Case("probe", 1, 4, 4, 512, 512, 64, 64, type="bf16")
 
 
 class RefusedError(Exception):
@@ -44,13 +56,14 @@ class RefusedError(Exception):
 class Process:
     """A library's worker. It is frozen between its turns, since idle thread pools spin."""
 
-    def __init__(self, name: str, environment: str, module: str, threads: int) -> None:
-        self.name = name
-        python = ROOT / ".deps" / environment / "bin" / "python"
+    def __init__(self, library: Library, threads: int) -> None:
+        self.name = library.name
+        self.in_pieces = library.in_pieces
+        python = ROOT / ".deps" / library.environment / "bin" / "python"
         # OpenBLAS has to detect the CPU itself.
         variables = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
         self.process = subprocess.Popen(
-            [python, Path(__file__).with_name("worker.py"), module, str(threads)],
+            [python, Path(__file__).with_name("worker.py"), library.module, str(threads)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -78,11 +91,13 @@ class Process:
 @dataclass
 class Entrant:
     process: Process
+    type: str
     way: str
     seconds: float = float("inf")
 
     def take_turn(self) -> None:
-        self.seconds = min(self.seconds, self.process.ask("time", self.way, SECONDS_A_TURN))
+        seconds = self.process.ask("time", self.type, self.way, SECONDS_A_TURN)
+        self.seconds = min(self.seconds, seconds)
 
 
 def difference(got: Path, want: Path) -> float:
@@ -90,45 +105,89 @@ def difference(got: Path, want: Path) -> float:
         return float(np.max([np.abs(a[n] - b[n]).max() / np.abs(b[n]).max() for n in b.files]))
 
 
-def enter(case: Case, processes: list[Process], folder: Path, row: Row) -> list[Entrant]:
-    """Every way that runs and agrees with flashway, which comes first."""
-    entrants = []
-    ours, theirs = folder / "ours.npz", folder / "theirs.npz"
-    for process in processes:
-        for way in process.ask("begin", asdict(case)):
-            if process is processes[0]:
-                process.ask("prepare", way, str(ours))
-            else:
-                try:
-                    process.ask("prepare", way, str(theirs))
-                    if not (error := difference(theirs, ours)) <= TOLERANCE[case.type]:
-                        raise RefusedError(f"its result differs by {error:.1e}")
-                except RefusedError as reason:
-                    row.notes.append(f"{process.name}, {way}: {reason}")
-                    continue
-            entrants.append(Entrant(process, way))
-    return entrants
+def fastest(entrants: Iterable[Entrant]) -> float:
+    return min((entrant.seconds for entrant in entrants), default=float("inf"))
 
 
-def measure(case: Case, processes: list[Process], folder: Path, rounds: int) -> Row:
-    row = Row(case)
-    entrants = enter(case, processes, folder, row)
-    running = entrants
-    for _ in range(rounds):
-        for entrant in running:
-            entrant.take_turn()
-        # Noise does not explain a factor of two.
-        best = min((entrant.seconds for entrant in entrants[1:]), default=0.0)
-        running = entrants[:1] + [entrant for entrant in running[1:] if entrant.seconds < 2 * best]
-    operations = case.operations()
-    for entrant in sorted(entrants, key=lambda entrant: -entrant.seconds):
-        row.rates[entrant.process.name] = operations / entrant.seconds / 1e9
-        row.ways[entrant.process.name] = entrant.way
-    return row
+def still_in_reach(peers: list[Entrant]) -> list[Entrant]:
+    """Noise does not explain twice the best time, or 1.5 times that of the library's best way."""
+    return [
+        entrant
+        for entrant in peers
+        if entrant.seconds < 2 * fastest(peers)
+        and entrant.seconds < 1.5 * fastest(e for e in peers if e.process is entrant.process)
+    ]
 
 
-def hopeless(row: Row) -> set[str]:
-    return {name for name, rate in row.rates.items() if rate * HOPELESS < row.rates[row.best_peer]}
+class Contest:
+    """Measures cases, and remembers from each what need not be tried in the next."""
+
+    def __init__(self, processes: list[Process], folder: Path, rounds: int) -> None:
+        self.us, *self.peers = processes
+        self.our_results, self.their_results = folder / "ours.npz", folder / "theirs.npz"
+        self.rounds = rounds
+        self.rows: dict[Case, Row] = {}
+        self.crawls_in_bf16: dict[tuple[str, str], bool] = {}
+
+    def crawls(self, peer: Process, direction: str) -> bool:
+        if (peer.name, direction) not in self.crawls_in_bf16:
+            probe = asdict(replace(PROBE, direction=direction))
+            timed = []
+            for element_type, way in peer.ask("begin", probe, ["bf16", "f32"], False):
+                with suppress(RefusedError):
+                    peer.ask("prepare", element_type, way, str(self.their_results))
+                    timed.append(Entrant(peer, element_type, way))
+            for entrant in timed * 3:
+                entrant.take_turn()
+            bf16, f32 = (fastest(e for e in timed if e.type == name) for name in ("bf16", "f32"))
+            self.crawls_in_bf16[peer.name, direction] = bf16 > CRAWLING * f32
+        return self.crawls_in_bf16[peer.name, direction]
+
+    def candidates(self, peer: Process, case: Case) -> list[Entrant]:
+        """A bf16 case is also given as floats, to the way that was fastest in f32."""
+        native = case.type == "bf16" and not self.crawls(peer, case.direction)
+        types = ["bf16", "f32"] if native else ["f32"]
+        in_f32 = self.rows.get(replace(case, type="f32"))
+        return [
+            Entrant(peer, element_type, way)
+            for element_type, way in peer.ask("begin", asdict(case), types, peer.in_pieces)
+            if element_type == case.type or in_f32 is None or way == in_f32.ways.get(peer.name)
+        ]
+
+    def agrees(self, entrant: Entrant, row: Row) -> bool:
+        try:
+            entrant.process.ask("prepare", entrant.type, entrant.way, str(self.their_results))
+            error = difference(self.their_results, self.our_results)
+            if not error <= TOLERANCE[row.case.type]:
+                raise RefusedError(f"its result differs by {error:.1e}")
+        except RefusedError as reason:
+            row.notes.append(f"{entrant.process.name}, {entrant.way}: {reason}")
+            return False
+        return True
+
+    def measure(self, case: Case) -> Row:
+        row = Row(case)
+        ours = Entrant(self.us, *self.us.ask("begin", asdict(case), [case.type], False)[0])
+        self.us.ask("prepare", ours.type, ours.way, str(self.our_results))
+        theirs = [
+            entrant
+            for peer in self.peers
+            for entrant in self.candidates(peer, case)
+            if self.agrees(entrant, row)
+        ]
+        running = theirs
+        for _ in range(self.rounds):
+            for entrant in [ours, *running]:
+                entrant.take_turn()
+            running = still_in_reach(running)
+        operations = case.operations()
+        for entrant in sorted([ours, *theirs], key=lambda entrant: -entrant.seconds):
+            row.rates[entrant.process.name] = operations / entrant.seconds / 1e9
+            row.ways[entrant.process.name] = entrant.way
+            if entrant.type != case.type:
+                row.ways[entrant.process.name] += ", on float copies"
+        self.rows[case] = row
+        return row
 
 
 def main() -> None:
@@ -156,17 +215,14 @@ def main() -> None:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         processes = [
-            stack.enter_context(closing(Process(*library, arguments.threads)))
+            stack.enter_context(closing(Process(library, arguments.threads)))
             for library in LIBRARIES
         ]
         versions = {process.name: process.ask("version") for process in processes}
-        rows: list[Row] = []
+        contest = Contest(processes, folder, arguments.rounds)
         for number, case in enumerate(cases, 1):
-            absent = {name for row in rows if row.case.type == case.type for name in hopeless(row)}
-            present = [process for process in processes if process.name not in absent]
-            rows.append(measure(case, present, folder, arguments.rounds))
-            rows[-1].too_slow = absent
-            print(f"{number}/{len(cases)} {rows[-1]}", file=sys.stderr)
+            print(f"{number}/{len(cases)} {contest.measure(case)}", file=sys.stderr)
+    rows = list(contest.rows.values())
     print(write_report(rows, versions, arguments.threads, arguments.out))
     print(f"wrote peers.md and peers.svg to {arguments.out}", file=sys.stderr)
 

@@ -24,6 +24,6 @@ def attempt(case: Case, tensors: Tensors, threads: int) -> Attempt:
         arrays[name] = to_type(np.zeros(arrays[like].shape, np.float32), case.type)
     if case.mask == "packed":
         arrays["segment_ids"] = case.segment_ids()
-    run = library.prepare(case, threads, case.mask != "none", arrays)
+    run = library.prepare(case, threads, arrays)
     names = ["out"] if case.direction == "forward" else ["d_q", "d_k", "d_v"]
     return Attempt(run, lambda _: [to_float(arrays[name]) for name in names])

@@ -29,13 +29,11 @@ class Library:
     def version(self) -> str:
         return str(self.functions.peer_version().decode())
 
-    def prepare(
-        self, case: Case, threads: int, causal: bool, arrays: dict[str, Array]
-    ) -> Callable[[], object]:
+    def prepare(self, case: Case, threads: int, arrays: dict[str, Array]) -> Callable[[], object]:
         problem = Problem(
             *(getattr(case, name) for name in SIZES),
             bf16=case.type == "bf16",
-            causal=causal,
+            causal=case.mask != "none",
             window=WINDOW if case.mask == "window" else 0,
             backward=case.direction == "backward",
             threads=threads,

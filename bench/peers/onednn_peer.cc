@@ -98,13 +98,6 @@ Call prepare(const Problem& p) {
   if (p.additive_mask != nullptr) {
     const auto mask = g.tensor(type, dims({1, 1, 1, p.queries, p.keys}), p.additive_mask);
     s = g.add(op::kind::Add, {s, mask}, scores());
-  } else if (p.causal != 0) {
-    const auto index = [&](std::int64_t axis) {
-      return g.add<std::int64_t>(op::kind::GenIndex, {s}, scores(Type::s32),
-                                 {{op::attr::axis, axis}});
-    };
-    const auto seen = g.add(op::kind::GreaterEqual, {index(-2), index(-1)}, scores(Type::boolean));
-    s = g.add(op::kind::Select, {seen, s, g.constant(-INFINITY)}, scores());
   }
   s = g.add<std::int64_t>(op::kind::SoftMax, {s}, scores(type), {{op::attr::axis, -1}});
   g.add(op::kind::MatMul, {s, g.tensor(type, by_key(p.v_dim), p.v)},

@@ -10,6 +10,7 @@ from cases import (
     Case,
     Tensors,
     Ways,
+    additive_mask,
     from_head_major,
     group_choices,
     head_major,
@@ -23,24 +24,21 @@ version = library.version
 
 
 def ways(case: Case, tensors: Tensors, threads: int) -> Ways:
-    if case.direction != "forward":
+    # A causal mask built from indices in the graph is many times slower on the CPU than chunks.
+    if case.direction != "forward" or case.masking not in ("none", "additive"):
         return {}
-    maskings = {"none": ["no"], "causal": ["implicit", "additive"]}.get(case.mask, ["additive"])
     return {
-        f"{groups} KV heads, {masking} mask": partial(
-            attempt, case, tensors, threads, groups, masking
-        )
+        f"{groups} KV heads": partial(attempt, case, tensors, threads, groups)
         for groups in group_choices(case)
-        for masking in maskings
     }
 
 
-def attempt(case: Case, tensors: Tensors, threads: int, groups: str, masking: str) -> Attempt:
+def attempt(case: Case, tensors: Tensors, threads: int, groups: str) -> Attempt:
     q, k, v = head_major(case, tensors, groups)
     floats = {"q": q, "k": k, "v": v, "out": np.zeros((*q.shape[:3], case.v_dim), np.float32)}
-    if masking == "additive":
-        floats["additive_mask"] = case.additive_mask()
     arrays = {name: to_type(array, case.type) for name, array in floats.items()}
+    if case.chunk:
+        arrays["additive_mask"] = additive_mask(case, groups)
     shaped = replace(case, heads=q.shape[1], queries=q.shape[2], kv_heads=k.shape[1])
-    run = library.prepare(shaped, threads, masking == "implicit", arrays)
+    run = library.prepare(shaped, threads, arrays)
     return Attempt(run, lambda _: [from_head_major(case, to_float(arrays["out"]))])

@@ -1,6 +1,6 @@
 """ONNX Runtime's three attention operators."""
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from cases import (
     Case,
     Tensors,
     Ways,
+    additive_mask,
     aligned,
     from_head_major,
     group_choices,
@@ -29,22 +30,46 @@ def version() -> str:
 def ways(case: Case, tensors: Tensors, threads: int) -> Ways:
     if case.type != "f32" or case.direction != "forward":
         return {}  # Its CPU operators have no bf16 and no backward.
-    found: Ways = {
-        "MultiHeadAttention": partial(multi_head, case, tensors, threads),
-        "Attention": partial(standard, case, tensors, threads),
-    }
+    share_one_pool(threads)
+    found: Ways = {}
+    if case.masking is not None:
+        found["MultiHeadAttention"] = partial(multi_head, case, tensors, token_major=True)
+        for groups in group_choices(case):
+            if groups != "repeated":
+                found[f"Attention, {groups} KV heads"] = partial(standard, case, tensors, groups)
+    if case.masking == "none":
+        # These bypass its flash kernel, but save a decoding step the transposing of its cache.
+        way = partial(multi_head, case, tensors, token_major=False)
+        found["MultiHeadAttention, head-major K and V"] = way
     if case.dim == case.v_dim and (case.mask in ("causal", "window") or case.queries == 1):
-        found["GroupQueryAttention"] = partial(group_query, case, tensors, threads)
+        found["GroupQueryAttention"] = partial(group_query, case, tensors)
     return found
 
 
-def session(node: Any, inputs: dict[str, Array], outputs: dict[str, Array], threads: int) -> Any:
-    """Returns a function that runs the node on these arrays, in place."""
+@cache
+def share_one_pool(threads: int) -> None:
+    """With a pool each, one session's idle threads would spin while the next one works."""
+    onnxruntime.set_global_thread_pool_sizes(threads, 1)
+
+
+@cache
+def load(model: bytes) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.use_per_session_threads = False
+    options.log_severity_level = 4
+    return onnxruntime.InferenceSession(model, options)
+
+
+def session(node: Any, inputs: dict[str, Array], outputs: dict[str, Array]) -> Any:
+    """Returns a function that runs the node on these arrays, in place.
+
+    The model leaves the sizes open, so that a case's pieces share a session and its scratch memory.
+    """
 
     def describe(arrays: dict[str, Array]) -> list[Any]:
         types = {"float32": TensorProto.FLOAT, "int32": TensorProto.INT32}
         return [
-            helper.make_tensor_value_info(name, types[array.dtype.name], array.shape)
+            helper.make_tensor_value_info(name, types[array.dtype.name], [None] * array.ndim)
             for name, array in arrays.items()
         ]
 
@@ -53,10 +78,7 @@ def session(node: Any, inputs: dict[str, Array], outputs: dict[str, Array], thre
         opset_imports=[helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)],
         ir_version=11,
     )
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.log_severity_level = 4
-    runtime = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    runtime = load(model.SerializeToString())
     binding = runtime.io_binding()
     for bind, arrays in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
         for name, array in arrays.items():
@@ -68,14 +90,15 @@ def merge_heads(array: Array) -> Array:
     return aligned(array.reshape(*array.shape[:2], -1))
 
 
-def multi_head(case: Case, tensors: Tensors, threads: int) -> Attempt:
-    q, k, v = head_major(case, tensors, "folded" if case.mask == "none" else "repeated")
+def multi_head(case: Case, tensors: Tensors, token_major: bool) -> Attempt:
+    groups = group_choices(case)[-1]
+    q, k, v = head_major(case, tensors, groups)
     inputs = {"q": merge_heads(swap_layout(q)), "k": k, "v": v}
-    if case.mask != "none":  # It takes head-major keys for cross-attention only.
+    if token_major:
         inputs |= {"k": merge_heads(swap_layout(k)), "v": merge_heads(swap_layout(v))}
     names = list(inputs)
-    if case.mask in ("packed", "window"):
-        inputs["mask"] = case.additive_mask()
+    if case.chunk:
+        inputs["mask"] = additive_mask(case, groups)
         names += ["", "", "mask"]
     node = helper.make_node(
         "MultiHeadAttention",
@@ -83,25 +106,25 @@ def multi_head(case: Case, tensors: Tensors, threads: int) -> Attempt:
         ["out"],
         domain="com.microsoft",
         num_heads=q.shape[1],
-        unidirectional=int(case.mask == "causal"),
+        unidirectional=int(case.masking == "flag"),
     )
     out = aligned(np.zeros((case.batch, q.shape[2], q.shape[1], case.v_dim), np.float32))
-    run = session(node, inputs, {"out": out.reshape(*out.shape[:2], -1)}, threads)
+    run = session(node, inputs, {"out": out.reshape(*out.shape[:2], -1)})
     return Attempt(run, lambda _: [from_head_major(case, swap_layout(out))])
 
 
-def standard(case: Case, tensors: Tensors, threads: int) -> Attempt:
-    q, k, v = head_major(case, tensors, "folded" if "folded" in group_choices(case) else "shared")
+def standard(case: Case, tensors: Tensors, groups: str) -> Attempt:
+    q, k, v = head_major(case, tensors, groups)
     inputs = {"q": q, "k": k, "v": v}
-    if case.mask in ("packed", "window"):
-        inputs["mask"] = case.additive_mask()
-    node = helper.make_node("Attention", list(inputs), ["out"], is_causal=case.mask == "causal")
+    if case.chunk:
+        inputs["mask"] = additive_mask(case, groups)
+    node = helper.make_node("Attention", list(inputs), ["out"], is_causal=case.masking == "flag")
     out = aligned(np.zeros((*q.shape[:3], case.v_dim), np.float32))
-    run = session(node, inputs, {"out": out}, threads)
+    run = session(node, inputs, {"out": out})
     return Attempt(run, lambda _: [from_head_major(case, out)])
 
 
-def group_query(case: Case, tensors: Tensors, threads: int) -> Attempt:
+def group_query(case: Case, tensors: Tensors) -> Attempt:
     """The past and the present cache share their memory, so a step copies only the new keys."""
     new = slice(case.keys - case.queries, None)
     inputs = {
@@ -124,5 +147,5 @@ def group_query(case: Case, tensors: Tensors, threads: int) -> Attempt:
         kv_num_heads=case.kv_heads,
         local_window_size=WINDOW if case.mask == "window" else -1,
     )
-    run = session(node, inputs, outputs, threads)
+    run = session(node, inputs, outputs)
     return Attempt(run, lambda _: [out.reshape(tensors.d_out.shape)])

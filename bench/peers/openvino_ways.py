@@ -1,6 +1,7 @@
 """OpenVINO's ScaledDotProductAttention."""
 
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
 import openvino
 from openvino import opset13 as ops
@@ -10,11 +11,15 @@ from cases import (
     Case,
     Tensors,
     Ways,
+    additive_mask,
     from_head_major,
+    group_choices,
     head_major,
     to_float,
     to_type,
 )
+
+core = openvino.Core()
 
 
 def version() -> str:
@@ -22,32 +27,40 @@ def version() -> str:
 
 
 def ways(case: Case, tensors: Tensors, threads: int) -> Ways:
-    if case.direction != "forward":
+    if case.direction != "forward" or case.masking is None:
         return {}
-    way = partial(attempt, case, tensors, threads)
-    if case.mask == "none":
-        return {"no mask": partial(way, "none")}
-    found: Ways = {"additive mask": partial(way, "additive")}
-    if case.mask == "causal":
-        found["causal flag"] = partial(way, "flag")
-    return found
+    # The operator broadcasts one KV head, but knows no other groups.
+    choices = group_choices(case)
+    if 1 < case.kv_heads < case.heads:
+        choices = ["folded", "repeated"] if case.chunk else choices[1:]
+    return {
+        f"{groups} KV heads": partial(attempt, case, tensors, threads, groups) for groups in choices
+    }
 
 
-def attempt(case: Case, tensors: Tensors, threads: int, masking: str) -> Attempt:
-    floats = list(head_major(case, tensors, "folded" if case.mask == "none" else "repeated"))
-    if masking == "additive":
-        floats.append(case.additive_mask())
-    arrays = [to_type(array, case.type) for array in floats]
-    element = getattr(openvino.Type, case.type)
-    parameters = [ops.parameter(list(array.shape), element) for array in arrays]
-    node = ops.scaled_dot_product_attention(*parameters, causal=masking == "flag")
+@cache
+def compile_model(
+    shapes: tuple[tuple[int, ...], ...], element_type: str, causal: bool, threads: int
+) -> Any:
+    element = getattr(openvino.Type, element_type)
+    parameters = [ops.parameter(list(shape), element) for shape in shapes]
+    node = ops.scaled_dot_product_attention(*parameters, causal=causal)
     settings = {
         "INFERENCE_NUM_THREADS": threads,
-        "INFERENCE_PRECISION_HINT": case.type,
+        "INFERENCE_PRECISION_HINT": element_type,
         "PERFORMANCE_HINT": "LATENCY",
     }
-    model = openvino.Core().compile_model(openvino.Model([node], parameters), "CPU", settings)
+    return core.compile_model(openvino.Model([node], parameters), "CPU", settings)
+
+
+def attempt(case: Case, tensors: Tensors, threads: int, groups: str) -> Attempt:
+    arrays = [to_type(array, case.type) for array in head_major(case, tensors, groups)]
+    if case.chunk:
+        arrays.append(additive_mask(case, groups))
+    shapes = tuple(array.shape for array in arrays)
+    model = compile_model(shapes, case.type, case.masking == "flag", threads)
     request = model.create_infer_request()
+    element = getattr(openvino.Type, case.type)
     for number, array in enumerate(arrays):
         request.set_input_tensor(number, openvino.Tensor(array, array.shape, element))
     return Attempt(

@@ -11,7 +11,8 @@ from matplotlib.figure import Figure
 from cases import DENSE, Case
 
 US = "flashway"
-COLOURS = ("#0b5cad", "#d9822b", "#e8b984", "#6f9e58", "#9a7fb8", "#8a8f98")
+COLOURS = ("#0b5cad", "#d9822b", "#e8b984", "#a8442a", "#6f9e58", "#9a7fb8", "#8a8f98")
+BACKWARD_PEERS = "Backward is timed against PyTorch's scaled_dot_product_attention alone"
 
 
 @dataclass
@@ -22,12 +23,9 @@ class Row:
     rates: dict[str, float] = field(default_factory=dict)
     ways: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    too_slow: set[str] = field(default_factory=set)
 
     def cell(self, name: str) -> str:
-        if name in self.rates:
-            return f"{self.rates[name]:.0f}"
-        return "too slow" if name in self.too_slow else "cannot"
+        return f"{self.rates[name]:.0f}" if name in self.rates else "not timed"
 
     @property
     def kind(self) -> str:
@@ -46,7 +44,8 @@ class Row:
         return f"{self.case.name} {self.kind}: {rates}"
 
 
-def table(kind: str, rows: list[Row], names: list[str]) -> list[str]:
+def table(kind: str, rows: list[Row], libraries: list[str]) -> list[str]:
+    names = [name for name in libraries if any(name in row.rates for row in rows)]
     heading = [kind, *names, "Lead", "The best peer's configuration"]
     lines = [heading, ["---"] + ["--:"] * (len(names) + 1) + ["---"]]
     for row in rows:
@@ -57,6 +56,8 @@ def table(kind: str, rows: list[Row], names: list[str]) -> list[str]:
     if leads:
         mean = geometric_mean(leads)
         text += ["", f"Geometric mean of the lead on {len(leads)} dense cases: {mean:.2f}."]
+    if rows[0].case.direction == "backward":
+        text += ["", f"{BACKWARD_PEERS}."]
     notes = [f"- Left out of {row.case.name}: {note}" for row in rows for note in row.notes]
     return [*text, "", *notes, ""] if notes else [*text, ""]
 
@@ -74,10 +75,12 @@ def draw_chart(kinds: dict[str, list[Row]], names: list[str], path: Path) -> Non
                 axes.bar_label(bars, [f"{row.lead:.1f}\u00d7" for row in rows], fontsize=9)
         axes.set_xticks(range(len(rows)), [row.case.name for row in rows])
         axes.set_ylabel(f"{kind}\nGFLOP/s")
+        if rows[0].case.direction == "backward":
+            axes.set_title(BACKWARD_PEERS, loc="left", fontsize=9)
         axes.margins(x=0.01, y=0.12)
         axes.spines[["top", "right"]].set_visible(False)
     legend = panels[0].get_legend_handles_labels()
-    figure.legend(*legend, loc="outside upper center", ncols=len(names), frameon=False)
+    figure.legend(*legend, loc="outside upper center", ncols=len(names), frameon=False, fontsize=9)
     with mpl.rc_context({"svg.fonttype": "none"}):
         figure.savefig(path, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
 

@@ -5,17 +5,30 @@ from typing import Any
 
 import torch
 
-from cases import Array, Attempt, Case, Tensors, Ways, from_head_major, group_choices, head_major
+from cases import (
+    Array,
+    Attempt,
+    Case,
+    Tensors,
+    Ways,
+    additive_mask,
+    from_head_major,
+    group_choices,
+    head_major,
+    swap_layout,
+)
 
 
 def version() -> str:
-    return str(torch.__version__)
+    return str(torch.__version__).split("+")[0]
 
 
 def ways(case: Case, tensors: Tensors, threads: int) -> Ways:
+    if case.masking is None:
+        return {}
     torch.set_num_threads(threads)
-    # Backward through repeated heads would leave their gradients to be summed.
-    choices = group_choices(case) if case.direction == "forward" else ["shared"]
+    # The kernel reads shared heads in place, so repeating them can only cost.
+    choices = [groups for groups in group_choices(case) if groups != "repeated"]
     return {f"{groups} KV heads": partial(attempt, case, tensors, groups) for groups in choices}
 
 
@@ -28,12 +41,12 @@ def attempt(case: Case, tensors: Tensors, groups: str) -> Attempt:
         return torch.nn.functional.pad(torch.from_numpy(array).to(dtype), padding).contiguous()
 
     inputs = [convert(array) for array in head_major(case, tensors, groups)]
-    needs_mask = case.mask in ("packed", "window")
+    mask = torch.from_numpy(additive_mask(case, groups)).view(dtype) if case.chunk else None
     attend = partial(
         torch.nn.functional.scaled_dot_product_attention,
         *inputs,
-        attn_mask=torch.from_numpy(case.additive_mask()).to(dtype) if needs_mask else None,
-        is_causal=case.mask == "causal",
+        attn_mask=mask,
+        is_causal=case.masking == "flag",
         enable_gqa=groups == "shared" and case.group > 1,
     )
     if case.direction == "forward":
@@ -41,11 +54,14 @@ def attempt(case: Case, tensors: Tensors, groups: str) -> Attempt:
 
     for tensor in inputs:
         tensor.requires_grad_()
-    d_out = convert(tensors.d_out).transpose(1, 2)
+    # The backward kernel reads dO token-major, and would copy any other layout.
+    d_out = swap_layout(tensors.d_out).reshape(*inputs[0].shape[:3], case.v_dim)
+    d_out = convert(swap_layout(d_out)).transpose(1, 2)
     differentiate = partial(torch.autograd.grad, attend(), inputs, d_out, retain_graph=True)
 
     def results(gradients: Any) -> list[Array]:
-        d_q, d_k, d_v = (d.float().transpose(1, 2).numpy() for d in gradients)
-        return [d_q, d_k, d_v[..., : case.v_dim]]
+        d_q, d_k, d_v = (d.float().numpy() for d in gradients)
+        d_q = d_q.reshape(case.batch, case.heads, case.queries, case.dim)
+        return [d.swapaxes(1, 2) for d in (d_q, d_k, d_v[..., : case.v_dim])]
 
     return Attempt(differentiate, results)

@@ -8,39 +8,50 @@ import json
 import os
 import sys
 import time
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from cases import Attempt, Case, Ways, random_tensors
+from cases import Attempt, Case, Ways, additive_mask, random_tensors
+from pieces import ways_in_pieces
 
 
 class Worker:
     def __init__(self, module: str, threads: int) -> None:
         self.library = importlib.import_module(module)
         self.threads = threads
-        self.ways: Ways = {}
-        self.attempts: dict[str, Attempt] = {}
+        self.ways: dict[str, Ways] = {}
+        self.attempts: dict[tuple[str, str], Attempt] = {}
 
     def version(self) -> str:
         return str(self.library.version())
 
-    def begin(self, case: dict[str, Any]) -> list[str]:
-        self.attempts = {}
-        self.ways = self.library.ways(Case(**case), random_tensors(Case(**case)), self.threads)
-        return list(self.ways)
+    def begin(self, fields: dict[str, Any], types: list[str], in_pieces: bool) -> list[list[str]]:
+        """Returns each way as the type that it takes the case's values in, and a name."""
+        self.attempts, self.ways = {}, {}
+        additive_mask.cache_clear()
+        tensors = random_tensors(Case(**fields))
+        offer = partial(self.library.ways, threads=self.threads)
+        for element_type in types:
+            case = replace(Case(**fields), type=element_type)
+            self.ways[element_type] = offer(case, tensors)
+            if in_pieces:
+                self.ways[element_type] |= ways_in_pieces(case, tensors, offer)
+        return [[element_type, way] for element_type, ways in self.ways.items() for way in ways]
 
-    def prepare(self, way: str, results_path: str) -> None:
-        attempt = self.ways[way]()
+    def prepare(self, element_type: str, way: str, results_path: str) -> None:
+        attempt = self.ways[element_type][way]()
         np.savez(results_path, *attempt.results(attempt.run()))
-        self.attempts[way] = attempt
+        self.attempts[element_type, way] = attempt
 
-    def time(self, way: str, seconds: float) -> float:
+    def time(self, element_type: str, way: str, seconds: float) -> float:
         """The best of as many runs as fit the time, and at least one."""
         best = float("inf")
         start = last = time.perf_counter()
         while last - start < seconds:
-            self.attempts[way].run()
+            self.attempts[element_type, way].run()
             now = time.perf_counter()
             best, last = min(best, now - last), now
         return best
