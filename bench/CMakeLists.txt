@@ -5,7 +5,7 @@ add_executable(bench contest.cc decode.cc machine.cc main.cc options.cc scaling.
 target_include_directories(bench PRIVATE .)
 set_target_properties(bench PROPERTIES UNITY_BUILD ON)
 set_source_files_properties(machine.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-target_link_libraries(bench PRIVATE workload benchmark::benchmark)
+target_link_libraries(bench PRIVATE workload naive_attention benchmark::benchmark)
 add_test(NAME bench_runs COMMAND bench --benchmark_filter=suite/bert/bf16/forward)
 set_tests_properties(bench_runs PROPERTIES PASS_REGULAR_EXPRESSION "of_peak=")
 

@@ -26,12 +26,25 @@ Side naive_side(const Workload& workload, Executor* executor, int calls) {
           k = normal_floats(s.batch * s.keys * s.kv_heads * s.dim),
           v = normal_floats(s.batch * s.keys * s.kv_heads * s.v_dim),
           out = normal_floats(s.batch * s.queries * s.heads * s.v_dim)]() mutable {
+    const naive::Problem problem{.q = q.data(),
+                                 .k = k.data(),
+                                 .v = v.data(),
+                                 .out = out.data(),
+                                 .batch = s.batch,
+                                 .queries = s.queries,
+                                 .keys = s.keys,
+                                 .heads = s.heads,
+                                 .kv_heads = s.kv_heads,
+                                 .dim = s.dim,
+                                 .v_dim = s.v_dim,
+                                 .causal = s.masking == Masking::causal};
+    const auto attend = [&](int job) { naive::attend(problem, job); };
     for (int call = 0; call < calls; ++call) {
-      naive_attention({bshd(q.data(), s.batch, s.queries, s.heads, s.dim),
-                       bshd(k.data(), s.batch, s.keys, s.kv_heads, s.dim),
-                       bshd(v.data(), s.batch, s.keys, s.kv_heads, s.v_dim)},
-                      bshd(out.data(), s.batch, s.queries, s.heads, s.v_dim),
-                      s.masking == Masking::causal, executor);
+      if (executor != nullptr) {
+        executor->run(problem.jobs(), attend);
+      } else {
+        for (int job = 0; job < problem.jobs(); ++job) attend(job);
+      }
     }
     return operations * calls;
   };

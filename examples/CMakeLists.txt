@@ -8,11 +8,22 @@ set_tests_properties(example_quick_start PROPERTIES
 add_executable(train train/main.cc)
 target_link_libraries(train PRIVATE flashway::compiled)
 
+# Eigen picks its instructions when it is compiled, so a fair baseline is built for this CPU.
+add_library(naive_attention SHARED naive_attention.cc)
+target_link_libraries(naive_attention PRIVATE Eigen3::Eigen)
+set_target_properties(naive_attention PROPERTIES CXX_VISIBILITY_PRESET hidden)
+if(NOT CMAKE_CROSSCOMPILING)
+  # GCC takes the undefined vectors in its own AVX-512 intrinsics for uninitialized ones.
+  target_compile_options(naive_attention PRIVATE -march=native
+    "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized;-Wno-uninitialized>")
+endif()
+
 foreach(example tree_mask versus_naive)
   add_executable(${example} ${example}.cc)
   target_link_libraries(${example} PRIVATE flashway::compiled)
   add_test(NAME example_${example} COMMAND ${example})
 endforeach()
+target_link_libraries(versus_naive PRIVATE naive_attention)
 
 find_package(OpenMP COMPONENTS CXX)
 if(OpenMP_CXX_FOUND)

@@ -23,7 +23,7 @@ double best_milliseconds(const Function& function) {
   return best.count();
 }
 
-/// Returns whether flashway's error is within the tolerance.
+/// Returns whether both errors are within the tolerance.
 bool compare(const char* model, fw::Index heads, fw::Index kv_heads, fw::Index dim,
              fw::Index v_dim) {
   const fw::Index tokens = 1024;
@@ -43,14 +43,27 @@ bool compare(const char* model, fw::Index heads, fw::Index kv_heads, fw::Index d
         .tensors.front();
   };
 
-  const double naive_time =
-      best_milliseconds([&] { naive_attention(in, out, true, &fw::default_executor()); });
-  const double naive_error = error().error;
+  const naive::Problem problem{.q = q.data(),
+                               .k = k.data(),
+                               .v = v.data(),
+                               .out = result.data(),
+                               .batch = 1,
+                               .queries = tokens,
+                               .keys = tokens,
+                               .heads = heads,
+                               .kv_heads = kv_heads,
+                               .dim = dim,
+                               .v_dim = v_dim,
+                               .causal = true};
+  const double naive_time = best_milliseconds([&] {
+    fw::default_executor().run(problem.jobs(), [&](int job) { naive::attend(problem, job); });
+  });
+  const fw::reference::Difference naive_difference = error();
   const double time = best_milliseconds([&] { fw::forward(in, {out}, fw::Causal{}); });
   const fw::reference::Difference difference = error();
-  std::printf("%-28s %8.1e %8.1e %8.1f %8.1f %7.1fx\n", model, difference.error, naive_error, time,
-              naive_time, naive_time / time);
-  return difference.ok();
+  std::printf("%-28s %8.1e %8.1e %8.1f %8.1f %7.1fx\n", model, difference.error,
+              naive_difference.error, time, naive_time, naive_time / time);
+  return difference.ok() && naive_difference.ok();
 }
 
 }  // namespace
