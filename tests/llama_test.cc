@@ -41,11 +41,27 @@ class TinyLlama : public testing::Test {
 
   void save() const {
     std::ofstream(folder / "config.json") << config;
-    const std::string text = header.dump();
+    save_tensors("model.safetensors", header);
+  }
+
+  void save_tensors(const std::string& name, const Json& entries) const {
+    const std::string text = entries.dump();
     const std::uint64_t size = text.size();
-    std::ofstream file(folder / "model.safetensors", std::ios::binary);
+    std::ofstream file(folder / name, std::ios::binary);
     file.write(reinterpret_cast<const char*>(&size), sizeof size) << text;
     file.write(reinterpret_cast<const char*>(weights.data()), std::ssize(weights) * 4);
+  }
+
+  llama::Matrix logits() const {
+    llama::Model model(folder);
+    return model.logits(model.read({3, 1, 4, 1, 5, 9, 2, 6}));
+  }
+
+  llama::Config config_with(const Json& changes) const {
+    Json changed = config;
+    changed.update(changes);
+    std::ofstream(folder / "config.json") << changed;
+    return llama::Config(folder);
   }
 
   void expect_refusal(const std::string& words) const {
@@ -54,9 +70,11 @@ class TinyLlama : public testing::Test {
   }
 
   std::filesystem::path folder = testing::TempDir() + "flashway_llama_" + std::to_string(getpid());
-  Json config{{"model_type", "llama"},    {"vocab_size", 20},           {"hidden_size", 16},
-              {"intermediate_size", 16},  {"num_hidden_layers", 1},     {"num_attention_heads", 4},
-              {"num_key_value_heads", 2}, {"tie_word_embeddings", true}};
+  Json config{{"model_type", "llama"},    {"vocab_size", 20},
+              {"hidden_size", 16},        {"intermediate_size", 16},
+              {"num_hidden_layers", 1},   {"num_attention_heads", 4},
+              {"num_key_value_heads", 2}, {"tie_word_embeddings", true},
+              {"rms_norm_eps", 1e-5}};
   Json header;
   std::vector<float> weights;
 };
@@ -74,6 +92,78 @@ TEST_F(TinyLlama, PrefillAndDecodeGiveTheSameLogits) {
   EXPECT_GT((want.row(1) - want.row(9)).norm(), 0.01f);  // The same token in another context.
 }
 
+TEST_F(TinyLlama, TheIndexSaysWhichFilesAreTheModel) {
+  save();
+  const llama::Matrix want = logits();
+  std::filesystem::rename(folder / "model.safetensors", folder / "consolidated.safetensors");
+  std::ofstream(folder / "._first.safetensors") << "a resource fork";
+  Json shards, index;
+  for (const auto& [name, entry] : header.items()) {
+    const char* shard = name.starts_with("model.layers") ? "first.safetensors" : "last.safetensors";
+    shards[shard][name] = entry;
+    index["weight_map"][name] = shard;
+  }
+  for (const auto& [name, entries] : shards.items()) save_tensors(name, entries);
+  std::ofstream(folder / "model.safetensors.index.json") << index;
+  EXPECT_EQ(logits(), want);
+  std::filesystem::remove(folder / "last.safetensors");
+  expect_refusal("last.safetensors is missing");
+}
+
+TEST_F(TinyLlama, AStoredHeadIsUsedEvenIfTheConfigSaysTied) {
+  save();
+  const llama::Matrix tied = logits();
+  const Json embedding = header["model.embed_tokens.weight"];
+  add("lm_head", {20, 16});
+  save();
+  const llama::Matrix with_both = logits();
+  config["tie_word_embeddings"] = false;
+  save();
+  EXPECT_EQ(with_both, logits());
+  EXPECT_GT((with_both - tied).norm(), 1);
+
+  config["tie_word_embeddings"] = true;
+  header.erase("model.embed_tokens.weight");
+  header["lm_head.weight"] = embedding;
+  save();
+  EXPECT_EQ(logits(), tied);
+}
+
+TEST_F(TinyLlama, TheGenerationConfigReplacesTheEndTokens) {
+  EXPECT_THAT(config_with({{"eos_token_id", 2}}).end_tokens, testing::ElementsAre(2));
+  std::ofstream(folder / "generation_config.json") << R"({"eos_token_id": [7, 9]})";
+  EXPECT_THAT(config_with({{"eos_token_id", 2}}).end_tokens, testing::ElementsAre(7, 9));
+}
+
+TEST_F(TinyLlama, EachMistralLayerHasItsWindow) {
+  config.update({{"model_type", "mistral"}, {"num_hidden_layers", 2}});
+  using testing::ElementsAre;
+  EXPECT_THAT(config_with(Json::object()).windows, ElementsAre(4096, 4096));
+  EXPECT_THAT(config_with({{"sliding_window", nullptr}}).windows, ElementsAre(0, 0));
+  const Json types = Json::array({"full_attention", "sliding_attention"});
+  EXPECT_THAT(config_with({{"sliding_window", 3}, {"layer_types", types}}).windows,
+              ElementsAre(0, 3));
+}
+
+TEST_F(TinyLlama, RopeScalingReplacesRopeParameters) {
+  config.update({{"rope_theta", 100}, {"rope_parameters", {{"rope_theta", 4}}}});
+  EXPECT_FLOAT_EQ(config_with({{"rope_scaling", Json::object()}}).frequencies[1], 0.5f);
+  EXPECT_FLOAT_EQ(config_with({{"rope_scaling", {{"type", "default"}}}}).frequencies[1], 0.1f);
+}
+
+TEST_F(TinyLlama, NumbersThatAreNotFiniteAreNamed) {
+  for (const float value : {NAN, INFINITY}) {
+    weights.back() = value;
+    save();
+    expect_refusal("mlp.down_proj.weight in " + (folder / "model.safetensors").string() +
+                   " holds a NaN or an infinity");
+  }
+  std::fill(weights.begin() + Index{20} * 16, weights.end(), 1e30f);  // All but the embedding.
+  save();
+  EXPECT_THAT([&] { logits(); }, testing::ThrowsMessage<std::runtime_error>(
+                                     testing::HasSubstr("logits are not finite")));
+}
+
 TEST_F(TinyLlama, MissingAndTruncatedFilesAreNamed) {
   expect_refusal("config.json is missing");
   save();
@@ -83,7 +173,7 @@ TEST_F(TinyLlama, MissingAndTruncatedFilesAreNamed) {
   std::filesystem::resize_file(file, 5);
   expect_refusal("truncated or not a safetensors file");
   std::filesystem::remove(file);
-  expect_refusal("has no .safetensors file");
+  expect_refusal("has neither model.safetensors nor model.safetensors.index.json");
   std::filesystem::resize_file(folder / "config.json", 30);
   expect_refusal("config.json is not valid");
 }
@@ -97,6 +187,16 @@ TEST_F(TinyLlama, UnsupportedCheckpointsAreNamed) {
   };
   expect_with(config["model_type"], "gpt2", "unsupported model_type \"gpt2\"");
   expect_with(config["rope_scaling"], {{"rope_type", "yarn"}}, "unsupported rope type yarn");
+  expect_with(config["partial_rotary_factor"], 0.5, "unsupported partial_rotary_factor 0.5");
+  expect_with(config["rope_parameters"], {{"full_attention", {{"rope_theta", 9}}}},
+              "unsupported full_attention");
+  expect_with(config["is_causal"], false, "unsupported is_causal false");
+  expect_with(config["repetition_penalty"], 1.5, "unsupported repetition_penalty 1.5");
+  expect_with(config["sliding_window"], 4, "model_type llama does not support");
+  expect_with(config["layer_types"], {"chunked_attention"}, "layer type \"chunked_attention\"");
+  expect_with(config["layer_types"], {"sliding_attention"}, "no sliding_window");
+  expect_with(config["layer_types"], Json::array(), "expected a list of 1");
+  expect_with(config["rms_norm_eps"], -1, "rms_norm_eps -1; expected a positive number");
   expect_with(config["hidden_size"], nullptr, "hidden_size null");
   expect_with(config["vocab_size"], 21, "has shape [20,16], but config.json implies [21,16]");
   expect_with(config["tie_word_embeddings"], false, "no tensor lm_head.weight");

@@ -6,6 +6,7 @@
 #include <fstream>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <set>
 #include <sstream>
 #include <string>
 #include <vector>
@@ -36,16 +37,16 @@ auto reading(const std::filesystem::path& path, const Read& read) {
   }
 }
 
-/// The tensors of all the .safetensors files in a folder.
+/// The tensors of a folder's model.safetensors, or else of the shards that its index names.
+/// Other files, such as a second copy of the weights in another format, are no part of the model.
 class Checkpoint {
  public:
   explicit Checkpoint(const std::filesystem::path& folder) {
-    for (const auto& entry : std::filesystem::directory_iterator(folder)) {
-      if (entry.path().extension() != ".safetensors") continue;
-      reading(entry.path(), [&](std::istream& file) { list_tensors(entry.path(), file); });
-    }
-    require(!unread_.empty(), folder.string(), " has no .safetensors file with tensors");
+    for (const std::string& name : file_names(folder))
+      reading(folder / name, [&](std::istream& file) { list_tensors(folder / name, file); });
   }
+
+  bool has(const std::string& name) const { return unread_.contains(name); }
 
   /// A vector comes back as one row.
   Matrix take(const std::string& name, const std::vector<Index>& shape) {
@@ -64,7 +65,7 @@ class Checkpoint {
   /// A weight that the model leaves out would make its output wrong without a word.
   void require_all_taken() const {
     for (const auto& [name, stored] : unread_) {
-      const bool derived = name == "lm_head.weight" || name.ends_with("rotary_emb.inv_freq");
+      const bool derived = name.ends_with("rotary_emb.inv_freq");
       require(derived, "the checkpoint's tensor ", name, " is not supported");
     }
   }
@@ -76,6 +77,19 @@ class Checkpoint {
     std::vector<Index> shape;
     std::uint64_t start, bytes;
   };
+
+  static std::set<std::string> file_names(const std::filesystem::path& folder) {
+    if (std::filesystem::exists(folder / "model.safetensors")) return {"model.safetensors"};
+    const std::filesystem::path index = folder / "model.safetensors.index.json";
+    require(std::filesystem::exists(index), folder.string(),
+            " has neither model.safetensors nor model.safetensors.index.json");
+    return reading(index, [](std::istream& file) {
+      const Json json = Json::parse(file);
+      std::set<std::string> shards;
+      for (const Json& shard : json.at("weight_map")) shards.insert(shard.get<std::string>());
+      return shards;
+    });
+  }
 
   /// A file is the header's size as 8 little-endian bytes, a JSON header, and then the data.
   void list_tensors(const std::filesystem::path& path, std::istream& file) {
@@ -111,7 +125,10 @@ class Checkpoint {
     file.seekg(static_cast<std::streamoff>(stored.start));
     file.read(reinterpret_cast<char*>(values.data()), static_cast<std::streamsize>(stored.bytes));
     require(file.good(), "cannot read ", name, " from ", stored.path.string());
-    return values.template cast<float>();
+    Matrix floats = values.template cast<float>();
+    require(floats.array().isFinite().all(), name, " in ", stored.path.string(),
+            " holds a NaN or an infinity");
+    return floats;
   }
 
   std::map<std::string, Stored> unread_;

@@ -19,8 +19,10 @@ def find_model(name: str) -> Path:
 
     if Path(name).is_dir():
         return Path(name)
+    # Some models keep a second copy of their weights, such as consolidated.safetensors.
+    wanted = ["*.json", "*.jinja", "model*.safetensors"]
     try:
-        return Path(snapshot_download(name, allow_patterns=["*.json", "*.jinja", "*.safetensors"]))
+        return Path(snapshot_download(name, allow_patterns=wanted))
     except Exception as error:  # noqa: BLE001 - the client has many kinds, and all mean the same.
         sys.exit(f"{name} is not a folder, and downloading it failed: {error}")
 

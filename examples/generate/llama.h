@@ -11,11 +11,18 @@ namespace llama {
 
 class Model {
  public:
-  explicit Model(const std::filesystem::path& folder) : config(folder / "config.json") {
+  explicit Model(const std::filesystem::path& folder) : config(folder) {
     const Config& c = config;
     Checkpoint weights(folder);
-    embedding_ = weights.take("model.embed_tokens.weight", {c.vocabulary, c.width});
-    for (Index number = 0; number < c.layers; ++number) {
+    // Tied weights may be stored under either name, and are not tied if they are under both.
+    const char* head = "lm_head.weight";
+    const char* embedding = "model.embed_tokens.weight";
+    if (c.tied_embeddings && !weights.has(embedding) && weights.has(head)) embedding = head;
+    embedding_ = weights.take(embedding, {c.vocabulary, c.width});
+    if (!c.tied_embeddings || weights.has(head))
+      unembedding_ = weights.take(head, {c.vocabulary, c.width});
+    for (const Index window : c.windows) {
+      const std::size_t number = layers_.size();
       const auto take = [&](const char* name, const std::vector<Index>& shape) {
         return weights.take("model.layers." + std::to_string(number) + "." + name + ".weight",
                             shape);
@@ -27,10 +34,9 @@ class Model {
            take("self_attn.o_proj", {c.width, c.heads * c.dim}),
            take("post_attention_layernorm", {c.width}), take("mlp.gate_proj", {c.hidden, c.width}),
            take("mlp.up_proj", {c.hidden, c.width}), take("mlp.down_proj", {c.width, c.hidden}),
-           flashway::KVCache<float>({.kv_heads = c.kv_heads, .dim = c.dim, .window = c.window})});
+           flashway::KVCache<float>({.kv_heads = c.kv_heads, .dim = c.dim, .window = window})});
     }
     final_norm_ = weights.take("model.norm.weight", {c.width});
-    if (!c.tied_embeddings) unembedding_ = weights.take("lm_head.weight", {c.vocabulary, c.width});
     weights.require_all_taken();
   }
 
@@ -62,8 +68,11 @@ class Model {
 
   /// For each state, the logits of the next token.
   Matrix logits(const Matrix& states) const {
-    return linear(normalize(states, final_norm_),
-                  config.tied_embeddings ? embedding_ : unembedding_);
+    Matrix values = linear(normalize(states, final_norm_),
+                           unembedding_.size() == 0 ? embedding_ : unembedding_);
+    require(values.array().isFinite().all(),
+            "the logits are not finite: the model overflows float");
+    return values;
   }
 
   const Config config;
