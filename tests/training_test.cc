@@ -62,18 +62,44 @@ TEST(Training, FlashwayAndTheReferenceGiveTheSameFallingLosses) {
   EXPECT_LT(losses.back(), losses.front() - 1);
 }
 
-TEST(Training, ParagraphsSurviveWindowsLineEnds) {
-  const std::string path = testing::TempDir() + "flashway_paragraphs.txt";
-  std::ofstream(path) << "\r\na  b\r\nc\r\n \r\n\r\na b c";
-  train::Corpus corpus;
-  corpus.read(path);
-  std::filesystem::remove(path);
-  std::mt19937 generator(1);
-  const train::Batch batch = corpus.draw(1, 8, generator);
-  EXPECT_EQ(corpus.paragraphs(), 2U);
-  EXPECT_EQ(std::string(batch.next_bytes.begin(), batch.next_bytes.end()), "a b c\na ");
-  EXPECT_THAT(batch.segments, testing::ElementsAre(0, 0, 0, 0, 0, 0, 1, 1));
-  EXPECT_THROW(corpus.read(path), std::runtime_error);
+class TrainingText : public testing::Test {
+ protected:
+  ~TrainingText() override { std::filesystem::remove(path); }
+
+  train::Corpus corpus_of(const std::string& bytes) const {
+    std::ofstream(path, std::ios::binary) << bytes;
+    train::Corpus corpus;
+    corpus.read(path);
+    return corpus;
+  }
+
+  std::string path = testing::TempDir() + "flashway_text_" + std::to_string(getpid());
+};
+
+TEST_F(TrainingText, ParagraphsSurviveAnyLineEndsAndAByteOrderMark) {
+  for (const char* text : {"\na  b\nc\n \n\na b c", "\r\na  b\r\nc\r\n \r\n\r\na b c",
+                           "\ra  b\rc\r \r\ra b c", "\uFEFFa b\r\nc\r\ra\nb c\n"}) {
+    const train::Corpus corpus = corpus_of(text);
+    std::mt19937 generator(1);
+    const train::Batch batch = corpus.draw(1, 64, generator);
+    EXPECT_EQ(corpus.paragraphs(), 2U);
+    EXPECT_THAT(std::string(batch.next_bytes.begin(), batch.next_bytes.end()),
+                testing::MatchesRegex("(a b c\n)+a b "));
+    EXPECT_THAT(std::vector(batch.segments.begin(), batch.segments.begin() + 8),
+                testing::ElementsAre(0, 0, 0, 0, 0, 0, 1, 1));
+  }
+}
+
+TEST_F(TrainingText, WideEncodingsAndMissingFilesAreNamed) {
+  // With a mark and without, and a Chinese character that has no zero byte.
+  for (const std::string& text :
+       {std::string("\xFF\xFE!\0", 4), std::string("\0a\0b", 4), std::string("\xFE\xFF\x4E\x2D")}) {
+    EXPECT_THAT([&] { corpus_of(text); },
+                testing::ThrowsMessage<std::runtime_error>(testing::HasSubstr("is UTF-16")));
+  }
+  EXPECT_THAT(
+      [] { train::Corpus().read("absent.txt"); },
+      testing::ThrowsMessage<std::runtime_error>(testing::HasSubstr("cannot read absent.txt")));
 }
 
 }  // namespace

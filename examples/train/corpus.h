@@ -4,7 +4,9 @@
 #include <Eigen/Core>
 #include <filesystem>
 #include <fstream>
+#include <iterator>
 #include <random>
+#include <regex>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -24,15 +26,26 @@ struct Batch {
   std::vector<int> segments{};  ///< Which paragraph each byte is from.
 };
 
+/// A file's bytes without a byte-order mark, and with "\n" for every kind of line end.
+inline std::string read_text(const std::filesystem::path& path) {
+  std::ifstream file(path, std::ios::binary);
+  if (!file || std::filesystem::is_directory(path))
+    throw std::runtime_error("cannot read " + path.string());
+  std::string text(std::istreambuf_iterator<char>(file), {});
+  if (text.find('\0') != std::string::npos || text.starts_with("\xFF\xFE") ||
+      text.starts_with("\xFE\xFF"))
+    throw std::runtime_error(path.string() + " is UTF-16, UTF-32 or not text; save it as UTF-8");
+  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
+  return std::regex_replace(text, std::regex("\r\n?"), "\n");
+}
+
 class Corpus {
  public:
   /// Blank lines part the paragraphs, and each run of white space becomes one space.
   void read(const std::filesystem::path& path) {
-    std::ifstream file(path);
-    if (!file || std::filesystem::is_directory(path))
-      throw std::runtime_error("cannot read " + path.string());
+    std::istringstream lines(read_text(path));
     bool in_paragraph = false;
-    for (std::string line; std::getline(file, line);) {
+    for (std::string line; std::getline(lines, line);) {
       std::istringstream words(line);
       const bool continues = std::exchange(in_paragraph, false);
       for (std::string word; words >> word; in_paragraph = true) {
