@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Iterable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, dataclass, replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -110,13 +111,12 @@ def fastest(entrants: Iterable[Entrant]) -> float:
 
 
 def still_in_reach(peers: list[Entrant]) -> list[Entrant]:
-    """Noise does not explain twice the best time, or 1.5 times that of the library's best way."""
-    return [
-        entrant
-        for entrant in peers
-        if entrant.seconds < 2 * fastest(peers)
-        and entrant.seconds < 1.5 * fastest(e for e in peers if e.process is entrant.process)
-    ]
+    """The faster half of each library's ways, or two. Noise does not explain a factor of two."""
+    kept = []
+    for _, group in groupby(peers, lambda entrant: entrant.process):
+        ways = sorted(group, key=lambda entrant: entrant.seconds)
+        kept += ways[: max(2, len(ways) // 2)]
+    return [entrant for entrant in kept if entrant.seconds < 2 * fastest(peers)]
 
 
 class Contest:

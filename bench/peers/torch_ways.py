@@ -27,8 +27,10 @@ def ways(case: Case, tensors: Tensors, threads: int) -> Ways:
     if case.masking is None:
         return {}
     torch.set_num_threads(threads)
-    # The kernel reads shared heads in place, so repeating them can only cost.
     choices = [groups for groups in group_choices(case) if groups != "repeated"]
+    # The kernels read shared heads in place, but backward has only one task for each KV head.
+    if case.direction == "backward" and case.group > 1 and case.batch * case.kv_heads < threads:
+        choices.append("repeated")
     return {f"{groups} KV heads": partial(attempt, case, tensors, groups) for groups in choices}
 
 
@@ -62,6 +64,9 @@ def attempt(case: Case, tensors: Tensors, groups: str) -> Attempt:
     def results(gradients: Any) -> list[Array]:
         d_q, d_k, d_v = (d.float().numpy() for d in gradients)
         d_q = d_q.reshape(case.batch, case.heads, case.queries, case.dim)
+        d_k, d_v = (
+            d.reshape(case.batch, case.kv_heads, -1, *d.shape[2:]).sum(2) for d in (d_k, d_v)
+        )
         return [d.swapaxes(1, 2) for d in (d_q, d_k, d_v[..., : case.v_dim])]
 
     return Attempt(differentiate, results)
