@@ -54,12 +54,21 @@ class RefusedError(Exception):
     """A library cannot do a case in this way."""
 
 
+class CrashedError(Exception):
+    """A library's process has ended."""
+
+
 class Process:
     """A library's worker. It is frozen between its turns, since idle thread pools spin."""
 
     def __init__(self, library: Library, threads: int) -> None:
         self.name = library.name
         self.in_pieces = library.in_pieces
+        self.library, self.threads = library, threads
+        self.start()
+
+    def start(self) -> None:
+        library, threads = self.library, self.threads
         python = ROOT / ".deps" / library.environment / "bin" / "python"
         # OpenBLAS has to detect the CPU itself.
         variables = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
@@ -77,7 +86,7 @@ class Process:
         print(json.dumps(request), file=self.process.stdin, flush=True)
         line = self.process.stdout.readline()
         if not line:
-            sys.exit(f"the process of {self.name} ended during {request}")
+            raise CrashedError(f"the process of {self.name} ended during {request}")
         self.process.send_signal(signal.SIGSTOP)
         reply = json.loads(line)
         if "error" in reply:
@@ -165,16 +174,24 @@ class Contest:
             return False
         return True
 
+    def enter(self, peer: Process, row: Row) -> list[Entrant]:
+        """A peer that crashes in bf16 starts again, and goes on with float copies."""
+        try:
+            return [each for each in self.candidates(peer, row.case) if self.agrees(each, row)]
+        except CrashedError as crash:
+            if row.case.type == "f32" or self.crawls_in_bf16.get((peer.name, row.case.direction)):
+                raise
+            row.notes.append(f"{peer.name} in bf16, from here on: {crash}")
+            self.crawls_in_bf16[peer.name, row.case.direction] = True
+            peer.close()
+            peer.start()
+            return self.enter(peer, row)
+
     def measure(self, case: Case) -> Row:
         row = Row(case)
         ours = Entrant(self.us, *self.us.ask("begin", asdict(case), [case.type], False)[0])
         self.us.ask("prepare", ours.type, ours.way, str(self.our_results))
-        theirs = [
-            entrant
-            for peer in self.peers
-            for entrant in self.candidates(peer, case)
-            if self.agrees(entrant, row)
-        ]
+        theirs = [entrant for peer in self.peers for entrant in self.enter(peer, row)]
         running = theirs
         for _ in range(self.rounds):
             for entrant in [ours, *running]:
