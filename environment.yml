@@ -1,4 +1,4 @@
-# What ./run installs into .deps/build when the system's packages are missing or too old.
+# What ./run installs into .deps/build if there is a conda, and the system's packages will not do.
 name: flashway
 channels:
   - conda-forge

@@ -57,27 +57,64 @@ need_clang_runtimes() {
     "libclang-rt-${version%%.*}-dev"
 }
 
+have_conda() { have micromamba || have mamba || have conda; }
+
 # Whether CMake finds all of environment.yml, and new enough, without help.
 system_has_libraries() {
   local probe status=0
   probe=$(mktemp -d)
-  cmake -S "$root" -B "$probe" -DCMAKE_REQUIRE_FIND_PACKAGE_{benchmark,CLI11,nlohmann_json}=ON \
-    &>/dev/null || status=$?
+  cmake -S "$root" -B "$probe" -DFLASHWAY_FETCH=OFF \
+    -DCMAKE_REQUIRE_FIND_PACKAGE_{hwy,benchmark,CLI11,nlohmann_json}=ON &>/dev/null || status=$?
   rm -rf "$probe"
   return "$status"
 }
 
-# Sets `libraries` to the prefix of Highway, Eigen and the rest; it is empty for the system's.
+# Sets `libraries` to a conda prefix with Highway, Eigen and the rest. It is empty if the system has
+# them, or if there is no conda, and then CMake fetches what is missing.
 find_libraries() {
   [[ -z ${libraries+set} ]] || return 0
   have cmake || fail "install CMake 3.21 or later, and g++ 12 or clang 14 or later"
   libraries=
-  if [[ -d $root/.deps/build ]] || ! system_has_libraries; then
+  if [[ -d $root/.deps/build ]] || { have_conda && ! system_has_libraries; }; then
     local packages
     read -rd '' -a packages < <(sed -n '/^dependencies:/,$s/^ *- //p' "$root/environment.yml") || :
     conda_environment build "${packages[@]}"
     libraries=$root/.deps/build
   fi
+}
+
+# For a build that needs a library's source, Debian's mirror has upstream's archive and is reachable
+# where upstream may not be. Without it, CMake downloads its own. use_debian_source NAME PATH SHA256
+use_debian_source() {
+  local variable=FLASHWAY_$1_ARCHIVE archive=$root/.deps/archives/${2##*/} mirror
+  [[ -z ${!variable:-} ]] || return 0
+  if [[ ! -f $archive ]] && have apt-get; then
+    # shellcheck disable=SC2016 # That is apt's own variable.
+    mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep -vm1 security) || :
+    mkdir -p "${archive%/*}"
+    /usr/lib/apt/apt-helper download-file "${mirror}pool/main/$2" "$archive" "SHA256:$3" &>/dev/null ||
+      rm -f "$archive"*
+  fi
+  [[ ! -f $archive ]] || export "$variable=$archive"
+}
+
+use_highway_source() {
+  use_debian_source HIGHWAY h/highway/highway_1.2.0.orig.tar.gz \
+    7e0be78b8318e8bdbf6fa545d2ecb4c90f947df03f7aadc42c1967f019e63343
+}
+
+# For a compiler that cannot link this system's libraries: builds Highway and GoogleTest, and takes
+# the usual Eigen, which is only headers. configure_from_sources PRESET
+configure_from_sources() {
+  use_highway_source
+  use_debian_source GOOGLETEST g/googletest/googletest_1.12.1.orig.tar.gz \
+    81964fe578e9bd7c94dfdb09c8e4d6e6759e19967e397dbea48d1c10e45d0df2
+  configure release
+  local eigen
+  eigen=$(sed -n 's/^Eigen3_DIR:[A-Z]*=//p' "$root/build/release/CMakeCache.txt")
+  libraries='' configure "$1" "-DEigen3_DIR=$eigen" \
+    "-DCMAKE_FIND_ROOT_PATH=$root/build/$1" -DCMAKE_FIND_ROOT_PATH_MODE_PACKAGE=ONLY \
+    -DCMAKE_DISABLE_FIND_PACKAGE_{benchmark,CLI11,nlohmann_json,OpenMP}=ON
 }
 
 # Highway from conda-forge, with the libgcc that it needs, and GoogleTest built from Debian's source.

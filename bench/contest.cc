@@ -55,7 +55,7 @@ void add_contest(const std::string& name, const std::string& unit, const std::st
     state.counters[ratio] = standing.subject / standing.yardstick;
     if (!group.empty()) groups()[group + ", " + ratio][name] = state.counters[ratio];
   };
-  benchmark::RegisterBenchmark(name, body)->UseManualTime()->Unit(benchmark::kMillisecond);
+  benchmark::RegisterBenchmark(name.c_str(), body)->UseManualTime()->Unit(benchmark::kMillisecond);
 }
 
 Side operations_of(const std::shared_ptr<Workload>& workload, Pass pass) {

@@ -2,7 +2,6 @@
 // wherever the call has no business. FLASHWAY_TEST_CASES sets the cases for each instruction set.
 #include <gtest/gtest.h>
 
-#include <cstdlib>
 #include <string>
 
 #include "support/random_problem.h"
@@ -12,11 +11,6 @@ namespace flashway::test {
 namespace {
 
 FLASHWAY_SUITE_ON_EACH_TARGET(Property);
-
-std::uint64_t case_count() {
-  const char* const setting = std::getenv("FLASHWAY_TEST_CASES");
-  return setting != nullptr ? std::stoull(setting) : 400;
-}
 
 void expect_right(std::uint64_t cases, const ProblemSizes& sizes) {
   std::uint64_t first_seed = 0;  // Each instruction set gets cases of its own.

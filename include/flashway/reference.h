@@ -2,10 +2,10 @@
 // As for the calls, each function also takes a float output beside 16-bit inputs.
 #pragma once
 
-#include <Eigen/Core>
 #include <type_traits>
 
 #include "flashway/attention.h"
+#include "flashway/reference/eigen_core.h"
 #include "flashway/reference/entry.h"
 
 #ifndef FLASHWAY_COMPILED_REFERENCE

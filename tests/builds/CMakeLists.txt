@@ -11,6 +11,20 @@ add_consumer_test(git flashway::flashway "")
 add_consumer_test(archive flashway::flashway "")
 add_consumer_test(install flashway::compiled "-O0 -ffast-math")
 
+find_program(PKG_CONFIG pkg-config)
+foreach(script installed fetching)
+  add_test(NAME package_${script} WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}"
+    COMMAND "${CMAKE_COMMAND}" "-DSOURCE=${PROJECT_SOURCE_DIR}" "-DBUILD=${PROJECT_BINARY_DIR}"
+      "-DCOMPILER=${CMAKE_CXX_COMPILER}" "-DNM=${CMAKE_NM}" "-DPKG_CONFIG=${PKG_CONFIG}"
+      "-Dhwy_DIR=${hwy_DIR}" "-DEigen3_DIR=${Eigen3_DIR}" -P ${script}.cmake)
+endforeach()
+
+add_test(NAME includes_point_down COMMAND "${CMAKE_COMMAND}" "-DINCLUDE_DIR=${flashway_INCLUDE_DIR}"
+  -P "${CMAKE_CURRENT_SOURCE_DIR}/includes.cmake")
+add_test(NAME an_include_that_points_up_is_found COMMAND "${CMAKE_COMMAND}"
+  "-DINCLUDE_DIR=${CMAKE_CURRENT_SOURCE_DIR}/upward" -P "${CMAKE_CURRENT_SOURCE_DIR}/includes.cmake")
+set_tests_properties(an_include_that_points_up_is_found PROPERTIES PASS_REGULAR_EXPRESSION "which is above it")
+
 add_test(NAME readme_shows_the_quick_start
   COMMAND "${CMAKE_COMMAND}" "-DSOURCE=${PROJECT_SOURCE_DIR}" -P "${CMAKE_CURRENT_SOURCE_DIR}/readme.cmake")
 

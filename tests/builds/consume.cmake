@@ -1,14 +1,5 @@
 # In a temporary folder, builds a library on flashway and runs a program on that. WAY is install, archive or git.
-execute_process(COMMAND mktemp -d OUTPUT_VARIABLE work OUTPUT_STRIP_TRAILING_WHITESPACE
-  COMMAND_ERROR_IS_FATAL ANY)
-
-function(run)
-  execute_process(COMMAND ${ARGN} WORKING_DIRECTORY "${work}" RESULT_VARIABLE status)
-  if(NOT status EQUAL 0)
-    file(REMOVE_RECURSE "${work}")
-    message(FATAL_ERROR "failed: ${ARGN}")
-  endif()
-endfunction()
+include("${CMAKE_CURRENT_LIST_DIR}/temporary.cmake")
 
 # Shows that nothing but Highway and Eigen is needed.
 set(settings --no-warn-unused-cli "-DCMAKE_CXX_COMPILER=${COMPILER}" "-Dhwy_DIR=${hwy_DIR}"
@@ -16,7 +7,7 @@ set(settings --no-warn-unused-cli "-DCMAKE_CXX_COMPILER=${COMPILER}" "-Dhwy_DIR=
   -DCMAKE_DISABLE_FIND_PACKAGE_benchmark=ON "-DCMAKE_PREFIX_PATH=${work}/flashway-${VERSION}")
 
 if(WAY STREQUAL "git")
-  file(COPY "${SOURCE}/CMakeLists.txt" "${SOURCE}/flashwayConfig.cmake.in" "${SOURCE}/LICENSE"
+  file(COPY "${SOURCE}/CMakeLists.txt" "${SOURCE}/cmake" "${SOURCE}/LICENSE"
     "${SOURCE}/include" DESTINATION "${work}/origin")
   run(git init --quiet --initial-branch=main origin)
   run(git -C origin add .)

@@ -30,7 +30,8 @@ RandomMask draw_segments(Choices& choices, const MaskExtent& extent, IntLists& l
                                     ? q
                                     : draw_ids(choices, rows * extent.keys);
   const auto padding = choices.among({PaddingId::negative, PaddingId::zero, PaddingId::none});
-  return {Segments{lists.keep(choices, q), lists.keep(choices, kv), padding},
+  const Segments segments{lists.keep(choices, q), lists.keep(choices, kv), padding};
+  return {segments,
           [=](const Pair& pair) {
             const Index row = rows == 1 ? 0 : pair.batch;
             const Index id = q[to_size(row * extent.queries + pair.query)];
@@ -38,7 +39,8 @@ RandomMask draw_segments(Choices& choices, const MaskExtent& extent, IntLists& l
             if (padding == PaddingId::zero && id == 0) return false;
             return id == kv[to_size(row * extent.keys + pair.key)];
           },
-          "Segments"};
+          "Segments",
+          {segments}};
 }
 
 template <class T>
@@ -58,13 +60,16 @@ RandomMask draw_dense(Choices& choices, const MaskExtent& extent) {
     const auto nonzero = static_cast<T>(std::uint64_t{1} << choices.bits() % (8 * sizeof(T)));
     element = visible != (choices.bits() % one_flip_in == 0) ? nonzero : T{};
   });
+  const bool keep_dense = choices.one_in(3);
   const DenseMask mask =
-      choices.one_in(3) ? DenseMask(elements->pairs(), KeepDense{}) : DenseMask(elements->pairs());
+      keep_dense ? DenseMask(elements->pairs(), KeepDense{}) : DenseMask(elements->pairs());
   return {mask,
           [elements](const Pair& pair) {
             return *elements->pairs().address(pair.batch, pair.head, pair.query, pair.key) != T{};
           },
-          mask.is_segments() ? "DenseMask as segments" : "DenseMask as bits"};
+          mask.is_segments() ? "DenseMask as segments" : "DenseMask as bits",
+          {DenseRecipe{elements->data(), sizeof(T), elements->pairs().shape(),
+                       elements->pairs().strides(), keep_dense}}};
 }
 
 RandomMask draw_window(Choices& choices) {
@@ -77,7 +82,8 @@ RandomMask draw_window(Choices& choices) {
             const Index ahead = pair.key_position - pair.query_position;
             return -ahead <= window.left && ahead <= window.right;
           },
-          "Window " + std::to_string(window.left) + " " + std::to_string(window.right)};
+          "Window " + std::to_string(window.left) + " " + std::to_string(window.right),
+          {window}};
 }
 
 RandomMask draw_chunked(Choices& choices) {
@@ -88,18 +94,21 @@ RandomMask draw_chunked(Choices& choices) {
   return {
       Chunked{size},
       [chunk](const Pair& pair) { return chunk(pair.query_position) == chunk(pair.key_position); },
-      "Chunked " + std::to_string(size)};
+      "Chunked " + std::to_string(size),
+      {Chunked{size}}};
 }
 
 RandomMask draw_prefix(Choices& choices, const MaskExtent& extent, IntLists& lists) {
   const bool shared = choices.one_in(2);
   std::vector<Index> lengths(shared ? 1 : to_size(extent.sequences));
   for (Index& length : lengths) length = choices.between(0, extent.keys + 1);
-  return {shared ? Prefix{lengths[0]} : Prefix{lists.keep(choices, lengths)},
+  const Prefix prefix = shared ? Prefix{lengths[0]} : Prefix{lists.keep(choices, lengths)};
+  return {prefix,
           [=](const Pair& pair) {
             return pair.key_position < lengths[shared ? 0 : to_size(pair.sequence)];
           },
-          "Prefix"};
+          "Prefix",
+          {prefix}};
 }
 
 RandomMask draw_predicate() {
@@ -110,7 +119,8 @@ RandomMask draw_predicate() {
           [rule](const Pair& pair) {
             return rule(pair.sequence, pair.head, pair.query_position, pair.key_position);
           },
-          "Predicate"};
+          "Predicate",
+          {Rule{rule}}};
 }
 
 RandomMask draw_per_head(Choices& choices, const MaskExtent& extent, IntLists& lists) {
@@ -122,7 +132,8 @@ RandomMask draw_per_head(Choices& choices, const MaskExtent& extent, IntLists& l
   }
   return {PerHead(masks),
           [=](const Pair& pair) { return (pair.head % 2 == 0 ? even : odd).visible(pair); },
-          "PerHead(" + even.name + ", " + odd.name + ")"};
+          "PerHead(" + even.name + ", " + odd.name + ")",
+          {Operation::even_and_odd_heads, {even.recipe, odd.recipe}}};
 }
 
 RandomMask draw_combination(Choices& choices, const MaskExtent& extent, IntLists& lists,
@@ -130,15 +141,22 @@ RandomMask draw_combination(Choices& choices, const MaskExtent& extent, IntLists
   const Index kind = choices.between(0, 5);
   if (kind == 0) return draw_per_head(choices, extent, lists);
   const RandomMask a = draw_mask(choices, extent, lists, depth - 1);
-  if (kind == 1) return {~a.mask, [a](const Pair& pair) { return !a.visible(pair); }, "~" + a.name};
+  if (kind == 1)
+    return {~a.mask,
+            [a](const Pair& pair) { return !a.visible(pair); },
+            "~" + a.name,
+            {Operation::complement, {a.recipe}}};
   const RandomMask b = draw_mask(choices, extent, lists, depth - 1);
   if (kind < 4) {
     return {a.mask & b.mask,
             [a, b](const Pair& pair) { return a.visible(pair) && b.visible(pair); },
-            "(" + a.name + " & " + b.name + ")"};
+            "(" + a.name + " & " + b.name + ")",
+            {Operation::both, {a.recipe, b.recipe}}};
   }
-  return {a.mask | b.mask, [a, b](const Pair& pair) { return a.visible(pair) || b.visible(pair); },
-          "(" + a.name + " | " + b.name + ")"};
+  return {a.mask | b.mask,
+          [a, b](const Pair& pair) { return a.visible(pair) || b.visible(pair); },
+          "(" + a.name + " | " + b.name + ")",
+          {Operation::either, {a.recipe, b.recipe}}};
 }
 
 }  // namespace
@@ -160,11 +178,13 @@ RandomMask draw_mask(Choices& choices, const MaskExtent& extent, IntLists& lists
   switch (choices.between(0, 11)) {
     case 0:
     case 1:
-      return {Full{}, [](const Pair& /*pair*/) { return true; }, "Full"};
+      return {Full{}, [](const Pair& /*pair*/) { return true; }, "Full", {Full{}}};
     case 2:
     case 3:
-      return {Causal{}, [](const Pair& pair) { return pair.key_position <= pair.query_position; },
-              "Causal"};
+      return {Causal{},
+              [](const Pair& pair) { return pair.key_position <= pair.query_position; },
+              "Causal",
+              {Causal{}}};
     case 4:
       return draw_window(choices);
     case 5:

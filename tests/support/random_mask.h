@@ -4,6 +4,7 @@
 #include <deque>
 #include <functional>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "flashway/flashway.h"
@@ -28,10 +29,26 @@ struct Pair {
   Index query_position, key_position;
 };
 
+/// A mask's own data, for a test that makes it again through a binding.
+struct DenseRecipe {
+  const void* data;
+  std::size_t element_bytes;
+  PairAxes shape, strides;
+  bool keep_dense;
+};
+using Rule = bool (*)(Index sequence, Index head, Index query, Index key);
+enum class Operation { both, either, complement, even_and_odd_heads };
+
+struct MaskRecipe {
+  std::variant<Full, Causal, Window, Chunked, Prefix, Segments, DenseRecipe, Rule, Operation> kind;
+  std::vector<MaskRecipe> operands{};
+};
+
 struct RandomMask {
   AnyMask mask;
   std::function<bool(const Pair&)> visible;
   std::string name;
+  MaskRecipe recipe;
 };
 
 RandomMask draw_mask(Choices& choices, const MaskExtent& extent, IntLists& lists, int depth = 2);

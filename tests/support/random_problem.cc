@@ -117,14 +117,23 @@ class Problem final : public RandomProblem {
 
   void run(Executor* executor) override {
     options_.executor = executor;
-    for_each_result([](const auto& tensor) { tensor.poison(); });
-    for (auto* list : {&lse_, &d_sinks_}) std::ranges::fill(*list, NAN);
+    poison_results();
     forward_done_ = false;
     forward(in_, result_, mask_.mask, options_, forward_blocks_);
     forward_done_ = true;
     if constexpr (std::same_as<T, KV>) {
       if (d_out_) backward(in_, result_, d_, mask_.mask, options_, backward_blocks_);
     }
+  }
+
+  void run_through(const Binding& binding) override {
+    poison_results();
+    binding(detail::describe(in_, result_, mask_.mask, options_, forward_blocks_), nullptr,
+            mask_.recipe);
+    if (!d_out_) return;
+    const detail::GradientCall d = detail::describe(d_);
+    binding(detail::describe(in_, result_, mask_.mask, options_, backward_blocks_), &d,
+            mask_.recipe);
   }
 
   std::string faults() const override {
@@ -341,6 +350,11 @@ class Problem final : public RandomProblem {
     if (bias_sizes_ && wanted()) d_.bias = make(d_bias_, *bias_sizes_).pairs();
     if (wanted()) d_sinks_ = normals(std::ssize(sinks_), 1);
     d_.sinks = d_sinks_;
+  }
+
+  void poison_results() {
+    for_each_result([](const auto& tensor) { tensor.poison(); });
+    for (auto* list : {&lse_, &d_sinks_}) std::ranges::fill(*list, NAN);
   }
 
   template <class Visit>

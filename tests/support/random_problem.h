@@ -2,12 +2,12 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdlib>
 #include <memory>
 #include <string>
 #include <vector>
 
-#include "flashway/executor.h"
-#include "support/choices.h"
+#include "support/random_mask.h"
 
 namespace flashway::test {
 
@@ -24,6 +24,11 @@ class RandomProblem {
   /// Poisons the results, then runs forward and, if the problem has one, backward.
   virtual void run(Executor* executor) = 0;
 
+  /// The same through a binding, which is called for each pass. `d` is null for forward.
+  using Binding =
+      std::function<void(const detail::Call&, const detail::GradientCall* d, const MaskRecipe&)>;
+  virtual void run_through(const Binding& binding) = 0;
+
   /// After run(): what differs from the reference or was written outside a result. Empty if right.
   virtual std::string faults() const = 0;
 
@@ -33,6 +38,12 @@ class RandomProblem {
   virtual std::vector<std::byte> result_bytes() const = 0;
   virtual std::string description() const = 0;
 };
+
+/// How many random problems a test runs.
+inline std::uint64_t case_count() {
+  const char* const setting = std::getenv("FLASHWAY_TEST_CASES");
+  return setting != nullptr ? std::stoull(setting) : 400;
+}
 
 /// With hostile choices, building a mask may throw Error.
 std::unique_ptr<RandomProblem> draw_problem(Choices& choices, const ProblemSizes& sizes = {});

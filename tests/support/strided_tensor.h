@@ -1,8 +1,15 @@
 // Test tensors with random layouts, in memory that faults or shows it if a call strays outside.
 #pragma once
 
+#ifdef _WIN32
+#ifndef NOMINMAX
+#define NOMINMAX
+#endif
+#include <windows.h>
+#else
 #include <sys/mman.h>
 #include <unistd.h>
+#endif
 
 #include <algorithm>
 #include <array>
@@ -19,18 +26,29 @@ namespace flashway::test {
 class GuardedMemory {
  public:
   GuardedMemory(std::size_t size, bool at_end) : size_(size) {
-    const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
-    const std::size_t usable = (size + page - 1) / page * page;
+    constexpr std::size_t page = 65536;  // A multiple of every system's.
+    const std::size_t usable = (size + page) / page * page;
     mapped_size_ = usable + 2 * page;
+#ifdef _WIN32
+    mapped_ = VirtualAlloc(nullptr, mapped_size_, MEM_RESERVE, PAGE_NOACCESS);
+    data_ = static_cast<std::byte*>(mapped_) + page;
+    if (!mapped_ || !VirtualAlloc(data_, usable, MEM_COMMIT, PAGE_READWRITE))
+      throw std::bad_alloc();
+#else
     mapped_ = mmap(nullptr, mapped_size_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (mapped_ == MAP_FAILED) throw std::bad_alloc();
     data_ = static_cast<std::byte*>(mapped_) + page;
     if (mprotect(data_, usable, PROT_READ | PROT_WRITE) != 0) throw std::bad_alloc();
+#endif
     if (at_end) data_ += usable - size;
   }
   GuardedMemory(const GuardedMemory&) = delete;
   GuardedMemory& operator=(const GuardedMemory&) = delete;
+#ifdef _WIN32
+  ~GuardedMemory() { VirtualFree(mapped_, 0, MEM_RELEASE); }
+#else
   ~GuardedMemory() { munmap(mapped_, mapped_size_); }
+#endif
 
   std::span<std::byte> bytes() const { return {data_, size_}; }
 

@@ -25,6 +25,11 @@ target_compile_features(flashway INTERFACE cxx_std_20)
 target_link_libraries(flashway INTERFACE
   $<IF:$<TARGET_EXISTS:hwy::hwy>,hwy::hwy,hwy> Eigen3::Eigen Threads::Threads)
 
+# g++ on Windows does not align the stack for the wide vectors that it keeps there.
+if(MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  target_compile_options(flashway INTERFACE -Wa,-muse-unaligned-vector-move -Wa,-mbig-obj)
+endif()
+
 add_library(flashway_compiled STATIC EXCLUDE_FROM_ALL "${CMAKE_CURRENT_LIST_DIR}/compiled.cc")
 flashway_publish(flashway::compiled flashway_compiled)
 target_link_libraries(flashway_compiled PUBLIC flashway)

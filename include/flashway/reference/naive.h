@@ -2,13 +2,13 @@
 // It shares the kernels' description of a call, and none of their arithmetic or tiles.
 #pragma once
 
-#include <Eigen/Core>
 #include <algorithm>
 #include <cmath>
 #include <functional>
 #include <limits>
 
 #include "flashway/detail/sequences.h"
+#include "flashway/reference/eigen_core.h"
 #include "flashway/reference/tensors.h"
 
 namespace flashway::detail {

@@ -1,0 +1,201 @@
+// Turns the C structs into the library's own description of a call.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <span>
+#include <utility>
+
+#include "flashway/c_api.h"
+#include "flashway/flashway.h"
+
+// NOLINTBEGIN(readability-identifier-naming): C's names.
+struct flashway_mask {
+  flashway::AnyMask mask;
+};
+
+struct flashway_workspace {
+  flashway::Workspace workspace;
+};
+// NOLINTEND(readability-identifier-naming)
+
+namespace flashway::c {
+
+using detail::require;
+
+template <class T>
+T& not_null(const char* name, T* pointer) {
+  require(pointer != nullptr, name, " is a null pointer");
+  return *pointer;
+}
+
+/// A struct of any release, as this one's. `first_size` is its size in the first release.
+template <class Struct>
+Struct read_struct(const char* name, const Struct* given, std::size_t first_size) {
+  const std::size_t size = not_null(name, given).size;
+  require(first_size <= size && size <= 4096 && size % alignof(Struct) == 0, name, ".size is ",
+          size, "; expected the struct's sizeof");
+  const std::span bytes(reinterpret_cast<const unsigned char*>(given), size);
+  const auto unknown = bytes.subspan(std::min(size, sizeof(Struct)));
+  require(std::all_of(unknown.begin(), unknown.end(), [](unsigned char byte) { return byte == 0; }),
+          name, " sets a field that this version of the library does not have");
+  Struct copy{};
+  std::memcpy(&copy, given, size - unknown.size());
+  return copy;
+}
+
+/// A struct's size up to and including a field.
+#define FLASHWAY_SIZE_TO(Struct, field) (offsetof(Struct, field) + sizeof(void*))
+
+inline flashway_inputs read(const flashway_inputs* given) {
+  return read_struct("inputs", given, FLASHWAY_SIZE_TO(flashway_inputs, pages_per_row));
+}
+inline flashway_outputs read(const flashway_outputs* given) {
+  return read_struct("outputs", given, FLASHWAY_SIZE_TO(flashway_outputs, lse));
+}
+inline flashway_gradients read(const flashway_gradients* given) {
+  return read_struct("gradients", given, FLASHWAY_SIZE_TO(flashway_gradients, sinks));
+}
+inline flashway_options read(const flashway_options* given) {
+  if (given == nullptr) return {};
+  return read_struct("options", given, FLASHWAY_SIZE_TO(flashway_options, run_context));
+}
+
+/// The library checks the range of its enums, once they fit its type.
+template <class Enum>
+Enum enum_of(const char* name, std::int64_t value) {
+  require(std::in_range<int>(value), name, " is ", value, "; expected one of its constants");
+  return static_cast<Enum>(value);
+}
+
+template <class Shape>
+Shape axes_of(const std::int64_t (&values)[4]) {
+  return {values[0], values[1], values[2], values[3]};
+}
+
+template <class Shape = Axes>
+detail::Erased<Shape> tensor_of(const char* name, const flashway_tensor& tensor) {
+  require(FLASHWAY_F32 <= tensor.type && tensor.type <= FLASHWAY_F16, name, " has type ",
+          tensor.type, "; expected FLASHWAY_F32, FLASHWAY_BF16 or FLASHWAY_F16");
+  return detail::erase(tensor.data, static_cast<detail::ElementType>(tensor.type),
+                       axes_of<Shape>(tensor.shape), axes_of<Shape>(tensor.strides));
+}
+
+inline Ints ints_of(const char* name, const flashway_ints& list) {
+  if (list.type == FLASHWAY_I32) return {static_cast<const std::int32_t*>(list.data), list.count};
+  if (list.type == FLASHWAY_I64) return {static_cast<const std::int64_t*>(list.data), list.count};
+  require(list.type == 0 && list.count == 0, name, " has type ", list.type,
+          "; expected FLASHWAY_I32 or FLASHWAY_I64");
+  return {};
+}
+
+inline PerRow per_row_of(const char* name, std::int64_t value, const flashway_ints& list) {
+  const Ints values = ints_of(name, list);
+  if (list.type == 0) return value;
+  require(value == 0, name, " is given beside the single value ", value, "; expected only one");
+  return values;
+}
+
+inline const AnyMask& mask_of(const flashway_mask* handle) {
+  static const AnyMask full;
+  return handle != nullptr ? handle->mask : full;
+}
+
+/// A value for each row of a tensor, if the pointer is not null.
+template <class Float>
+Span<Float> rows_of(Float* values, const detail::Tensor& tensor) {
+  const Axes& shape = tensor.shape;
+  if (values == nullptr) return {};
+  return {values,
+          detail::checked_product({shape.batch, shape.heads, shape.seq}, "the size of lse")};
+}
+
+inline detail::PartialResult result_of(const flashway_outputs& outputs) {
+  const detail::Tensor out = tensor_of("out", outputs.out);
+  return {out, rows_of(outputs.lse, out)};
+}
+
+inline Positions positions_of(const flashway_options& o) {
+  const PerRow q = per_row_of("q_offsets", o.q_offset, o.q_offsets);
+  const PerRow kv = per_row_of("kv_offsets", o.kv_offset, o.kv_offsets);
+  if (o.positions == FLASHWAY_POSITIONS_OFFSET) return Positions::offset(q, kv);
+  require(o.q_offset == 0 && o.q_offsets.type == 0,
+          "a query offset needs FLASHWAY_POSITIONS_OFFSET");
+  if (o.positions == FLASHWAY_POSITIONS_BOTTOM_RIGHT) return Positions::bottom_right(kv);
+  require(o.positions == FLASHWAY_POSITIONS_UNSTATED, "positions is ", o.positions,
+          "; expected one of its constants");
+  require(o.kv_offset == 0 && o.kv_offsets.type == 0, "a key offset needs positions to be stated");
+  return {};
+}
+
+class CallersThreads final : public Executor {
+ public:
+  explicit CallersThreads(const flashway_options& options) : options_(options) {
+    const bool has_callback = options.run_jobs != nullptr;
+    require(has_callback ? 1 <= options.threads && options.threads <= detail::max_threads
+                         : options.threads == 0 || options.threads == 1,
+            "threads is ", options.threads, "; expected 0 or 1, or with run_jobs 1 to ",
+            detail::max_threads);
+  }
+
+  Executor* if_asked_for() { return options_.threads > 0 ? this : nullptr; }
+  int threads() const override { return static_cast<int>(options_.threads); }
+
+  void run(int count, const std::function<void(int)>& job) override {
+    using Job = std::function<void(int)>;
+    options_.run_jobs(
+        options_.run_context, count, [](void* context, int i) { (*static_cast<Job*>(context))(i); },
+        const_cast<Job*>(&job));
+  }
+
+ private:
+  const flashway_options& options_;
+};
+
+inline Options options_of(const flashway_options& o, CallersThreads& threads) {
+  return {.scale = o.scale != nullptr ? std::optional(*o.scale) : std::nullopt,
+          .soft_cap = o.soft_cap,
+          .bias_order = enum_of<BiasOrder>("bias_order", o.bias_order),
+          .alibi_slopes = {o.alibi_slopes, o.alibi_slope_count},
+          .dropout = {o.dropout_rate, o.dropout_seed},
+          .positions = positions_of(o),
+          .precision = enum_of<Precision>("precision", o.precision),
+          .executor = threads.if_asked_for(),
+          .workspace = o.workspace != nullptr ? &o.workspace->workspace : nullptr};
+}
+
+inline detail::Call call_of(const flashway_inputs& in, const flashway_outputs& outputs,
+                            const flashway_options& o, CallersThreads& threads) {
+  require(in.packed == 0 || (in.q_ends.count == 0 && in.kv_ends.count == 0),
+          "packed sequences were given ends; expected only beginnings");
+  const detail::PartialResult result = result_of(outputs);
+  return {.q = tensor_of("q", in.q),
+          .k = tensor_of("k", in.k),
+          .v = tensor_of("v", in.v),
+          .bias = tensor_of<PairAxes>("bias", in.bias),
+          .sinks = {{in.sinks, in.sink_count}, in.sinks_shared == 0},
+          .lengths = {{ints_of("q_begins", in.q_begins), ints_of("q_ends", in.q_ends)},
+                      {ints_of("kv_begins", in.kv_begins), ints_of("kv_ends", in.kv_ends)},
+                      in.packed != 0},
+          .page_table = ints_of("page_table", in.page_table),
+          .stated_pages_per_row = in.pages_per_row,
+          .out = result.out,
+          .lse = result.lse,
+          .options = options_of(o, threads),
+          .blocks = {o.q_block, o.kv_block},
+          .mask_traits = mask_of(o.mask).traits()};
+}
+
+inline detail::GradientCall gradients_of(const flashway_gradients& d, const detail::Call& call) {
+  require(d.sinks == nullptr || !call.sinks.logits.empty(),
+          "the gradient of the sinks is asked for, but the inputs have none");
+  return {tensor_of("the gradient of out", d.out),
+          rows_of(d.lse, call.out),
+          tensor_of("the gradient of q", d.q),
+          tensor_of("the gradient of k", d.k),
+          tensor_of("the gradient of v", d.v),
+          tensor_of<PairAxes>("the gradient of the bias", d.bias),
+          {d.sinks, d.sinks != nullptr ? call.sinks.logits.size() : 0}};
+}
+
+}  // namespace flashway::c

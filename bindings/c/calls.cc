@@ -1,0 +1,59 @@
+// The C interface's calls.
+#include "arguments.h"
+#include "status.h"
+
+namespace c = flashway::c;
+namespace detail = flashway::detail;
+
+const char* flashway_last_error() { return c::last_error.data(); }
+
+const char* flashway_active_target() { return flashway::active_target(); }
+
+flashway_tensor flashway_contiguous(const void* data, int64_t type, int64_t first, int64_t second,
+                                    int64_t third, int64_t fourth) {
+  flashway_tensor tensor{
+      const_cast<void*>(data), type, {first, second, third, fourth}, {0, 0, 0, 1}};
+  // Sizes that overflow are refused by the call that gets them.
+  for (int axis = 2; axis >= 0; --axis) {
+    __builtin_mul_overflow(tensor.strides[axis + 1], tensor.shape[axis + 1], &tensor.strides[axis]);
+  }
+  return tensor;
+}
+
+flashway_status flashway_workspace_create(flashway_workspace** workspace) {
+  return c::guarded([&] {
+    flashway_workspace*& target = c::not_null("the place for the workspace", workspace);
+    target = new flashway_workspace;
+  });
+}
+
+void flashway_workspace_free(flashway_workspace* workspace) { delete workspace; }
+
+flashway_status flashway_forward(const flashway_inputs* inputs, const flashway_outputs* outputs,
+                                 const flashway_options* options) {
+  return c::guarded([&] {
+    const flashway_options o = c::read(options);
+    c::CallersThreads threads(o);
+    const detail::Call call = c::call_of(c::read(inputs), c::read(outputs), o, threads);
+    detail::run_forward(call,
+                        detail::make_oracle(c::mask_of(o.mask), detail::validate_forward(call)));
+  });
+}
+
+flashway_status flashway_backward(const flashway_inputs* inputs, const flashway_outputs* outputs,
+                                  const flashway_gradients* gradients,
+                                  const flashway_options* options) {
+  return c::guarded([&] {
+    const flashway_options o = c::read(options);
+    c::CallersThreads threads(o);
+    const detail::Call call = c::call_of(c::read(inputs), c::read(outputs), o, threads);
+    const detail::GradientCall d = c::gradients_of(c::read(gradients), call);
+    detail::run_backward(
+        call, d, detail::make_oracle(c::mask_of(o.mask), detail::validate_backward(call, d)));
+  });
+}
+
+flashway_status flashway_merge(const flashway_outputs* total, const flashway_outputs* part) {
+  return c::guarded(
+      [&] { detail::run_merge(c::result_of(c::read(total)), c::result_of(c::read(part))); });
+}

@@ -1,0 +1,106 @@
+// The C interface's masks.
+#include <vector>
+
+#include "arguments.h"
+#include "status.h"
+
+namespace fw = flashway;
+namespace c = flashway::c;
+
+namespace {
+
+template <class Make>
+flashway_status store(flashway_mask** mask, const Make& make) {
+  return c::guarded([&] {
+    flashway_mask*& target = c::not_null("the place for the mask", mask);
+    target = new flashway_mask{make()};
+  });
+}
+
+template <class T>
+fw::DenseMask dense_mask(const flashway_tensor& tensor, int64_t policy) {
+  const fw::PairView<const T> view(static_cast<const T*>(tensor.data),
+                                   c::axes_of<fw::PairAxes>(tensor.shape),
+                                   c::axes_of<fw::PairAxes>(tensor.strides));
+  if (policy == FLASHWAY_KEEP_DENSE) return fw::DenseMask(view, fw::KeepDense{});
+  if (policy == FLASHWAY_REQUIRE_SEGMENTS) return fw::DenseMask(view, fw::RequireSegments{});
+  c::require(policy == FLASHWAY_PREFER_SEGMENTS, "the dense mask's policy is ", policy,
+             "; expected one of its constants");
+  return fw::DenseMask(view);
+}
+
+}  // namespace
+
+flashway_status flashway_mask_causal(flashway_mask** mask) {
+  return store(mask, [] { return fw::Causal{}; });
+}
+
+flashway_status flashway_mask_window(int64_t left, int64_t right, flashway_mask** mask) {
+  return store(mask, [&] { return fw::Window{left, right}; });
+}
+
+flashway_status flashway_mask_chunked(int64_t size, flashway_mask** mask) {
+  return store(mask, [&] { return fw::Chunked{size}; });
+}
+
+flashway_status flashway_mask_prefix(int64_t length, flashway_ints lengths, flashway_mask** mask) {
+  return store(mask, [&] { return fw::Prefix{c::per_row_of("lengths", length, lengths)}; });
+}
+
+flashway_status flashway_mask_segments(flashway_ints q, flashway_ints kv, int64_t padding,
+                                       flashway_mask** mask) {
+  return store(mask, [&] {
+    return fw::Segments{c::ints_of("q", q), c::ints_of("kv", kv),
+                        c::enum_of<fw::PaddingId>("padding", padding)};
+  });
+}
+
+flashway_status flashway_mask_dense(const flashway_tensor* visible, int64_t policy,
+                                    flashway_mask** mask) {
+  return store(mask, [&] {
+    const flashway_tensor& tensor = c::not_null("the dense mask", visible);
+    if (tensor.type == FLASHWAY_I32) return dense_mask<int32_t>(tensor, policy);
+    if (tensor.type == FLASHWAY_I64) return dense_mask<int64_t>(tensor, policy);
+    c::require(tensor.type == FLASHWAY_I8, "the dense mask has type ", tensor.type,
+               "; expected FLASHWAY_I8, FLASHWAY_I32 or FLASHWAY_I64");
+    return dense_mask<uint8_t>(tensor, policy);
+  });
+}
+
+flashway_status flashway_mask_predicate(flashway_predicate visible, void* context,
+                                        flashway_mask** mask) {
+  return store(mask, [&] {
+    c::require(visible != nullptr, "the predicate is a null pointer");
+    return fw::Predicate(
+        [visible, context](int64_t sequence, int64_t head, int64_t query, int64_t key) {
+          return visible(context, sequence, head, query, key) != 0;
+        });
+  });
+}
+
+flashway_status flashway_mask_and(const flashway_mask* a, const flashway_mask* b,
+                                  flashway_mask** mask) {
+  return store(mask, [&] { return c::mask_of(a) & c::mask_of(b); });
+}
+
+flashway_status flashway_mask_or(const flashway_mask* a, const flashway_mask* b,
+                                 flashway_mask** mask) {
+  return store(mask, [&] { return c::mask_of(a) | c::mask_of(b); });
+}
+
+flashway_status flashway_mask_not(const flashway_mask* a, flashway_mask** mask) {
+  return store(mask, [&] { return ~c::mask_of(a); });
+}
+
+flashway_status flashway_mask_per_head(const flashway_mask* const* masks, int64_t heads,
+                                       flashway_mask** mask) {
+  return store(mask, [&] {
+    c::require(heads == 0 || (heads > 0 && masks != nullptr), "a list of ", heads,
+               " masks needs a size from 0 up and a pointer that is not null");
+    std::vector<fw::AnyMask> all(fw::detail::to_size(heads));
+    std::transform(masks, masks + heads, all.begin(), c::mask_of);
+    return fw::PerHead(std::move(all));
+  });
+}
+
+void flashway_mask_free(flashway_mask* mask) { delete mask; }

@@ -1,0 +1,42 @@
+# flashway's own build: the tests, examples and benchmarks.
+enable_language(C)
+enable_testing()
+
+# Every published figure is for -O2 without -march.
+string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+
+option(FLASHWAY_WERROR "Treat warnings in this project's own build as errors" OFF)
+set(flashway_warnings -Wall -Wextra -Wpedantic -Wshadow -Wconversion
+  $<$<BOOL:${FLASHWAY_WERROR}>:-Werror>)
+add_compile_options(${flashway_warnings})
+target_compile_options(flashway_compiled PRIVATE ${flashway_warnings})
+# Lets the tests run the bf16 routines on a CPU without that product.
+target_compile_definitions(flashway_compiled PUBLIC FLASHWAY_EMULATE_BF16_PRODUCT)
+set_target_properties(flashway_compiled PROPERTIES EXPORT_COMPILE_COMMANDS ON)
+
+flashway_find(GOOGLETEST)
+flashway_find(BENCHMARK OPTIONAL)
+flashway_find(CLI11 OPTIONAL)
+flashway_find(JSON OPTIONAL)
+
+# A GoogleTest from conda-forge needs the newer libstdc++ that lies beside it.
+get_target_property(gtest_library GTest::gtest LOCATION)
+cmake_path(GET gtest_library PARENT_PATH gtest_directory)
+if(EXISTS "${gtest_directory}/libstdc++.so")
+  link_directories("${gtest_directory}")
+endif()
+
+option(FLASHWAY_TEST_MPI "Build the MPI tests, example and benchmark" OFF)
+if(FLASHWAY_TEST_MPI)
+  find_package(MPI REQUIRED COMPONENTS CXX)
+endif()
+
+add_subdirectory(bindings/c)
+add_subdirectory(examples)
+add_subdirectory(tests)
+if(benchmark_FOUND)
+  add_subdirectory(bench)
+endif()

@@ -1,0 +1,196 @@
+/* flashway for C99, older C++ and other languages. Link flashway::c. docs/c.md is the manual, and
+ * docs/api.md says what each field means.
+ *
+ * A field that is zero has its default. A struct that starts with `size` may grow in later
+ * releases: set that field to its sizeof, and old programs and old libraries keep working. Calls
+ * borrow all memory, and write nothing if they refuse an argument. No function throws. */
+#ifndef FLASHWAY_C_API_H_
+#define FLASHWAY_C_API_H_
+
+/* NOLINTBEGIN(modernize-*, readability-identifier-naming): this is C. */
+#include <stddef.h>
+#include <stdint.h>
+
+#if defined(_WIN32) && defined(FLASHWAY_C_BUILDING)
+#define FLASHWAY_C_API __declspec(dllexport)
+#elif defined(FLASHWAY_C_BUILDING)
+#define FLASHWAY_C_API __attribute__((visibility("default")))
+#else
+#define FLASHWAY_C_API
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum flashway_status {
+  FLASHWAY_OK = 0,
+  FLASHWAY_INVALID_ARGUMENT = 1,
+  FLASHWAY_OUT_OF_MEMORY = 2,
+  FLASHWAY_FAILED = 3
+} flashway_status;
+
+/* Why this thread's last call failed. The text is valid until its next failure. */
+FLASHWAY_C_API const char* flashway_last_error(void);
+
+/* The name of the instruction set that calls run on, such as "AVX2". */
+FLASHWAY_C_API const char* flashway_active_target(void);
+
+/* ---- Tensors and lists */
+
+enum { FLASHWAY_F32, FLASHWAY_BF16, FLASHWAY_F16, FLASHWAY_I8, FLASHWAY_I32, FLASHWAY_I64 };
+
+/* [batch, seq, heads, dim], or for a bias or a mask [batch, heads, queries, keys], where an axis of
+ * size 1 broadcasts. Strides are in elements. Inputs are never written. All zeros is no tensor. */
+typedef struct flashway_tensor {
+  void* data;
+  int64_t type;
+  int64_t shape[4];
+  int64_t strides[4];
+} flashway_tensor;
+
+/* A contiguous tensor with these sizes. */
+FLASHWAY_C_API flashway_tensor flashway_contiguous(const void* data, int64_t type, int64_t first,
+                                                   int64_t second, int64_t third, int64_t fourth);
+
+/* FLASHWAY_I32 or FLASHWAY_I64. All zeros is no list. */
+typedef struct flashway_ints {
+  const void* data;
+  int64_t type;
+  int64_t count;
+} flashway_ints;
+
+/* ---- Masks. Each function that makes one stores it in `*mask`, to be freed by the caller. A mask
+ * may be used by several calls at once, and a null one hides nothing. */
+
+typedef struct flashway_mask flashway_mask;
+
+#define FLASHWAY_UNBOUNDED INT64_MAX
+enum { FLASHWAY_PADDING_NEGATIVE, FLASHWAY_PADDING_ZERO, FLASHWAY_PADDING_NONE };
+enum { FLASHWAY_PREFER_SEGMENTS, FLASHWAY_REQUIRE_SEGMENTS, FLASHWAY_KEEP_DENSE };
+
+FLASHWAY_C_API flashway_status flashway_mask_causal(flashway_mask** mask);
+FLASHWAY_C_API flashway_status flashway_mask_window(int64_t left, int64_t right,
+                                                    flashway_mask** mask);
+FLASHWAY_C_API flashway_status flashway_mask_chunked(int64_t size, flashway_mask** mask);
+
+/* One `length` for all sequences, or else a list. These two masks go on borrowing their lists. */
+FLASHWAY_C_API flashway_status flashway_mask_prefix(int64_t length, flashway_ints lengths,
+                                                    flashway_mask** mask);
+FLASHWAY_C_API flashway_status flashway_mask_segments(flashway_ints q, flashway_ints kv,
+                                                      int64_t padding, flashway_mask** mask);
+
+/* Reads a tensor of FLASHWAY_I8 (or bool), _I32 or _I64 now, and keeps a compact form. */
+FLASHWAY_C_API flashway_status flashway_mask_dense(const flashway_tensor* visible, int64_t policy,
+                                                   flashway_mask** mask);
+
+/* Several threads call `visible` at once, for every pair, with their positions. */
+typedef int (*flashway_predicate)(void* context, int64_t sequence, int64_t head, int64_t query,
+                                  int64_t key);
+FLASHWAY_C_API flashway_status flashway_mask_predicate(flashway_predicate visible, void* context,
+                                                       flashway_mask** mask);
+
+/* These keep what they need of their operands, which may be freed at once. */
+FLASHWAY_C_API flashway_status flashway_mask_and(const flashway_mask* a, const flashway_mask* b,
+                                                 flashway_mask** mask);
+FLASHWAY_C_API flashway_status flashway_mask_or(const flashway_mask* a, const flashway_mask* b,
+                                                flashway_mask** mask);
+FLASHWAY_C_API flashway_status flashway_mask_not(const flashway_mask* a, flashway_mask** mask);
+FLASHWAY_C_API flashway_status flashway_mask_per_head(const flashway_mask* const* masks,
+                                                      int64_t heads, flashway_mask** mask);
+
+FLASHWAY_C_API void flashway_mask_free(flashway_mask* mask);
+
+/* ---- Scratch memory that calls can reuse, one at a time */
+
+typedef struct flashway_workspace flashway_workspace;
+
+FLASHWAY_C_API flashway_status flashway_workspace_create(flashway_workspace** workspace);
+FLASHWAY_C_API void flashway_workspace_free(flashway_workspace* workspace);
+
+/* ---- The calls */
+
+typedef struct flashway_inputs {
+  size_t size;
+  flashway_tensor q, k, v, bias;
+
+  const float* sinks;
+  int64_t sink_count;   /* Of all heads together. */
+  int64_t sinks_shared; /* If not 0, every head has all of them. */
+
+  /* Each row's used tokens; no list means from 0, or to the end. If `packed` is not 0, the two
+   * lists of beginnings have one more entry than there are sequences, and there are no ends. */
+  flashway_ints q_begins, q_ends, kv_begins, kv_ends;
+  int64_t packed;
+
+  flashway_ints page_table;
+  int64_t pages_per_row;
+} flashway_inputs;
+
+typedef struct flashway_outputs {
+  size_t size;
+  flashway_tensor out; /* Of q's type, or FLASHWAY_F32. */
+  float* lse;          /* [batch, heads, queries] */
+} flashway_outputs;
+
+typedef struct flashway_gradients {
+  size_t size;
+  flashway_tensor out; /* These two come in. */
+  const float* lse;
+  flashway_tensor q, k, v, bias; /* Each of the rest that is given is overwritten. */
+  float* sinks;
+} flashway_gradients;
+
+enum { FLASHWAY_BIAS_AFTER_CAP, FLASHWAY_BIAS_BEFORE_CAP, FLASHWAY_BIAS_BEFORE_SCALE };
+enum { FLASHWAY_POSITIONS_UNSTATED, FLASHWAY_POSITIONS_OFFSET, FLASHWAY_POSITIONS_BOTTOM_RIGHT };
+enum { FLASHWAY_PRECISION_TENSOR, FLASHWAY_PRECISION_BF16 };
+
+/* Calls job(job_context, i) once for each i below `count`, in any order and on any threads, and
+ * returns when all have returned. */
+typedef void (*flashway_run_jobs)(void* context, int count, void (*job)(void* job_context, int i),
+                                  void* job_context);
+
+typedef struct flashway_options {
+  size_t size;
+  const flashway_mask* mask;
+  const float* scale; /* Null for 1 / sqrt(dim). */
+  float soft_cap;
+  float dropout_rate;
+  uint64_t dropout_seed;
+  int64_t bias_order;
+  const float* alibi_slopes;
+  int64_t alibi_slope_count;
+
+  /* The first query's and the first key's position: one value, or else a list with one for each
+   * sequence. Offsets of 0 are top left. Bottom right takes only the key's. */
+  int64_t positions;
+  int64_t q_offset, kv_offset;
+  flashway_ints q_offsets, kv_offsets;
+
+  int64_t precision;
+  int64_t q_block, kv_block;
+  flashway_workspace* workspace;
+
+  /* 0 for flashway's own pool, and 1 for the calling thread alone. More need `run_jobs`. */
+  int64_t threads;
+  flashway_run_jobs run_jobs;
+  void* run_context;
+} flashway_options;
+
+/* `options` may be null. */
+FLASHWAY_C_API flashway_status flashway_forward(const flashway_inputs* inputs,
+                                                const flashway_outputs* outputs,
+                                                const flashway_options* options);
+FLASHWAY_C_API flashway_status flashway_backward(const flashway_inputs* inputs,
+                                                 const flashway_outputs* outputs,
+                                                 const flashway_gradients* gradients,
+                                                 const flashway_options* options);
+FLASHWAY_C_API flashway_status flashway_merge(const flashway_outputs* total,
+                                              const flashway_outputs* part);
+
+#ifdef __cplusplus
+}
+#endif
+/* NOLINTEND(modernize-*, readability-identifier-naming) */
+
+#endif

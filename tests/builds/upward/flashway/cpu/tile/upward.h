@@ -1,0 +1,2 @@
+// Must fail the check of the layers.
+#include "flashway/cpu/forward.h"
