@@ -116,7 +116,8 @@ struct Options {
   std::optional<float> scale{};  ///< Any finite value; 1 / sqrt(dim) if left out.
   float soft_cap = 0.0f;         ///< c in c·tanh(logit / c); 0 turns it off.
   BiasOrder bias_order = BiasOrder::after_cap;
-  Span<const float> alibi_slopes{};  ///< [heads]: subtracts slope·|query position − key position|.
+  /// [heads] or [sequences, heads]: subtracts slope·|query position − key position|.
+  Span<const float> alibi_slopes{};
   Dropout dropout{};
   Positions positions{};
   Precision precision = Precision::tensor;

@@ -324,7 +324,9 @@ class Problem final : public RandomProblem {
     if (choices_.one_in(4)) options_.soft_cap = real(choices_.among({0.5f, 3.0f, 50.0f}));
     options_.bias_order =
         static_cast<BiasOrder>(choices_.or_wrong<Index>(choices_.between(0, 2), {-1, 3}));
-    if (choices_.one_in(4)) slopes_ = normals(extent_.heads, 0.02f);
+    if (choices_.one_in(4)) {
+      slopes_ = normals(extent_.heads * (choices_.one_in(2) ? 1 : extent_.sequences), 0.02f);
+    }
     options_.alibi_slopes = slopes_;
     if (choices_.one_in(4))
       options_.dropout = {real(choices_.among({0.1f, 0.5f})), choices_.bits()};

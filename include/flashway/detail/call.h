@@ -66,6 +66,10 @@ struct Call {
   bool may_decode = true;
   /// Called now and then by each working thread, if it is set.
   const std::function<void()>* heartbeat = nullptr;
+  /// For a shard of a larger call: the numbers that its sequences and heads have there, so that
+  /// dropout draws the same. Each list is empty or whole.
+  Ints sequence_numbers{};
+  Ints head_numbers{};
 
   Index heads() const { return q.shape.heads; }
   Index group() const { return q.shape.heads / k.shape.heads; }
@@ -81,6 +85,18 @@ struct Call {
   /// Where a row is in `lse`, and in anything else of that shape.
   Index row_index(Index batch, Index head, Index token) const {
     return (batch * heads() + head) * q.shape.seq + token;
+  }
+
+  float alibi_slope(Index sequence, Index head) const {
+    const Span<const float>& slopes = options.alibi_slopes;
+    if (slopes.empty()) return 0;
+    return slopes[slopes.size() == heads() ? head : sequence * heads() + head];
+  }
+
+  std::uint64_t dropout_tag(Index sequence, Index head, Index position) const {
+    return query_tag(options.dropout.seed,
+                     sequence_numbers.empty() ? sequence : sequence_numbers[sequence],
+                     head_numbers.empty() ? head : head_numbers[head], position);
   }
 
   Span<const float> sinks_of(Index head) const {

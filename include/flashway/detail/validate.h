@@ -217,8 +217,11 @@ inline void check_options(const Call& call) {
           "precision is ", static_cast<int>(options.precision), "; expected a Precision");
   require(call.blocks.q >= 0 && call.blocks.kv >= 0, "the block sizes are q ", call.blocks.q,
           " and kv ", call.blocks.kv, "; expected positive sizes, or 0 for automatic");
-  if (!options.alibi_slopes.empty()) {
-    check_list("alibi_slopes", options.alibi_slopes, call.heads(), "one for each query head");
+  if (const Index slopes = options.alibi_slopes.size(); slopes != 0) {
+    const bool per_sequence = slopes > 0 && call.heads() > 0 && slopes % call.heads() == 0 &&
+                              slopes / call.heads() == call.sequences();
+    check_list("alibi_slopes", options.alibi_slopes, per_sequence ? slopes : call.heads(),
+               "one for each query head, or as many for each sequence");
   }
   for (const float slope : options.alibi_slopes) {
     require(std::isfinite(slope), "an ALiBi slope is ", slope, "; expected a finite number");

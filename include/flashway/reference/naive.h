@@ -200,10 +200,8 @@ class NaiveAttention {
     const double early =
         h.scale * bias_if(BiasOrder::before_scale) + bias_if(BiasOrder::before_cap);
     const double late = bias_if(BiasOrder::after_cap);
-    const double alibi = options.alibi_slopes.empty()
-                             ? 0
-                             : options.alibi_slopes[h.head] *
-                                   static_cast<double>(std::abs(query.position - key.position));
+    const double alibi = call_.alibi_slope(h.sequence.number, h.head) *
+                         static_cast<double>(std::abs(query.position - key.position));
     double z = h.scale * x + early;
     const double ratio = options.soft_cap > 0 ? std::tanh(z / options.soft_cap) : 0;
     if (options.soft_cap > 0) z = options.soft_cap * ratio;

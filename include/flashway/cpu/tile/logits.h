@@ -64,11 +64,11 @@ class Logits {
   void describe(const Task& task, const Panel& panel, LaneOptions& lanes) const {
     lanes = {};
     panel.for_each_lane([&](Index lane, Index head, Index query) {
-      const std::uint64_t tag = query_tag(options_.dropout.seed, task.sequence.number, head,
-                                          panel.queries.position + query);
+      const std::uint64_t tag =
+          plan_.call.dropout_tag(task.sequence.number, head, panel.queries.position + query);
       lanes.tags.low[to_size(lane)] = static_cast<std::uint32_t>(tag);
       lanes.tags.high[to_size(lane)] = static_cast<std::uint32_t>(tag >> 32);
-      lanes.slopes[to_size(lane)] = has_alibi() ? options_.alibi_slopes[head] : 0.0f;
+      lanes.slopes[to_size(lane)] = plan_.call.alibi_slope(task.sequence.number, head);
       lanes.steps[to_size(lane)] = static_cast<float>(query);
     });
   }
