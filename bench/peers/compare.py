@@ -54,10 +54,6 @@ class RefusedError(Exception):
     """A library cannot do a case in this way."""
 
 
-class CrashedError(Exception):
-    """A library's process has ended."""
-
-
 class Process:
     """A library's worker. It is frozen between its turns, since idle thread pools spin."""
 
@@ -83,10 +79,11 @@ class Process:
     def ask(self, *request: object) -> Any:
         assert self.process.stdin and self.process.stdout
         self.process.send_signal(signal.SIGCONT)
-        print(json.dumps(request), file=self.process.stdin, flush=True)
+        with suppress(BrokenPipeError):  # It may also end between two requests.
+            print(json.dumps(request), file=self.process.stdin, flush=True)
         line = self.process.stdout.readline()
         if not line:
-            raise CrashedError(f"the process of {self.name} ended during {request}")
+            raise RuntimeError(f"{self.name} ended with {self.process.wait()} during {request}")
         self.process.send_signal(signal.SIGSTOP)
         reply = json.loads(line)
         if "error" in reply:
@@ -174,24 +171,17 @@ class Contest:
             return False
         return True
 
-    def enter(self, peer: Process, row: Row) -> list[Entrant]:
-        """A peer that crashes in bf16 starts again, and goes on with float copies."""
-        try:
-            return [each for each in self.candidates(peer, row.case) if self.agrees(each, row)]
-        except CrashedError as crash:
-            if row.case.type == "f32" or self.crawls_in_bf16.get((peer.name, row.case.direction)):
-                raise
-            row.notes.append(f"{peer.name} in bf16, from here on: {crash}")
-            self.crawls_in_bf16[peer.name, row.case.direction] = True
-            peer.close()
-            peer.start()
-            return self.enter(peer, row)
-
     def measure(self, case: Case) -> Row:
+        if case.name in ("packed", "window", "decode"):
+            # The many ways of the first two take gigabytes, which some peers never give back.
+            for peer in self.peers:
+                peer.close()
+                peer.start()
         row = Row(case)
         ours = Entrant(self.us, *self.us.ask("begin", asdict(case), [case.type], False)[0])
         self.us.ask("prepare", ours.type, ours.way, str(self.our_results))
-        theirs = [entrant for peer in self.peers for entrant in self.enter(peer, row)]
+        entrants = (entrant for peer in self.peers for entrant in self.candidates(peer, case))
+        theirs = [entrant for entrant in entrants if self.agrees(entrant, row)]
         running = theirs
         for _ in range(self.rounds):
             for entrant in [ours, *running]:
