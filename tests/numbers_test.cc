@@ -225,6 +225,19 @@ TEST_P(Numbers, TheLargestHeadSize) {
           .is_right());
 }
 
+TEST_P(Numbers, EachSequenceMayHaveSlopesOfItsOwn) {
+  const std::vector<float> slopes{0.1f, 0.2f, 0.3f, 0.4f, 0.8f, 0, 0.6f, 0.05f};
+  Dense both({.batch = 2});
+  Dense alone({.batch = 2});
+  both.run(Causal{}, {.alibi_slopes = slopes});
+  const Index row = std::ssize(both.out) / 2;
+  for (const Index sequence : {0, 1}) {
+    alone.run(Causal{}, {.alibi_slopes = {slopes.data() + 4 * sequence, 4}});
+    const auto start = both.out.begin() + row * sequence;
+    EXPECT_TRUE(std::equal(start, start + row, alone.out.begin() + row * sequence));
+  }
+}
+
 TEST_P(Numbers, PositionsFarFromZero) {
   const std::vector<float> slopes{0.1f, 0.2f, 0.3f, 0.4f};
   const Index far = Index{1} << 60;

@@ -103,19 +103,19 @@ inline std::vector<std::size_t> leaders(const std::vector<BlockTiming>& timings)
 }
 
 /// A contiguous tensor that owns its elements.
-template <class T>
 class OwnedTensor {
  public:
-  explicit OwnedTensor(const Axes& shape)
-      : shape_(shape), elements_(to_size(shape.batch * shape.seq * shape.heads * shape.dim)) {}
+  OwnedTensor(const Axes& shape, ElementType type)
+      : bytes_(to_size(shape.batch * shape.seq * shape.heads * shape.dim * size_of(type))),
+        tensor_(
+            erase(bytes_.data(), type, shape,
+                  {shape.seq * shape.heads * shape.dim, shape.heads * shape.dim, shape.dim, 1})) {}
 
-  View<T> view() {
-    return bshd(elements_.data(), shape_.batch, shape_.seq, shape_.heads, shape_.dim);
-  }
+  const Tensor& tensor() const { return tensor_; }
 
  private:
-  Axes shape_;
-  std::vector<T> elements_;
+  std::vector<std::byte> bytes_;
+  Tensor tensor_;
 };
 
 template <class Function>
@@ -151,6 +151,43 @@ std::vector<BlockTiming> take_turns(const std::vector<BlockSizes>& candidates,
   }
 }
 
+/// tune(), for a call that has no results yet.
+template <Mask M>
+Tuning tune_call(Call call, const M& mask, const TuneOptions& tuning) {
+  require(tuning.seconds >= 0 && hwy::ScalarIsFinite(tuning.seconds), "TuneOptions::seconds is ",
+          tuning.seconds, "; expected a finite time from 0 up");
+  require(!tuning.backward || (call.q.type == call.k.type && call.page_table.empty()),
+          "pages and mixed types have no backward; set TuneOptions::backward to false");
+  const MaskExtent extent = validate_inputs(call);
+  const std::vector<BlockSizes> sizes = candidates(tuning, extent);
+
+  Workspace workspace;
+  if (call.options.workspace == nullptr) call.options.workspace = &workspace;
+  const Axes& shape = call.q.shape;
+  const OwnedTensor out({shape.batch, shape.seq, shape.heads, call.v_dim()}, call.q.type);
+  std::vector<float> lse(to_size(shape.batch * shape.heads * shape.seq));
+  call.out = out.tensor();
+  call.lse = lse;
+  const OwnedTensor d_q(tuning.backward ? shape : Axes(), call.q.type);
+  const OwnedTensor d_k(tuning.backward ? call.k.shape : Axes(), call.q.type);
+  const OwnedTensor d_v(tuning.backward ? call.v.shape : Axes(), call.q.type);
+  // The output serves as its own gradient: the values do not change the time.
+  const GradientCall d{call.out, {}, d_q.tensor(), d_k.tensor(), d_v.tensor(), {}, {}};
+
+  const auto forward = [&] { run_forward(call, make_oracle(mask, validate_forward(call))); };
+  const auto backward = [&] {
+    run_backward(call, d, make_oracle(mask, validate_backward(call, d)));
+  };
+  Tuning found;
+  found.timings = take_turns(sizes, tuning, [&](BlockSizes blocks) {
+    call.blocks = blocks;
+    return BlockTiming{blocks, seconds_for(forward), tuning.backward ? seconds_for(backward) : 0};
+  });
+  found.forward = std::ranges::min(found.timings, {}, &BlockTiming::forward).blocks;
+  found.backward = std::ranges::min(found.timings, {}, &BlockTiming::backward).blocks;
+  return found;
+}
+
 }  // namespace detail
 
 /// Times block sizes on `in`, which it only reads. The candidates take turns, round after round,
@@ -159,43 +196,7 @@ std::vector<BlockTiming> take_turns(const std::vector<BlockSizes>& candidates,
 template <class T = float, class KV = T, Mask M = Full>
 Tuning tune(const Inputs<T, KV>& in, const M& mask = {}, Options options = {},
             const TuneOptions& tuning = {}) {
-  detail::require(tuning.seconds >= 0 && hwy::ScalarIsFinite(tuning.seconds),
-                  "TuneOptions::seconds is ", tuning.seconds, "; expected a finite time from 0 up");
-  detail::require(!tuning.backward || (std::same_as<T, KV> && in.pages.table.empty()),
-                  "pages and mixed types have no backward; set TuneOptions::backward to false");
-  const MaskExtent extent =
-      detail::validate_inputs(detail::describe(in, Outputs<T>(), mask, options, {}));
-  const std::vector<BlockSizes> candidates = detail::candidates(tuning, extent);
-
-  Workspace workspace;
-  if (options.workspace == nullptr) options.workspace = &workspace;
-  const Axes& shape = in.q.shape();
-  detail::OwnedTensor<T> out({shape.batch, shape.seq, shape.heads, in.v.shape().dim});
-  std::vector<float> lse(detail::to_size(shape.batch * shape.heads * shape.seq));
-  const Outputs<T> result{out.view(), lse};
-  detail::OwnedTensor<T> d_q(tuning.backward ? shape : Axes());
-  detail::OwnedTensor<T> d_k(tuning.backward ? in.k.shape() : Axes());
-  detail::OwnedTensor<T> d_v(tuning.backward ? in.v.shape() : Axes());
-
-  const auto measure = [&](BlockSizes blocks) {
-    BlockTiming timing{blocks,
-                       detail::seconds_for([&] { forward(in, result, mask, options, blocks); })};
-    if constexpr (std::same_as<T, KV>) {
-      // The output serves as its own gradient: the values do not change the time.
-      const Gradients<T> d{.out = result.out, .q = d_q.view(), .k = d_k.view(), .v = d_v.view()};
-      if (tuning.backward) {
-        timing.backward =
-            detail::seconds_for([&] { backward(in, result, d, mask, options, blocks); });
-      }
-    }
-    return timing;
-  };
-
-  Tuning found;
-  found.timings = detail::take_turns(candidates, tuning, measure);
-  found.forward = std::ranges::min(found.timings, {}, &BlockTiming::forward).blocks;
-  found.backward = std::ranges::min(found.timings, {}, &BlockTiming::backward).blocks;
-  return found;
+  return detail::tune_call(detail::describe(in, Outputs<T>(), mask, options, {}), mask, tuning);
 }
 
 }  // namespace flashway
