@@ -33,7 +33,8 @@ python_environment() {
   is_made "$1" "$(<"$2")" && return
   echo "installing Python packages into .deps/$1" >&2
   python3 -m venv --clear "$root/.deps/$1"
-  "$root/.deps/$1/bin/pip" install --quiet --disable-pip-version-check --requirement "$2" >&2
+  "$root/.deps/$1/bin/pip" install --quiet --disable-pip-version-check --no-compile \
+    --requirement "$2" >&2
   cp "$2" "$root/.deps/$1/.recipe"
 }
 
@@ -101,6 +102,11 @@ use_debian_source() {
 use_highway_source() {
   use_debian_source HIGHWAY h/highway/highway_1.2.0.orig.tar.gz \
     7e0be78b8318e8bdbf6fa545d2ecb4c90f947df03f7aadc42c1967f019e63343
+}
+
+use_eigen_source() {
+  use_debian_source EIGEN e/eigen3/eigen3_3.4.0.orig.tar.bz2 \
+    b4c198460eba6f28d34894e3a5710998818515104d6e74e5cc331ce31e46e626
 }
 
 # For a compiler that cannot link this system's libraries: builds Highway and GoogleTest, and takes

@@ -63,6 +63,8 @@ function(flashway_fetch name url sha256)
   execute_process(COMMAND "${CMAKE_COMMAND}" -E env --unset=DESTDIR
     "${CMAKE_COMMAND}" --build "${work}/build" --config Release --target install
     OUTPUT_QUIET COMMAND_ERROR_IS_FATAL ANY)
+  file(GLOB notices "${source}/LICENSE*" "${source}/COPYING*")
+  file(COPY ${notices} DESTINATION "${FLASHWAY_FETCH_DIR}/${name}/share/doc/${name}")
   file(REMOVE_RECURSE "${work}")
 endfunction()
 
@@ -83,7 +85,8 @@ macro(flashway_find name)
   foreach(flashway_attempt installed fetched)
     foreach(flashway_wanted ${flashway_version} ${flashway_oldest})
       if(NOT ${flashway_package}_FOUND)
-        find_package(${flashway_package} ${flashway_wanted} CONFIG QUIET HINTS "${FLASHWAY_FETCH_DIR}/${name}")
+        find_package(${flashway_package} ${flashway_wanted} CONFIG QUIET HINTS "${FLASHWAY_FETCH_DIR}/${name}"
+          ${flashway_${name}_SEARCH})
       endif()
     endforeach()
     if(NOT ${flashway_package}_FOUND AND flashway_attempt STREQUAL "installed"

@@ -1,0 +1,22 @@
+# The package's native part: a plain shared library, which Python opens with ctypes.
+find_package(Python REQUIRED COMPONENTS Interpreter)
+execute_process(COMMAND "${Python_EXECUTABLE}" -c
+  "import importlib.util; print(importlib.util.find_spec('jaxlib').submodule_search_locations[0])"
+  OUTPUT_VARIABLE jaxlib OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+
+add_library(flashway_python MODULE native/entries.cc native/reference.cc native/steps.cc native/xla.cc)
+target_link_libraries(flashway_python PRIVATE flashway_compiled)
+target_include_directories(flashway_python SYSTEM PRIVATE "${jaxlib}/include")
+set_target_properties(flashway_python PROPERTIES PREFIX "" OUTPUT_NAME _kernels SUFFIX .so)
+# Nothing else is exported, so that another copy of Highway or Eigen in the process cannot clash.
+if(APPLE)
+  target_link_options(flashway_python PRIVATE "LINKER:-exported_symbol,_flashway_*")
+else()
+  target_link_options(flashway_python PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/bindings/c/exports.map")
+endif()
+
+if(SKBUILD)
+  install(TARGETS flashway_python LIBRARY DESTINATION flashway)
+  # The notice for the Highway that is linked in.
+  install(DIRECTORY "${FLASHWAY_FETCH_DIR}/HIGHWAY/share/doc/HIGHWAY/" DESTINATION "${SKBUILD_METADATA_DIR}/licenses/highway")
+endif()

@@ -1,0 +1,97 @@
+"""The call."""
+
+from typing import Any, Literal
+
+from ._arguments import BlockSizes, Lengths, Pages, Positions, Sinks
+from ._frontends import frontend_of
+from ._masks import Mask
+from ._native import Array
+from ._program import encode
+
+
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Mask | Array = None,
+    *,
+    layout: Literal["bshd", "bhsd"] = "bshd",
+    scale: float | None = None,
+    soft_cap: float | None = None,
+    bias: Array = None,
+    bias_order: Literal["after_cap", "before_cap", "before_scale"] = "after_cap",
+    alibi_slopes: Array = None,
+    sinks: Sinks | Array = None,
+    dropout: float = 0.0,
+    seed: Any = None,
+    lengths: Lengths | None = None,
+    positions: Positions | Literal["top_left", "bottom_right"] | None = None,
+    pages: Pages | Array = None,
+    precision: Literal["tensor", "bf16"] = "tensor",
+    blocks: BlockSizes | None = None,
+    backward_blocks: BlockSizes | None = None,
+    float_out: bool = False,
+    return_lse: bool = False,
+) -> Array:
+    """softmax(scale * q kᵀ) v, for NumPy arrays, PyTorch tensors or JAX arrays on the CPU.
+
+    Every option works with every other. In PyTorch and JAX the output and `lse` have gradients by
+    q, k, v, the bias and the sinks. A query that sees no key gets the output 0.
+
+    Args:
+        q: [batch, queries, heads, dim], in float32, bfloat16 or float16, with any strides.
+        k: [batch, keys, KV heads, dim]. The KV heads divide the heads.
+        v: [batch, keys, KV heads, V dim].
+        mask: A `Mask`, or bools that broadcast to [batch, heads, queries, keys]. True is visible.
+        layout: "bhsd" puts the heads before the tokens, in q, k, v and the output.
+        scale: 1 / sqrt(dim) unless given.
+        soft_cap: c in c * tanh(logit / c).
+        bias: Added to the logits; broadcasts like a mask. -inf hides a pair.
+        bias_order: Where the bias enters.
+        alibi_slopes: [heads] or [sequences, heads]. Subtracts slope * distance. No gradient.
+        sinks: `Sinks`, or their logits for each head.
+        dropout: The share of the weights that is dropped.
+        seed: Decides which: an integer, or a JAX key. Left out, it is drawn from NumPy's or
+            PyTorch's global generator. JAX has none.
+        lengths: Which tokens are used.
+        positions: Needed where a sequence has more keys than queries, or fewer, and the mask or
+            ALiBi reads positions. "bottom_right" makes the queries the last tokens.
+        pages: `Pages`, or its table.
+        precision: "bf16" lets the products round their operands where that is faster.
+        blocks: The block sizes.
+        backward_blocks: Those of the backward pass, if they differ.
+        float_out: Makes the output float32, whatever the inputs are.
+        return_lse: Also returns the log of the softmax's denominator, [batch, heads, queries].
+
+    Returns:
+        The output, [batch, queries, heads, V dim], of the same kind as q; or that and `lse`.
+
+    Raises:
+        ValueError, TypeError: For a bad argument, which the message names.
+    """
+    frontend = frontend_of(q)
+    program = encode(
+        frontend,
+        q,
+        k,
+        v,
+        mask,
+        layout=layout,
+        scale=scale,
+        soft_cap=soft_cap,
+        bias=bias,
+        bias_order=bias_order,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        dropout=dropout,
+        seed=seed,
+        lengths=lengths,
+        positions=positions,
+        pages=pages,
+        precision=precision,
+        blocks=blocks,
+        backward_blocks=backward_blocks,
+        float_out=float_out,
+    )
+    out, lse = frontend.attend(program, return_lse)
+    return (out, lse) if return_lse else out

@@ -1,0 +1,173 @@
+"""The frontend for JAX."""
+
+import dataclasses
+import functools
+from numbers import Integral
+from typing import Any
+
+from ._requirements import require
+
+require("jax")
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+
+from . import _native
+from ._native import Array
+from ._program import FLOAT_OUT, Program, gradient_bits, result_shapes
+from ._pytrees import register_with_jax
+from ._xla import Step, primitive
+
+SHARDS = True
+
+register_with_jax()
+
+
+def asarray(name: str, value: Any) -> Array:
+    if isinstance(value, np.ndarray) and value.dtype.kind in "iu":
+        narrowed = value.astype(jax.dtypes.canonicalize_dtype(value.dtype))
+        if not np.array_equal(narrowed, value):
+            raise ValueError(f"flashway: {name} does not fit JAX's {narrowed.dtype}")
+    return jnp.asarray(value)
+
+
+def arange(count: int) -> Array:
+    return jnp.arange(count)
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, Integral)
+
+
+def autocast(q: Array, k: Array, v: Array) -> tuple[Array, Array, Array]:
+    return q, k, v
+
+
+def seed_words(seed: Any) -> Array:
+    if seed is None:
+        raise ValueError("flashway: in JAX, dropout needs a seed: an integer or a key")
+    if isinstance(seed, Integral):
+        return np.array(divmod(int(seed) % 2**64, 2**32), np.uint32)
+    if jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key) and seed.ndim == 0:
+        words = jax.random.key_data(seed)
+        return words if words.size == 2 else jax.random.bits(seed, (2,), np.uint32)
+    return seed
+
+
+def _forward(step: Step, *operands: Array) -> tuple[Array, ...]:
+    return tuple(primitive.bind(*operands, step=step))
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Needed:
+    flags: tuple[bool, ...]
+
+
+def _forward_and_save(step: Step, *primals: Any) -> Any:
+    needed = tuple(x.perturbed and jnp.issubdtype(x.value.dtype, jnp.floating) for x in primals)
+    if any(needed[len(gradient_bits(step.code)) :]):
+        raise NotImplementedError("flashway: alibi_slopes have no gradient; stop it, or use a bias")
+    operands = [x.value for x in primals]
+    results = _forward(step, *operands)
+    return results, (operands, results, _Needed(needed))
+
+
+def _backward(forward: Step, saved: Any, incoming: Any) -> tuple[Array, ...]:
+    operands, (out, lse), needed = saved
+    d_out, d_lse = incoming
+    given = [
+        out,
+        lse,
+        (jnp.zeros_like(out) if isinstance(d_out, SymbolicZero) else d_out).astype(
+            operands[0].dtype
+        ),
+    ]
+    axes = [*forward.axes, forward.axes[-2]]
+    wanted = 0
+    if not isinstance(d_lse, SymbolicZero):
+        given.append(d_lse)
+        axes.append(forward.axes[-1])
+        wanted += _native.LSE
+    results = []
+    for bit, x, letters, need in zip(
+        gradient_bits(forward.code), operands, forward.axes, needed.flags, strict=False
+    ):
+        if need:
+            results.append((x.shape, x.dtype if bit <= _native.V else jnp.dtype(jnp.float32)))
+            axes.append(letters)
+            wanted += bit
+    step = dataclasses.replace(
+        forward, step=_native.BACKWARD, axes=tuple(axes), results=tuple(results), wanted=wanted
+    )
+    found = iter(primitive.bind(*operands, *given, step=step) if results else ())
+    return tuple(
+        next(found).astype(x.dtype) if need else None
+        for x, need in zip(operands, needed.flags, strict=True)
+    )
+
+
+_attention = jax.custom_vjp(_forward, nondiff_argnums=(0,))
+_attention.defvjp(_forward_and_save, _backward, symbolic_zeros=True)
+
+
+def _check_shapes(program: Program) -> None:
+    """Refuses now what needs no values, by checking a call whose arrays are all zeros."""
+    zeros = [np.broadcast_to(np.zeros((), x.dtype), x.shape) for x in program.arrays]
+    _native.run(_native.CHECK, _native.packed(program.code, program.reals, zeros))
+
+
+def _on_shard(step: Step, *operands: Array) -> tuple[Array, ...]:
+    # Within shard_map, an operand that is the same on all shards gets the sum of their gradients.
+    varying = [jax.typeof(x).manual_axis_type.varying for x in operands]
+    everywhere = frozenset().union(*varying)
+    alike = [
+        jax.lax.pcast(x, tuple(everywhere - own), to="varying") if own != everywhere else x
+        for x, own in zip(operands, varying, strict=True)
+    ]
+    return tuple(_attention(_with_results(step, *operands), *alike))
+
+
+def _with_results(step: Step, *operands: Array) -> Step:
+    q, _, v = operands[:3]
+    shape, rows = result_shapes(step.code, q, v)
+    float32 = jnp.dtype(jnp.float32)
+    return dataclasses.replace(
+        step, results=((shape, float32 if step.code[FLOAT_OUT] else q.dtype), (rows, float32))
+    )
+
+
+def attend(program: Program, return_lse: bool) -> tuple[Array, Array]:
+    _check_shapes(program)
+    operands = program.arrays
+    axes = (*program.axes, program.axes[0], "bh.")
+    step = Step(
+        _native.FORWARD,
+        tuple(map(int, program.code)),
+        tuple(program.reals),
+        axes,
+        program.heads_stay_whole,
+        (),
+    )
+    function: Any = functools.partial(_on_shard, step)
+
+    # Shardings that are part of the types are known now. Others are met in _xla.py, when compiling.
+    shardings = [jax.typeof(x).sharding for x in operands]
+    if mesh := next((sharding.mesh for sharding in shardings if any(sharding.spec)), None):
+        split = _with_results(step, *operands).split(operands)
+        *specs, out_spec, lse_spec = split.follow([sharding.spec for sharding in shardings], mesh)
+        operands = [
+            jax.reshard(x, jax.NamedSharding(mesh, spec))
+            for x, spec in zip(operands, specs, strict=True)
+        ]
+        function = jax.shard_map(
+            function,
+            mesh=mesh,
+            in_specs=tuple(specs),
+            out_specs=(out_spec, lse_spec),
+            axis_names=set(mesh.explicit_axes),
+        )
+    out, lse = function(*operands)
+    return out, lse

@@ -1,0 +1,212 @@
+"""Masks. Below, p is a query's position and j is a key's.
+
+The number that each writes first is its `MaskCode` in native/masks.h.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from ._native import Array
+from ._positions import token_places
+from ._pytrees import Node
+
+if TYPE_CHECKING:
+    from ._program import Program
+
+_UNBOUNDED = 2**63 - 1
+
+
+class Mask(Node, abstract=True):
+    """Says which keys each query sees. Combine masks, and bool arrays, with `&`, `|` and `~`."""
+
+    __array_ufunc__ = None  # So that `array & mask` comes here.
+
+    def _write(self, program: "Program") -> None:
+        raise NotImplementedError("flashway: for a mask of your own, use Predicate or DenseMask")
+
+    def __and__(self, other: "Mask | Array") -> "Mask":
+        return _Both(self, as_mask(other))
+
+    def __or__(self, other: "Mask | Array") -> "Mask":
+        return _Either(self, as_mask(other))
+
+    __rand__ = __and__
+    __ror__ = __or__
+
+    def __invert__(self) -> "Mask":
+        return _Complement(self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("flashway: combine masks with &, | and ~, not with and, or and not")
+
+
+def as_mask(mask: Mask | Array) -> Mask:
+    if mask is None:
+        return Full()
+    return mask if isinstance(mask, Mask) else DenseMask(mask)
+
+
+@dataclass(frozen=True, eq=False)
+class Full(Mask):
+    """Every pair is visible."""
+
+    def _write(self, program: "Program") -> None:
+        program.code.append(0)
+
+
+@dataclass(frozen=True, eq=False)
+class Causal(Mask):
+    """j <= p."""
+
+    def _write(self, program: "Program") -> None:
+        program.code.append(1)
+
+
+@dataclass(frozen=True, eq=False)
+class Window(Mask):
+    """p - left <= j <= p + right. A side that is None is unbounded."""
+
+    left: int | None = None
+    right: int | None = None
+    _static = ("left", "right")
+
+    @staticmethod
+    def causal(keys: int) -> "Window":
+        """The last `keys` keys, the query's own included."""
+        if keys < 1:
+            raise ValueError(f"flashway: Window.causal was given {keys} keys; expected 1 or more")
+        return Window(keys - 1, 0)
+
+    def _write(self, program: "Program") -> None:
+        program.code.append(2)
+        for side in (self.left, self.right):
+            program.number("a side of Window", _UNBOUNDED if side is None else side)
+
+
+@dataclass(frozen=True, eq=False)
+class Chunked(Mask):
+    """p // size == j // size."""
+
+    size: int
+    _static = ("size",)
+
+    def _write(self, program: "Program") -> None:
+        program.code.append(3)
+        program.number("the size of Chunked", self.size)
+
+
+@dataclass(frozen=True, eq=False)
+class Prefix(Mask):
+    """j < length, with one length or one for each sequence."""
+
+    length: Array
+
+    def _write(self, program: "Program") -> None:
+        program.code.append(4)
+        program.per_row("the length of Prefix", self.length)
+
+
+@dataclass(frozen=True, eq=False)
+class Segments(Mask):
+    """A query sees the keys that have its id, unless that id is padding.
+
+    The ids are [batch, seq] or [seq], in any order. The keys' are the queries' unless given.
+    """
+
+    q: Array
+    kv: Array = None
+    padding: Literal["negative", "zero", "none"] = "negative"
+    _static = ("padding",)
+
+    def _write(self, program: "Program") -> None:
+        program.code.append(5)
+        program.choice("the padding of Segments", self.padding, ("negative", "zero", "none"))
+        kv = self.q if self.kv is None else self.kv
+        for side, given, tokens in (("q", self.q, program.queries), ("kv", kv, program.keys)):
+            ids = program.integers(f"the {side} of Segments", given, "b.", least_rank=1)
+            if tokens is not None and ids.shape[-1] != tokens:
+                raise ValueError(
+                    f"flashway: the {side} of Segments has shape {tuple(ids.shape)}; "
+                    f"expected {tokens} ids along its last axis"
+                )
+
+
+@dataclass(frozen=True, eq=False)
+class DenseMask(Mask):
+    """A pair is visible where an array of bools or integers is nonzero.
+
+    The array broadcasts to [batch, heads, queries, keys], in either layout. Each call reads it
+    into segment ids if they give it exactly, and otherwise into bits. `policy` can insist on one.
+    """
+
+    visible: Array
+    policy: Literal["prefer_segments", "require_segments", "keep_dense"] = "prefer_segments"
+    _static = ("policy",)
+
+    def _write(self, program: "Program") -> None:
+        program.code.append(6)
+        policies = ("prefer_segments", "require_segments", "keep_dense")
+        program.choice("the policy of DenseMask", self.policy, policies)
+        program.integers("a dense mask (a float one is a bias)", self.visible, "bh..")
+
+
+@dataclass(frozen=True, eq=False)
+class Predicate(Mask):
+    """A pair is visible where `function(sequence, head, p, j)` is true.
+
+    It is called once, with integer arrays that broadcast against each other, so it needs memory for
+    every pair. Use operators that work element by element.
+    """
+
+    function: Callable[[Array, Array, Array, Array], Array]
+    _static = ("function",)
+
+    def _write(self, program: "Program") -> None:
+        visible = self.function(*token_places(program))
+        # An endless window hides nothing, but makes unequal lengths ask for positions.
+        (DenseMask(visible) & Window())._write(program)
+
+
+@dataclass(frozen=True, eq=False)
+class PerHead(Mask):
+    """A mask of its own for each query head."""
+
+    masks: Sequence[Mask | Array]
+
+    def _write(self, program: "Program") -> None:
+        program.code += (7, len(self.masks))
+        program.heads_stay_whole = True
+        for mask in self.masks:
+            as_mask(mask)._write(program)
+
+
+@dataclass(frozen=True, eq=False)
+class _Both(Mask):
+    first: Mask
+    second: Mask
+
+    def _write(self, program: "Program") -> None:
+        program.code.append(8)
+        self.first._write(program)
+        self.second._write(program)
+
+
+@dataclass(frozen=True, eq=False)
+class _Either(Mask):
+    first: Mask
+    second: Mask
+
+    def _write(self, program: "Program") -> None:
+        program.code.append(9)
+        self.first._write(program)
+        self.second._write(program)
+
+
+@dataclass(frozen=True, eq=False)
+class _Complement(Mask):
+    mask: Mask
+
+    def _write(self, program: "Program") -> None:
+        program.code.append(10)
+        self.mask._write(program)

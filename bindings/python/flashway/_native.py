@@ -1,0 +1,95 @@
+"""The shared library, and how a call is packed for it. ctypes releases the GIL for each call."""
+
+import ctypes
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+Array = Any
+"""A NumPy array, a PyTorch tensor or a JAX array."""
+
+# `Step` and `Wanted` in native/steps.h.
+FORWARD, BACKWARD, CHECK, REFERENCE = range(4)
+LSE, Q, K, V, BIAS, SINKS = 1, 2, 4, 8, 16, 32
+
+# `Type` in native/array.h.
+_TYPES = {
+    "float32": 0,
+    "bfloat16": 1,
+    "float16": 2,
+    "float64": 3,
+    "int8": 4,
+    "uint8": 5,
+    "bool": 5,
+    "int16": 6,
+    "uint16": 7,
+    "int32": 8,
+    "uint32": 9,
+    "int64": 10,
+    "uint64": 10,
+}
+_ERRORS = {1: ValueError, 2: MemoryError, 3: RuntimeError}
+
+library = ctypes.CDLL(str(Path(__file__).with_name("_kernels.so")))
+library.flashway_python_error.restype = ctypes.c_char_p
+library.flashway_python_target.restype = ctypes.c_char_p
+library.flashway_python_calls.restype = ctypes.c_int64
+
+
+def type_name(dtype: object) -> str:
+    """The same for every framework, such as "bfloat16"."""
+    return str(dtype).removeprefix("torch.")
+
+
+class _TypeCodes(dict[object, int]):
+    def __missing__(self, dtype: object) -> int:
+        if type_name(dtype) not in _TYPES:
+            raise TypeError(f"flashway: an array has the type {dtype}, which flashway cannot read")
+        self[dtype] = _TYPES[type_name(dtype)]
+        return self[dtype]
+
+
+_type_codes = _TypeCodes()
+
+
+def packed(
+    code: Sequence[int],
+    reals: Sequence[float],
+    arrays: Sequence[Array],
+    torch_threads: bool = False,
+) -> bytes:
+    """`Header` in native/entries.cc, and what follows it. It borrows the arrays' memory."""
+    words = [torch_threads, len(code), len(arrays), *code]
+    for array in arrays:
+        shape = array.shape
+        if type(array) is np.ndarray:
+            if not array.flags.aligned:
+                raise ValueError("flashway: an array's elements are not aligned to their size")
+            address = array.__array_interface__["data"][0]
+            strides = [stride // array.itemsize for stride in array.strides]
+        else:
+            address, strides = array.data_ptr(), array.stride()
+        words += (address, _type_codes[array.dtype], len(shape))
+        words += shape
+        words += strides
+    try:
+        return struct.pack(f"3d{len(words)}q", *reals, *words)
+    except struct.error as error:
+        raise ValueError(f"flashway: a size or an offset is no 64-bit integer: {error}") from None
+
+
+def raise_for(status: int) -> None:
+    if status:
+        raise _ERRORS[status](library.flashway_python_error().decode())
+
+
+def run(step: int, request: bytes, wanted: int = 0) -> None:
+    raise_for(library.flashway_python_run(request, step, wanted))
+
+
+def active_target() -> str:
+    """The name of the instruction set that calls run on, such as "AVX2"."""
+    return str(library.flashway_python_target().decode())

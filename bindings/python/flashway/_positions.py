@@ -1,0 +1,50 @@
+"""Each token's sequence and position as arrays, for `Predicate`. The kernels have their own."""
+
+from typing import TYPE_CHECKING
+
+from ._native import Array
+
+if TYPE_CHECKING:
+    from ._program import Program
+
+
+def token_places(program: "Program") -> tuple[Array, Array, Array, Array]:
+    """(sequence, head, p, j), which broadcast to [batch, heads, queries, keys]."""
+    arange, lengths, positions = program.frontend.arange, program.lengths, program.positions
+    if program.keys is None:
+        raise NotImplementedError("flashway: Predicate cannot go with packed lengths and pages")
+
+    def listed(values: Array, default: Array) -> Array:
+        return default if values is None else program.frontend.asarray("a list", values).reshape(-1)
+
+    packed = lengths is not None and lengths.is_packed
+    if lengths is not None and packed:
+        q_starts, kv_starts = listed(lengths.q_begin, None), listed(lengths.kv_begin, None)
+        q_begin, q_end = q_starts[:-1], q_starts[1:]
+        kv_begin, kv_end = kv_starts[:-1], kv_starts[1:]
+    else:
+        q_begin = kv_begin = arange(program.batch) * 0
+        q_end, kv_end = q_begin + program.queries, kv_begin + program.keys
+        if lengths is not None:
+            q_begin, q_end = listed(lengths.q_begin, q_begin), listed(lengths.q_end, q_end)
+            kv_begin, kv_end = listed(lengths.kv_begin, kv_begin), listed(lengths.kv_end, kv_end)
+
+    # What to add to a token's index, in each sequence.
+    q_shift, kv_shift = -q_begin, -kv_begin
+    if positions is not None:
+        kv_shift = kv_shift + listed(positions.kv, 0)
+        at_end = positions.kind == "bottom_right"
+        q_shift = kv_shift + kv_end - q_end if at_end else q_shift + listed(positions.q, 0)
+
+    query, key = arange(program.queries)[None, :], arange(program.keys)[None, :]
+    if packed:
+        q_sequence = (query[..., None] >= q_begin[1:]).sum(-1)
+        kv_sequence = (key[..., None] >= kv_begin[1:]).sum(-1)
+    else:
+        q_sequence = kv_sequence = arange(program.batch)[:, None]
+    return (
+        q_sequence[:, None, :, None],
+        arange(program.heads)[None, :, None, None],
+        (query + q_shift[q_sequence])[:, None, :, None],
+        (key + kv_shift[kv_sequence])[:, None, None, :],
+    )

@@ -1,0 +1,100 @@
+"""The frontend for PyTorch."""
+
+from numbers import Integral
+from typing import Any
+
+from ._requirements import require
+
+require("torch")
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from ._program import Program, gradient_bits
+from ._torch_autograd import Attention, Settings
+from ._torch_operators import forward, forward_operator
+
+SHARDS = False
+
+
+def asarray(name: str, value: Any) -> Tensor:
+    if not isinstance(value, Tensor):
+        return torch.as_tensor(value, device="cpu")
+    if not (value.is_cpu or value.is_meta):
+        raise ValueError(f"flashway: {name} is on {value.device}; expected the CPU")
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"flashway: {name} is a sparse or nested tensor; expected a plain one")
+    return value.resolve_neg()
+
+
+def arange(count: int) -> Tensor:
+    return torch.arange(count, device="cpu")
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, int | torch.SymInt | Integral)
+
+
+def seed_words(seed: Any) -> Any:
+    if seed is None:
+        return torch.randint(2**63 - 1, (), device="cpu")
+    return (
+        torch.scalar_tensor((seed + 2**63) % 2**64 - 2**63, dtype=torch.int64)
+        if is_integer(seed)
+        else seed
+    )
+
+
+def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Casts as autocast does for PyTorch's own attention."""
+    if not torch.is_autocast_enabled("cpu"):
+        return q, k, v
+
+    def cast(x: Tensor) -> Tensor:
+        eligible = isinstance(x, Tensor) and x.is_floating_point() and x.dtype != torch.float64
+        return x.to(torch.get_autocast_dtype("cpu")) if eligible else x
+
+    return cast(q), cast(k), cast(v)
+
+
+def is_transformed() -> bool:
+    """Whether torch.func or forward mode is at work, which an operator cannot serve alone."""
+    return bool(torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
+
+
+def is_unobserved(arrays: list[Tensor]) -> bool:
+    """Whether nothing would miss the dispatcher, which costs as much as a small call does."""
+    if torch.compiler.is_compiling() or is_transformed():
+        return False
+    if (
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or torch.autograd._profiler_enabled()
+    ):
+        return False
+    differentiating = torch.is_grad_enabled()
+    for x in arrays:
+        if type(x) is not Tensor or not x.is_cpu or (differentiating and x.requires_grad):
+            return False
+    return True
+
+
+def attend(program: Program, return_lse: bool) -> tuple[Tensor, Tensor]:
+    arrays = program.arrays
+    if is_unobserved(arrays):
+        results = forward(arrays, program.code, program.reals, return_lse)
+        return results[0], results[-1]
+    if not arrays[0].is_meta and any(x.is_meta for x in arrays):
+        raise ValueError("flashway: q is on the CPU, but another argument is on meta")
+    if torch.is_grad_enabled() and any(
+        x.requires_grad for x in arrays[len(gradient_bits(program.code)) :]
+    ):
+        raise NotImplementedError(
+            "flashway: alibi_slopes have no gradient; detach them, or use a bias"
+        )
+    if not torch.compiler.is_compiling() and is_transformed():
+        out, lse = Attention.apply(Settings(program.code, program.reals), *arrays)
+    else:
+        out, lse = forward_operator(arrays, program.code, program.reals)
+    return out, lse

@@ -1,0 +1,325 @@
+"""FlashAttention 2's functions, for PyTorch tensors on the CPU.
+
+They have its arguments and conventions: the last query lines up with the last key, a side of
+`window_size` that is -1 is unbounded, and a row without keys has the output 0 and the `lse` +inf.
+They also take float32, any head size and any page size. Results are always deterministic, and the
+`max_seqlen` arguments, which size a GPU's launch, are not needed.
+"""
+
+from typing import Any
+
+from ._requirements import require
+
+require("torch")
+
+import torch
+from torch import Tensor
+
+from . import _native, _torch
+from ._arguments import Lengths
+from ._kv_cache_update import rotated, slots_of
+from ._masks import Window
+from ._program import Program, encode
+
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+]
+
+_Sides = tuple[int, int]
+
+
+def _program(
+    tensors: tuple[Tensor, ...],
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size: _Sides,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    **options: Any,
+) -> Program:
+    q, k, v = tensors
+    left, right = (None if side < 0 else int(side) for side in window_size)
+    return encode(
+        _torch,
+        q,
+        k,
+        v,
+        Window(left, 0 if causal else right),
+        scale=softmax_scale,
+        soft_cap=softcap,
+        alibi_slopes=alibi_slopes,
+        dropout=dropout_p,
+        positions="bottom_right",
+        **options,
+    )
+
+
+def _attend(program: Program, with_lse: bool) -> tuple[Tensor, Tensor]:
+    out, lse = _torch.attend(program, with_lse)
+    return out, lse.masked_fill(lse == -torch.inf, torch.inf) if with_lse else lse
+
+
+def _results(program: Program, return_attn_probs: bool, varlen: bool = False) -> Any:
+    if return_attn_probs and program.reals[2] > 0:
+        raise NotImplementedError(
+            "flashway: return_attn_probs cannot return dropout's mask, which is never stored"
+        )
+    out, lse = _attend(program, return_attn_probs)
+    if varlen:
+        out, lse = out[0], lse[0]
+    return (out, lse, out.new_empty(0)) if return_attn_probs else out
+
+
+def _unpacked(name: str, packed: Tensor, count: int) -> tuple[Tensor, ...]:
+    if packed.ndim < 4 or packed.shape[-3] != count:
+        raise ValueError(
+            f"flashway: {name} has shape {tuple(packed.shape)}; expected [..., {count}, heads, dim]"
+        )
+    return tuple(packed.unbind(-3))
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: _Sides = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """q, k and v are [batch, seq, heads, dim]. `alibi_slopes` is [heads] or [batch, heads].
+
+    With `return_attn_probs` it returns the output, `lse` and an empty tensor.
+    """
+    program = _program(
+        (q, k, v), dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
+    )
+    return _results(program, return_attn_probs)
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: _Sides = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func`, for a kv of [batch, seq, 2, heads, dim]."""
+    program = _program(
+        (q, *_unpacked("kv", kv, 2)),
+        dropout_p,
+        softmax_scale,
+        causal,
+        window_size,
+        softcap,
+        alibi_slopes,
+    )
+    return _results(program, return_attn_probs)
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: _Sides = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func`, for a qkv of [batch, seq, 3, heads, dim]."""
+    program = _program(
+        _unpacked("qkv", qkv, 3),
+        dropout_p,
+        softmax_scale,
+        causal,
+        window_size,
+        softcap,
+        alibi_slopes,
+    )
+    return _results(program, return_attn_probs)
+
+
+def _varlen(
+    tensors: tuple[Tensor, ...],
+    q_starts: Tensor,
+    kv_starts: Tensor,
+    *settings: Any,
+    table: Tensor | None = None,
+) -> Program:
+    q, k, v = tensors
+    tensors = (q[None], k[None], v[None]) if table is None else (q[None], k, v)
+    return _program(tensors, *settings, lengths=Lengths.packed(q_starts, kv_starts), pages=table)
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: _Sides = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> Any:
+    """Sequences lie end to end in [tokens, heads, dim], and `lse` is [heads, tokens].
+
+    With a `block_table`, k and v are [pages, page size, heads, dim], and have no gradients.
+    """
+    settings = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    program = _varlen((q, k, v), cu_seqlens_q, cu_seqlens_k, *settings, table=block_table)
+    return _results(program, return_attn_probs, varlen=True)
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: _Sides = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_varlen_func`, for a kv of [tokens, 2, heads, dim]."""
+    settings = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    program = _varlen((q, *_unpacked("kv", kv, 2)), cu_seqlens_q, cu_seqlens_k, *settings)
+    return _results(program, return_attn_probs, varlen=True)
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: _Sides = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_varlen_func`, for a qkv of [tokens, 3, heads, dim]."""
+    settings = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    program = _varlen(_unpacked("qkv", qkv, 3), cu_seqlens, cu_seqlens, *settings)
+    return _results(program, return_attn_probs, varlen=True)
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: _Sides = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Writes k and v into the caches at `cache_seqlens`, in place, and attends to the caches.
+
+    The caches are [rows, slots, heads, dim], or pages for a `block_table`. `cache_seqlens` counts
+    the slots that `cache_leftpad` skips. The rotary tables turn k and q by their positions; without
+    `causal` or a window, all queries take the first new position. Nothing is written if an argument
+    is refused. There is no backward.
+    """
+    if num_splits not in (0, 1):
+        raise ValueError(
+            f"flashway: num_splits is {num_splits}; expected 0 or 1, as flashway splits by itself"
+        )
+    if (k is None) != (v is None) or (rotary_cos is None) != (rotary_sin is None):
+        raise ValueError("flashway: k goes with v, and rotary_cos with rotary_sin")
+    if (k is None and rotary_cos is not None) or (k is not None and cache_seqlens is None):
+        raise ValueError("flashway: rotary_cos needs new k and v, and those need cache_seqlens")
+    if cache_batch_idx is not None and block_table is not None:
+        raise ValueError("flashway: cache_batch_idx cannot go with a block_table")
+    batch = q.shape[0]
+    table = block_table if cache_batch_idx is None else cache_batch_idx[:, None]
+    caches = (k_cache[:batch], v_cache[:batch]) if table is None else (k_cache, v_cache)
+    ends = (
+        torch.full((batch,), cache_seqlens, device="cpu")
+        if isinstance(cache_seqlens, int)
+        else cache_seqlens
+    )
+
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):  # A cast would copy the caches.
+        appends = []
+        if k is not None and v is not None and ends is not None:
+            _check_new_tokens(batch, ends, (k, v), caches)
+            positions = ends[:, None] + _torch.arange(k.shape[1])
+            slots = slots_of(positions, table, k_cache)
+            if rotary_cos is not None and rotary_sin is not None:
+                in_order = causal or tuple(window_size) != (-1, -1)
+                q_positions = ends[:, None] + _torch.arange(q.shape[1] if in_order else 1)
+                q = rotated(q, rotary_cos, rotary_sin, q_positions, rotary_interleaved)
+                k = rotated(k, rotary_cos, rotary_sin, positions, rotary_interleaved)
+            appends, ends = [(caches[0], k), (caches[1], v)], ends + k.shape[1]
+
+        settings = (0.0, softmax_scale, causal, window_size, softcap, alibi_slopes)
+        lengths = Lengths.ranges(kv_begin=cache_leftpad, kv_end=ends)
+        program = _program((q, *caches), *settings, lengths=lengths, pages=table)
+        if appends and _torch.is_unobserved(program.arrays):
+            _native.run(_native.CHECK, _native.packed(program.code, program.reals, program.arrays))
+        for cache, tokens in appends:
+            cache[slots] = tokens
+        out, lse = _attend(program, return_softmax_lse)
+    return (out, lse) if return_softmax_lse else out
+
+
+def _check_new_tokens(
+    batch: int, ends: Tensor, new: tuple[Tensor, ...], caches: tuple[Tensor, ...]
+) -> None:
+    if ends.shape != (batch,) or ends.is_floating_point():
+        raise ValueError(
+            f"flashway: cache_seqlens is {ends.dtype} of shape {tuple(ends.shape)}; "
+            f"expected {batch} integers"
+        )
+    for name, tokens, cache in zip("kv", new, caches, strict=True):
+        shape = (batch, *new[0].shape[1:2], *cache.shape[2:])
+        if tokens.shape != shape or tokens.dtype != cache.dtype:
+            raise ValueError(
+                f"flashway: {name} is {tokens.dtype} of shape {tuple(tokens.shape)}; "
+                f"expected {cache.dtype} of shape {shape}"
+            )

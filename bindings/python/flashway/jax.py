@@ -1,0 +1,158 @@
+"""flashway under the signatures of `jax.nn.dot_product_attention` and of ejKernel.
+
+Every array may be traced. A row that sees no key gives 0, where those give the mean of the values.
+"""
+
+from typing import Any
+
+from ._requirements import require
+
+require("jax")
+
+import jax
+import jax.numpy as jnp
+
+from . import _jax  # noqa: F401  It makes the masks pytrees.
+from ._arguments import BlockSizes, Lengths, Sinks
+from ._attention import attention
+from ._masks import Causal, Mask, Segments, Window, as_mask
+from ._native import Array
+
+__all__ = ["dot_product_attention", "flash_attention"]
+
+_Sides = int | tuple[int, int] | None
+
+
+def _mask(dense: Array, causal: bool, window: _Sides) -> Mask:
+    mask = as_mask(dense)
+    if causal:
+        mask &= Causal()
+    if window is not None:
+        mask &= Window(window, window) if isinstance(window, int) else Window(*window)
+    return mask
+
+
+def dot_product_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    bias: Array = None,
+    mask: Array = None,
+    *,
+    scale: float | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: Array = None,
+    key_value_seq_lengths: Array = None,
+    local_window_size: _Sides = None,
+    implementation: None = None,
+    return_residual: bool = False,
+) -> Array:
+    """`jax.nn.dot_product_attention`. The values may also have a head size of their own."""
+    if implementation is not None:
+        raise ValueError(
+            f"flashway: implementation is {implementation!r}; expected None, as this is flashway's"
+        )
+    query, key, value = map(jnp.asarray, (query, key, value))
+    rows = query.shape[:-1]
+    query, key, value = (x[None] if x.ndim == 3 else x for x in (query, key, value))
+    if isinstance(scale, jax.Array):  # It may be traced, and have a gradient.
+        query, scale = (query * scale).astype(query.dtype), 1.0
+    out, lse = attention(
+        query,
+        key,
+        value,
+        _mask(mask, is_causal, local_window_size),
+        bias=bias,
+        scale=scale,
+        lengths=Lengths.padded(query_seq_lengths, key_value_seq_lengths),
+        positions="top_left",
+        return_lse=True,
+    )
+    out = out.reshape(*rows, out.shape[-1])
+    if not return_residual:
+        return out
+    return out, jax.lax.stop_gradient(lse).swapaxes(1, 2).reshape(rows).astype(key.dtype)
+
+
+def flash_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    attention_mask: Array = None,
+    bias: Array = None,
+    softmax_scale: float | None = None,
+    dropout_prob: float = 0.0,
+    causal: bool = False,
+    dropout_seed: Any = None,
+    cum_seqlens_q: Array = None,
+    cum_seqlens_k: Array = None,
+    sliding_window: _Sides = None,
+    fwd_params: Any = None,
+    bwd_params: Any = None,
+    logits_soft_cap: float | None = None,
+    softmax_aux: Array = None,
+    normalize_output: bool = True,
+    precision: Any = jax.lax.Precision.DEFAULT,
+    logits_dtype: Any = jnp.float32,
+    *,
+    q_segment_ids: Array = None,
+    kv_segment_ids: Array = None,
+) -> Array:
+    """ejKernel's `flash_attention`, in which every argument works with every other.
+
+    Where its back ends disagree, this follows the Pallas one: the first query lines up with the
+    first key, the bias is added before the scale, and no segment id means padding. `attention_mask`
+    is applied exactly, and beside the ids. The differences of `cum_seqlens_q` and `cum_seqlens_k`
+    are the lengths of the padded rows. `softmax_aux` is [sinks], or [heads, sinks]. The params give
+    their `q_blocksize` and `kv_blocksize`. Every `precision` is met, as no operand is narrowed.
+    """
+    if not normalize_output:
+        raise ValueError(
+            "flashway: normalize_output=False has no one meaning; use the lse of flashway.attention"
+        )
+    if jnp.dtype(logits_dtype) != jnp.float32:
+        raise ValueError(f"flashway: logits_dtype is {jnp.dtype(logits_dtype)}; expected float32")
+    if logits_soft_cap is not None and logits_soft_cap <= 0:
+        raise ValueError(
+            f"flashway: logits_soft_cap is {logits_soft_cap}; expected None or more than 0"
+        )
+    if dropout_prob > 0 and dropout_seed is None:
+        raise ValueError("flashway: dropout_prob needs a dropout_seed: an integer or a key")
+    for part in precision if isinstance(precision, tuple | list) else (precision,):
+        if isinstance(part, jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset):
+            raise ValueError(f"flashway: precision is {part}; expected a lax.Precision")
+        jax.lax.Precision(part)  # Raises for anything else.
+    mask = _mask(attention_mask, causal, sliding_window)
+    if (q_segment_ids is None) != (kv_segment_ids is None):
+        raise ValueError("flashway: q_segment_ids and kv_segment_ids go together")
+    if q_segment_ids is not None:
+        mask &= Segments(q_segment_ids, kv_segment_ids, "none")
+    sinks = None
+    if softmax_aux is not None:
+        sinks = Sinks(softmax_aux, is_per_head=jnp.ndim(softmax_aux) > 1)
+    starts = (cum_seqlens_q, cum_seqlens_k)
+    return attention(
+        jnp.asarray(query),
+        key,
+        value,
+        mask,
+        scale=softmax_scale,
+        soft_cap=logits_soft_cap,
+        bias=bias,
+        bias_order="before_scale",
+        sinks=sinks,
+        dropout=dropout_prob,
+        seed=dropout_seed,
+        lengths=Lengths.padded(*(None if x is None else jnp.diff(jnp.asarray(x)) for x in starts)),
+        positions="top_left",
+        blocks=_blocks(fwd_params),
+        backward_blocks=_blocks(bwd_params),
+    )
+
+
+def _blocks(params: Any) -> BlockSizes:
+    return (
+        BlockSizes()
+        if params is None
+        else BlockSizes(params.q_blocksize or 0, params.kv_blocksize or 0)
+    )

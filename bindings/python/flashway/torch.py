@@ -1,0 +1,30 @@
+"""PyTorch's own attention call on flashway, and a switch for unedited models.
+
+Importing this module also registers the operators, which loading an exported program needs.
+"""
+
+from ._requirements import require
+
+require("torch")
+
+from ._switch import Activation, Switch
+from ._torch_override import override
+from ._torch_sdpa import scaled_dot_product_attention
+
+__all__ = ["activate", "deactivate", "scaled_dot_product_attention"]
+
+_switch = Switch(override)
+
+
+def activate() -> Activation:
+    """Puts PyTorch's attention on flashway for CPU tensors, in every thread.
+
+    It is also a context manager. What flashway cannot do, such as float64, goes back to PyTorch,
+    and `flashway.stats()` counts it.
+    """
+    return _switch.turn_on()
+
+
+def deactivate() -> None:
+    """Gives PyTorch its own attention back."""
+    _switch.turn_off()

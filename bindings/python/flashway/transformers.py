@@ -1,0 +1,89 @@
+"""Importing this module gives transformers `attn_implementation="fw"`.
+
+The name avoids "flash" and "sdpa", which transformers takes for those implementations.
+"""
+
+from typing import Any
+
+from ._requirements import require
+
+require("torch", "transformers")
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from . import _torch
+from ._masks import Causal
+from ._program import encode
+from ._transformers_masks import LazyMask, make_mask
+
+__all__: list[str] = []
+
+# Arguments by which some models change the result, in ways that flashway does not compute.
+_REFUSED = ("indices", "block_indices", "sinks", "head_mask", "output_attentions")
+
+
+def _attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    **extras: Any,
+) -> tuple[Tensor, None]:
+    """The other extras, such as `sliding_window`, repeat what the mask says."""
+    for name in _REFUSED:
+        if extras.get(name) is not None and extras[name] is not False:
+            raise NotImplementedError(
+                f'flashway: {type(module).__name__} passes {name}, which "fw" does not compute; '
+                'use attn_implementation="eager"'
+            )
+    mask: Any = None
+    positions: Any = None
+    bias = position_bias
+    if isinstance(attention_mask, LazyMask):
+        # Once it is dense, the model may have edited it.
+        if attention_mask.forms.dense is not None:
+            attention_mask = attention_mask.dense()
+        elif attention_mask.shape[2:] != (query.shape[2], key.shape[2]):
+            raise ValueError(
+                f"flashway: {type(module).__name__} has {query.shape[2]} queries and "
+                f"{key.shape[2]} keys, but its mask has shape {tuple(attention_mask.shape)}"
+            )
+    if isinstance(attention_mask, LazyMask):
+        mask, positions = attention_mask.forms.mask, attention_mask.forms.positions
+    elif attention_mask is None:
+        if query.shape[2] > 1 and (
+            getattr(module, "is_causal", False) if is_causal is None else is_causal
+        ):
+            mask, positions = Causal(), "top_left"
+    elif attention_mask.dtype == torch.bool:
+        mask = attention_mask
+    else:
+        bias = attention_mask if bias is None else bias + attention_mask
+    program = encode(
+        _torch,
+        query,
+        key,
+        value,
+        mask,
+        layout="bhsd",
+        scale=scaling,
+        soft_cap=softcap,
+        bias=bias,
+        sinks=s_aux,
+        dropout=dropout,
+        positions=positions,
+    )
+    return _torch.attend(program, False)[0].transpose(1, 2).contiguous(), None
+
+
+AttentionInterface.register("fw", _attention)
+AttentionMaskInterface.register("fw", make_mask)

@@ -1,0 +1,24 @@
+import contextlib
+import os
+
+import pytest
+
+import flashway as fw
+
+os.environ.setdefault("KERAS_BACKEND", "jax")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")  # For the meshes.
+
+
+@pytest.fixture
+def kernel_calls():
+    """`with kernel_calls(n)` fails unless n calls reach the kernels, and none is handed back."""
+
+    @contextlib.contextmanager
+    def expect(count=None):
+        before = fw.stats()
+        yield
+        after = fw.stats()
+        assert after.fallbacks == before.fallbacks
+        assert after.calls > before.calls if count is None else after.calls == before.calls + count
+
+    return expect

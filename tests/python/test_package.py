@@ -1,0 +1,74 @@
+"""The wheel as a whole."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import flashway as fw
+from problems import run_python
+
+ROOT = Path(__file__).parents[2]
+ADAPTERS = {
+    "torch": "torch",
+    "flash_attn": "torch",
+    "transformers": "transformers",
+    "jax": "jax",
+    "flax": "flax",
+    "keras": "keras",
+}
+
+
+@pytest.mark.parametrize("program", sorted(ROOT.glob("tests/released/*.py")), ids=lambda x: x.name)
+def test_a_released_program_runs_unchanged(program, tmp_path):
+    assert "hold" in run_python(program, cwd=tmp_path)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+def test_the_python_in_the_docs_runs(page, tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    run_python("-c", "\n".join([*blocks, "assert fw.stats().calls > 0"]), cwd=tmp_path)
+
+
+def test_the_library_needs_only_the_system_and_exports_only_its_own():
+    library = Path(fw.__file__).with_name("_kernels.so")
+    dynamic = subprocess.check_output(["readelf", "--dynamic", library], text=True)
+    needed = set(re.findall(r"NEEDED.*\[(\w+(?:\+\+)?)", dynamic))
+    assert "libc" in needed and needed <= {
+        "libc",
+        "libm",
+        "libstdc++",
+        "libgcc_s",
+        "libpthread",
+        "ld",
+    }
+    assert "PATH" not in dynamic
+    symbols = subprocess.check_output(
+        ["nm", "--dynamic", "--defined-only", "-j", library], text=True
+    )
+    assert {name[:16] for name in symbols.split()} == {"flashway_python_"}
+
+
+@pytest.mark.parametrize(
+    ("module", "frameworks"), [("", []), (".flash_attn", ["torch"]), (".jax", ["jax"])]
+)
+def test_a_module_imports_only_its_own_framework(module, frameworks):
+    code = f"import sys, flashway{module}; print([x for x in {list(ADAPTERS)} if x in sys.modules])"
+    assert run_python("-c", code).strip() == str(frameworks)
+
+
+@pytest.mark.parametrize("adapter", ADAPTERS)
+@pytest.mark.parametrize("state", ["None", "types.SimpleNamespace(__version__='0.1.9')"])
+def test_an_adapter_says_what_to_install(adapter, state):
+    code = f"""
+import sys, types
+for name in {list(ADAPTERS)}:
+    sys.modules[name] = types.SimpleNamespace(__version__="99.0")
+sys.modules["{ADAPTERS[adapter]}"] = {state}
+try:
+    import flashway.{adapter}
+except ImportError as error:
+    print(error)
+"""
+    assert f'pip install "{ADAPTERS[adapter]}>=' in run_python("-c", code)
