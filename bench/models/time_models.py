@@ -1,0 +1,45 @@
+"""Times unedited models with their framework's attention and with flashway's."""
+
+import argparse
+import importlib
+import os
+import re
+
+import flashway as fw
+from contests import measure
+
+CASES = {
+    "torch_models": ("prefill", "decode", "train", "whisper", "ragged", "small_step"),
+    "jax_models": ("causal", "keras_layer"),
+}
+# The largest difference between the two results, as a share of their norm.
+TOLERANCE = {"f32": 1e-3, "bf16": 0.2}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="./run models", description=__doc__)
+    parser.add_argument("--filter", default="", help="a regular expression, such as whisper/f32")
+    parser.add_argument("--rounds", type=int, default=3, help="turns that each side gets, at least")
+    arguments = parser.parse_args()
+    cases = [
+        (module, case, element_type)
+        for module, names in CASES.items()
+        for case in names
+        for element_type in TOLERANCE
+        if re.search(arguments.filter, f"{case}/{element_type}")
+    ]
+    if not cases or arguments.rounds < 1:
+        parser.error("--filter must match a case, and --rounds must be 1 or more")
+
+    os.environ["KERAS_BACKEND"] = "jax"
+    print(
+        f"| On {fw.active_target()} | Theirs, ms | flashway, ms | Gain | |\n|---|--:|--:|--:|---|"
+    )
+    for module, case, element_type in cases:
+        contest = getattr(importlib.import_module(module), case)(element_type)
+        cells = measure(contest, arguments.rounds, TOLERANCE[element_type])
+        print(f"| {case}/{element_type} | {cells} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,112 @@
+"""Unedited pretrained models with "sdpa" and with "fw"."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+
+import flashway.torch
+import flashway.transformers
+from contests import Contest
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DOCUMENTS = (700, 90, 1010, 248)
+TYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
+
+
+def _load(auto: Any, name: str, element_type: str) -> list[Any]:
+    dtype = TYPES[element_type]
+    return [auto.from_pretrained(name, dtype=dtype, attn_implementation=x) for x in ("sdpa", "fw")]
+
+
+def _text(name: str, tokens: int) -> Any:
+    """The first tokens of Python's own manual, as [1, tokens]."""
+    from pydoc_data.topics import topics
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    text = " ".join(" ".join(topics.values()).split())
+    return tokenizer(text, max_length=tokens, truncation=True, return_tensors="pt").input_ids
+
+
+def _contest(
+    step: Callable[[Any], Any], sides: list[Any], repeats: int = 1, train: bool = False
+) -> Contest:
+    def way(side: Any) -> Any:
+        with torch.inference_mode(not train):
+            return step(side).detach().float().numpy()
+
+    return Contest(partial(way, sides[0]), partial(way, sides[1]), repeats)
+
+
+def prefill(element_type: str) -> Contest:
+    ids = _text(SMOL, 4096)
+    models = _load(transformers.AutoModelForCausalLM, SMOL, element_type)
+    return _contest(lambda model: model(ids, logits_to_keep=1).logits, models)
+
+
+def decode(element_type: str) -> Contest:
+    steps, ids = 8, _text(SMOL, 4096)
+    models = _load(transformers.AutoModelForCausalLM, SMOL, element_type)
+    with torch.inference_mode():
+        filled = models[1](ids, logits_to_keep=1).past_key_values
+
+    def step(side: Any) -> Any:
+        model, cache = side
+        logits = [model(ids[:, [n]], past_key_values=cache).logits for n in range(steps)]
+        cache.crop(-steps)
+        return torch.cat(logits)
+
+    return _contest(step, [(model, copy.deepcopy(filled)) for model in models], steps)
+
+
+def train(element_type: str) -> Contest:
+    ids = _text(SMOL, sum(DOCUMENTS))
+    positions = torch.cat([torch.arange(length) for length in DOCUMENTS])[None]
+
+    def step(model: Any) -> Any:
+        model.train().zero_grad()
+        model(ids, position_ids=positions, labels=ids, use_cache=False).loss.backward()
+        return model.model.layers[15].self_attn.v_proj.weight.grad
+
+    return _contest(step, _load(transformers.AutoModelForCausalLM, SMOL, element_type), train=True)
+
+
+def whisper(element_type: str) -> Contest:
+    name = "openai/whisper-base"
+    seconds = torch.arange(30 * 16000) / 16000
+    chirp = torch.sin(200 * seconds**2).numpy()
+    extractor = transformers.AutoFeatureExtractor.from_pretrained(name)
+    features = extractor(chirp, sampling_rate=16000, return_tensors="pt").input_features.to(
+        TYPES[element_type]
+    )
+    return _contest(
+        lambda model: model.encoder(features)[0], _load(transformers.AutoModel, name, element_type)
+    )
+
+
+def ragged(element_type: str) -> Contest:
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    ids = _text(name, 16 * 512).view(16, 512)
+    real = torch.arange(512) < torch.arange(32, 513, 32)[:, None]
+    models = _load(transformers.AutoModel, name, element_type)
+    return _contest(lambda model: model(ids, attention_mask=real.long())[0][real], models)
+
+
+def small_step(element_type: str) -> Contest:
+    """The call alone: one query of 9 heads of 64, against 128 keys."""
+    q, k, v = (torch.randn(1, 9, tokens, 64).to(TYPES[element_type]) for tokens in (1, 128, 128))
+    repeats = 200
+
+    def step(function: Any) -> Any:
+        for _ in range(repeats):
+            out = function(q, k, v)
+        return out
+
+    functions = [
+        torch.nn.functional.scaled_dot_product_attention,
+        flashway.torch.scaled_dot_product_attention,
+    ]
+    return _contest(step, functions, repeats)
