@@ -55,6 +55,7 @@ void add_contest(const std::string& name, const std::string& unit, const std::st
     state.counters[ratio] = standing.subject / standing.yardstick;
     if (!group.empty()) groups()[group + ", " + ratio][name] = state.counters[ratio];
   };
+  // NOLINTNEXTLINE(readability-redundant-string-cstr): Google Benchmark 1.7 takes no string.
   benchmark::RegisterBenchmark(name.c_str(), body)->UseManualTime()->Unit(benchmark::kMillisecond);
 }
 

@@ -106,6 +106,7 @@ TEST(CheckBackward, RejectsADQThatTookTheOutputsRounding) {
   ASSERT_TRUE(p.is_right());
   // The same rounded values as floats, which backward takes as exact.
   std::vector<float> widened;
+  widened.reserve(p.out.size());
   for (const bf16& value : p.out) widened.push_back(detail::load_float(&value));
   backward(p.in, Outputs<float>{bshd(widened.data(), 1, 256, 1, 64), p.lse}, p.d, Full{});
   EXPECT_GT(p.relative_error(&Dense<bf16>::d_q), 0.2);

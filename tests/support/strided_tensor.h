@@ -109,7 +109,7 @@ class StridedTensor {
   static constexpr std::byte poison_byte{0xff};
 
   static bool is_poison(std::span<const std::byte> bytes) {
-    return std::ranges::all_of(bytes, [](std::byte byte) { return byte == poison_byte; });
+    return std::ranges::all_of(bytes, [](std::byte each) { return each == poison_byte; });
   }
 
   template <class Shape>

@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <fstream>
 #include <limits>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -17,6 +18,7 @@
 #endif
 #ifdef __linux__
 #include <sched.h>
+#include <sys/mman.h>
 #endif
 #ifdef __APPLE__
 #include <sys/sysctl.h>
@@ -27,6 +29,17 @@
 #endif
 
 namespace flashway::detail {
+
+/// A hint for memory that is streamed through, which then takes fewer address translations.
+inline void ask_for_huge_pages([[maybe_unused]] std::byte* start, [[maybe_unused]] Index bytes) {
+#ifdef __linux__
+  constexpr std::size_t huge = std::size_t{2} << 20;
+  void* aligned = start;
+  std::size_t room = to_size(bytes);
+  if (std::align(huge, huge, aligned, room) != nullptr)
+    madvise(aligned, room / huge * huge, MADV_HUGEPAGE);
+#endif
+}
 
 /// While it lives, the thread rounds to nearest, keeps subnormals and traps nothing. Then it gets
 /// its own mode and flags back.
@@ -176,8 +189,9 @@ class ProcessCpus {
     sched_getaffinity(getpid(), sizeof cpus_, &cpus_);
     CPU_OR(&cpus_, &cpus_, &cpus_at_start);
     // OpenMP may pin the main thread even earlier. Its places are then cut from the first set.
-    const bool binds = std::getenv("OMP_PROC_BIND") || std::getenv("OMP_PLACES") ||
-                       std::getenv("GOMP_CPU_AFFINITY");
+    const bool binds = std::getenv("OMP_PROC_BIND") != nullptr ||
+                       std::getenv("OMP_PLACES") != nullptr ||
+                       std::getenv("GOMP_CPU_AFFINITY") != nullptr;
     const int places = binds && flashway_openmp_places != nullptr ? flashway_openmp_places() : 0;
     for (int place = 0; place < places; ++place) {
       std::vector<int> members(to_size(flashway_openmp_place_size(place)));
