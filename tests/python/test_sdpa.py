@@ -88,6 +88,16 @@ def test_an_empty_axis(function, axis):
     assert function(x, x, x).shape == x.shape
 
 
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("scale", [None, 0.0, 0.3])
+def test_a_call_without_gradients(is_causal, scale, kernel_calls):
+    q, k = torch.randn(2, 4, 3, 8), torch.randn(2, 2, 7, 8)
+    options = {"is_causal": is_causal, "scale": scale, "enable_gqa": True}
+    for v in (k, torch.complex(k, k).conj().imag):
+        with kernel_calls(1), sdpa_kernel(SDPBackend.MATH):
+            assert_near(ours(q, k, v, **options), theirs(q, k, v, **options))
+
+
 def test_causal_biases_and_dropping_everything():
     q, k = torch.randn(1, 2, 3, 8), torch.randn(1, 2, 7, 8)
     for bias in (causal_lower_right(3, 7), causal_upper_left(3, 7)):

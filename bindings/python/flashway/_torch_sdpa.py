@@ -3,12 +3,30 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from . import _torch
+from . import _numpy, _torch
 from ._masks import Causal, Mask
 from ._program import encode
+from ._torch_operators import forward
+
+_ANY = np.empty((1, 1, 1, 1), np.float32)
+_SIMPLE_CODES = {
+    (causal, scale is not None): encode(
+        _numpy,
+        _ANY,
+        _ANY,
+        _ANY,
+        Causal() if causal else None,
+        layout="bhsd",
+        scale=scale,
+        positions="top_left",
+    ).code
+    for causal in (False, True)
+    for scale in (None, 1.0)
+}
 
 
 def scaled_dot_product_attention(
@@ -27,6 +45,9 @@ def scaled_dot_product_attention(
     That includes dropout, a mask with a gradient, any number of batch axes and a V of another size.
     A mask may go with `is_causal`. A row that the mask hides wholly gives 0.
     """
+    if attn_mask is None and dropout_p == 0 and _is_simple(query, key, value, scale, enable_gqa):
+        code = _SIMPLE_CODES[bool(is_causal), scale is not None]
+        return forward((query, key, value), code, (scale or 0.0, 0.0, 0.0), False)[0]
     for name, x in (("query", query), ("key", key), ("value", value)):
         if _torch.asarray(name, x).ndim < 2:
             raise ValueError(
@@ -76,6 +97,26 @@ def scaled_dot_product_attention(
     if drops_all or v_dim == 0:
         out = out[..., :v_dim] * 0
     return out if batch is None else out.reshape(*batch, *out.shape[2:])
+
+
+def _is_simple(query: Tensor, key: Tensor, value: Tensor, scale: Any, enable_gqa: bool) -> bool:
+    """Whether a call can skip the rest. For a step of decoding, that costs more than the kernel."""
+    if not _torch.is_unobserved([query, key, value]) or torch.is_autocast_enabled("cpu"):
+        return False
+    if (
+        query.is_neg()
+        or key.is_neg()
+        or value.is_neg()
+        or not (scale is None or type(scale) is float)
+    ):
+        return False
+    return (
+        query.dtype is key.dtype is value.dtype is not torch.float64
+        and not query.is_nested
+        and query.layout is key.layout is value.layout is torch.strided
+        and _is_plain(query, key, value, enable_gqa)
+        and query.numel() * value.numel() > 0
+    )
 
 
 def _is_plain(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
