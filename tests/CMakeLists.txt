@@ -15,6 +15,7 @@ add_executable(numerics_tests gradients_test.cc math_test.cc numbers_test.cc pit
 add_executable(unit_tests checker_test.cc dropout_test.cc eigen_test.cc layer_test.cc masks_test.cc reference_test.cc
   refusals_test.cc serving_test.cc tune_test.cc)
 add_executable(threads_tests guest_test.cc threads_test.cc)
+add_executable(cache_tests paged_cache_test.cc)
 add_executable(c_tests c_api_test.cc)
 target_link_libraries(c_tests PRIVATE flashway::c)
 add_executable(memory_tests memory_test.cc)
@@ -24,7 +25,7 @@ if(nlohmann_json_FOUND)
   target_sources(example_tests PRIVATE llama_test.cc)
   target_link_libraries(example_tests PRIVATE nlohmann_json::nlohmann_json)
 endif()
-foreach(program numerics_tests unit_tests threads_tests c_tests memory_tests example_tests)
+foreach(program numerics_tests unit_tests cache_tests threads_tests c_tests memory_tests example_tests)
   target_link_libraries(${program} PRIVATE test_support GTest::gtest_main)
   # Most of a file's time goes to parsing Eigen and GoogleTest, and to compiling the reference.
   set_target_properties(${program} PROPERTIES UNITY_BUILD ON)

@@ -67,7 +67,7 @@ struct MaskMaker {
     const auto visible = [](void* context, Index sequence, Index head, Index query, Index key) {
       return (*static_cast<Rule*>(context))(sequence, head, query, key) ? 1 : 0;
     };
-    return made(flashway_mask_predicate, +visible, const_cast<Rule*>(&rule));
+    return made(flashway_mask_predicate, +visible, static_cast<void*>(const_cast<Rule*>(&rule)));
   }
   MaskHandle operator()(Operation operation) const {
     const MaskHandle a = MaskMaker{heads, recipe.operands.front()}.make();
@@ -242,6 +242,48 @@ TEST(CInterface, MergesASixteenBitPartIntoAFloatTotal) {
   EXPECT_FLOAT_EQ(total, 4);
   EXPECT_FLOAT_EQ(total_lse, std::log(4.0f));
   expect_refusal(flashway_merge(&second, &first), "first out is bf16");
+}
+
+TEST(CInterface, ServesFromAPagedCache) {
+  const flashway_cache_config config{sizeof config,      1,   1, 0, FLASHWAY_CACHE_INT8,
+                                     FLASHWAY_CACHE_F32, 128, 0, 0};
+  flashway_cache* cache = nullptr;
+  expect_ok(flashway_cache_create(&config, &cache));
+  const std::array<float, 4> values{1, 2, 3, 10};
+  const flashway_tensor tokens = flashway_contiguous(values.data(), FLASHWAY_F32, 1, 4, 1, 1);
+  std::array<std::int64_t, 2> ids{};
+  expect_ok(flashway_cache_add_sequence(cache, ids.data()));
+  const flashway_ints first{ids.data(), FLASHWAY_I64, 1};
+  expect_ok(flashway_cache_append(cache, first, {}, &tokens, &tokens, nullptr));
+  expect_ok(flashway_cache_fork(cache, ids[0], &ids[1]));
+  const std::int32_t last = 2;
+  expect_ok(flashway_cache_keep(cache, ids[1], 1, {&last, FLASHWAY_I32, 1}));
+  expect_ok(flashway_cache_roll_back(cache, ids[0], 1));
+
+  std::array<float, 2> q{}, out{};
+  flashway_inputs in{};
+  in.size = sizeof in;
+  in.q = flashway_contiguous(q.data(), FLASHWAY_F32, 1, 2, 1, 1);
+  const flashway_outputs result{sizeof result,
+                                flashway_contiguous(out.data(), FLASHWAY_F32, 1, 2, 1, 1), nullptr};
+  const flashway_ints both{ids.data(), FLASHWAY_I64, 2};
+  expect_ok(flashway_cache_attend(cache, both, {}, &in, &result, nullptr));
+  EXPECT_THAT(out, testing::ElementsAre(testing::FloatEq(2), testing::FloatEq(5.5f)));
+  expect_ok(flashway_cache_read(cache, ids[1], 0, &in.q, &result.out));
+  EXPECT_THAT(out, testing::ElementsAre(1, 10));
+  in.k = tokens;
+  expect_refusal(flashway_cache_attend(cache, both, {}, &in, &result, nullptr), "has its own");
+
+  const flashway_tensor flood{q.data(), FLASHWAY_F32, {1, 62, 1, 1}, {}};
+  EXPECT_EQ(flashway_cache_append(cache, first, {}, &flood, &flood, nullptr), FLASHWAY_CACHE_FULL);
+  expect_ok(flashway_cache_release(cache, ids[1]));
+  std::int64_t length = 0, free_tokens = 0;
+  expect_refusal(flashway_cache_length(cache, ids[1], &length, nullptr), "was released");
+  expect_ok(flashway_cache_length(cache, ids[0], &length, nullptr));
+  expect_ok(flashway_cache_usage(cache, &free_tokens, nullptr));
+  EXPECT_EQ(length, 3);
+  EXPECT_EQ(free_tokens, 64);
+  flashway_cache_free(cache);
 }
 
 }  // namespace

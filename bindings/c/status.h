@@ -7,6 +7,7 @@
 
 #include "flashway/c_api.h"
 #include "flashway/error.h"
+#include "flashway/paged/config.h"
 
 namespace flashway::c {
 
@@ -24,6 +25,8 @@ flashway_status guarded(const Work& work) noexcept {
     return FLASHWAY_OK;
   } catch (const Error& error) {
     return fail(FLASHWAY_INVALID_ARGUMENT, error.what());
+  } catch (const CacheFull& error) {
+    return fail(FLASHWAY_CACHE_FULL, error.what());
   } catch (const std::bad_alloc&) {
     return fail(FLASHWAY_OUT_OF_MEMORY, "flashway: out of memory");
   } catch (const std::exception& error) {

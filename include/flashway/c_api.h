@@ -27,7 +27,8 @@ typedef enum flashway_status {
   FLASHWAY_OK = 0,
   FLASHWAY_INVALID_ARGUMENT = 1,
   FLASHWAY_OUT_OF_MEMORY = 2,
-  FLASHWAY_FAILED = 3
+  FLASHWAY_FAILED = 3,
+  FLASHWAY_CACHE_FULL = 4
 } flashway_status;
 
 /* Why this thread's last call failed. The text is valid until its next failure. */
@@ -187,6 +188,65 @@ FLASHWAY_C_API flashway_status flashway_backward(const flashway_inputs* inputs,
                                                  const flashway_options* options);
 FLASHWAY_C_API flashway_status flashway_merge(const flashway_outputs* total,
                                               const flashway_outputs* part);
+
+/* ---- A paged cache of one layer's keys and values; docs/serving.md describes it. Functions that
+ * take a const one may run at once. */
+
+typedef struct flashway_cache flashway_cache;
+
+enum {
+  FLASHWAY_CACHE_BF16,
+  FLASHWAY_CACHE_F32,
+  FLASHWAY_CACHE_F16,
+  FLASHWAY_CACHE_INT8,
+  FLASHWAY_CACHE_INT4
+};
+
+typedef struct flashway_cache_config {
+  size_t size;
+  int64_t kv_heads, dim, v_dim;
+  int64_t keys, values; /* Their types. */
+  int64_t max_tokens;
+  int64_t window;
+  int64_t roll_back_depth; /* 0 means 64. */
+} flashway_cache_config;
+
+FLASHWAY_C_API flashway_status flashway_cache_create(const flashway_cache_config* config,
+                                                     flashway_cache** cache);
+FLASHWAY_C_API void flashway_cache_free(flashway_cache* cache);
+
+FLASHWAY_C_API flashway_status flashway_cache_add_sequence(flashway_cache* cache,
+                                                           int64_t* sequence);
+FLASHWAY_C_API flashway_status flashway_cache_fork(flashway_cache* cache, int64_t sequence,
+                                                   int64_t* copy);
+FLASHWAY_C_API flashway_status flashway_cache_release(flashway_cache* cache, int64_t sequence);
+FLASHWAY_C_API flashway_status flashway_cache_roll_back(flashway_cache* cache, int64_t sequence,
+                                                        int64_t tokens);
+FLASHWAY_C_API flashway_status flashway_cache_keep(flashway_cache* cache, int64_t sequence,
+                                                   int64_t from, flashway_ints numbers);
+
+/* `options` may be null, and only says which threads to use. */
+FLASHWAY_C_API flashway_status flashway_cache_append(flashway_cache* cache, flashway_ints sequences,
+                                                     flashway_ints counts, const flashway_tensor* k,
+                                                     const flashway_tensor* v,
+                                                     const flashway_options* options);
+
+/* `inputs` has only q, and perhaps a bias and sinks. */
+FLASHWAY_C_API flashway_status flashway_cache_attend(const flashway_cache* cache,
+                                                     flashway_ints sequences, flashway_ints counts,
+                                                     const flashway_inputs* inputs,
+                                                     const flashway_outputs* outputs,
+                                                     const flashway_options* options);
+
+FLASHWAY_C_API flashway_status flashway_cache_read(const flashway_cache* cache, int64_t sequence,
+                                                   int64_t from, const flashway_tensor* k,
+                                                   const flashway_tensor* v);
+
+/* Either place for a result may be null. */
+FLASHWAY_C_API flashway_status flashway_cache_length(const flashway_cache* cache, int64_t sequence,
+                                                     int64_t* length, int64_t* first_held);
+FLASHWAY_C_API flashway_status flashway_cache_usage(const flashway_cache* cache,
+                                                    int64_t* free_tokens, int64_t* bytes_used);
 
 #ifdef __cplusplus
 }

@@ -13,6 +13,9 @@
 
 namespace flashway {
 
+/// How a PagedCache stores its keys or its values.
+enum class CacheType { f32, bf16, f16, int8, int4 };
+
 /// How far the operands of the matrix products may be rounded. Sums are always kept in float.
 /// (Declared before the type bf16, or g++ takes the enumerator for a shadow of it.)
 enum class Precision {

@@ -4,7 +4,8 @@
 #include "check_attention.h"
 
 bool right_with_other_flags() {
-  const flashway::detail::Engine engine = flashway::detail::best_engine();
+  const flashway::detail::Engine engine =
+      flashway::detail::on_best_target([](auto target) { return engine_of(target); });
   const bool has_bf16_product = (hwy::SupportedTargets() & HWY_TARGETS & HWY_AVX3_ZEN4) != 0 &&
                                 flashway::detail::cpu_maker() == flashway::detail::CpuMaker::amd;
   return attention_is_right() && (!has_bf16_product || engine.bf16_pairs->per_cell == 2);

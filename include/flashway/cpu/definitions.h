@@ -10,7 +10,9 @@
 
 namespace flashway::detail {
 
-FLASHWAY_ENTRY Engine select_engine() { return best_engine(); }
+FLASHWAY_ENTRY Engine select_engine() {
+  return on_best_target([](auto target) { return engine_of(target); });
+}
 
 FLASHWAY_ENTRY const char* name_of_target() { return select_engine().target; }
 

@@ -7,6 +7,7 @@
 
 #include "flashway/cpu/forward/decode_products.h"
 #include "flashway/cpu/forward/output.h"
+#include "flashway/cpu/forward/page_products.h"
 #include "flashway/cpu/forward/panel_products.h"
 #include "flashway/cpu/forward/settled_outputs.h"
 #include "flashway/cpu/schedule/forward_plan.h"
@@ -28,13 +29,15 @@ class ForwardWorker {
         logits_(plan, arena),
         panel_products_(plan, arena, k_, v_, lookahead_),
         decode_products_(plan, arena, k_, v_, lookahead_),
+        page_products_(plan, arena),
         softmax_(arena.take<RunningSoftmax>(plan.panels)),
         settled_(plan, arena),
         scores_(arena.tile(plan.key_block)),
         staging_(arena.matrix(panel_lanes, plan.call.v_dim())) {}
 
   void run(Index number) {
-    const Task& task = plan_.task(number);
+    const Task& task = plan_.task(plan_.turns != nullptr ? plan_.turns[number] : number);
+    if (plan_.call.cache != nullptr) return attend(task, page_products_);
     task.tiling.decode ? attend(task, decode_products_) : attend(task, panel_products_);
   }
 
@@ -96,6 +99,7 @@ class ForwardWorker {
   Logits logits_;
   PanelProducts panel_products_;
   DecodeProducts decode_products_;
+  PageProducts page_products_;
   RunningSoftmax* softmax_;
   SettledOutputs settled_;
   float* scores_;

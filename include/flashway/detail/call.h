@@ -49,6 +49,8 @@ auto erase(const AnyView<T>& view) {
   return erase(view.data(), element_type<std::remove_const_t<T>>, view.shape(), view.strides());
 }
 
+struct CachedKeys;
+
 /// What forward and backward have in common.
 struct Call {
   Tensor q, k, v;
@@ -70,6 +72,8 @@ struct Call {
   /// dropout draws the same. Each list is empty or whole.
   Ints sequence_numbers{};
   Ints head_numbers{};
+  /// If set, forward reads its keys and values there.
+  const CachedKeys* cache = nullptr;
 
   Index heads() const { return q.shape.heads; }
   Index group() const { return q.shape.heads / k.shape.heads; }

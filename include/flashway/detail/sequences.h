@@ -25,7 +25,7 @@ inline Index key_axis(const Call& call) {
 }
 
 inline Range token_range(const TokenBounds& bounds, bool packed, Index number, Index axis) {
-  if (packed) return {bounds.begins[number], bounds.begins[number + 1]};
+  if (packed && bounds.ends.empty()) return {bounds.begins[number], bounds.begins[number + 1]};
   return {bounds.begins.empty() ? 0 : bounds.begins[number],
           bounds.ends.empty() ? axis : bounds.ends[number]};
 }

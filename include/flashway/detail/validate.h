@@ -98,7 +98,8 @@ inline void check_list_sizes(const Call& call) {
   const Index batch = call.q.shape.batch;
   if (lengths.packed) {
     require(batch == 1, "Lengths::packed needs a batch of 1, but q has ", batch, " rows");
-    require(!lengths.q.begins.empty() && lengths.kv.begins.size() == lengths.q.begins.size(),
+    require(!lengths.q.begins.empty() &&
+                (lengths.kv.begins.size() == lengths.q.begins.size() || call.cache != nullptr),
             "Lengths::packed has ", lengths.q.begins.size(), " query starts and ",
             lengths.kv.begins.size(), " key starts; expected one more than the sequences in each");
   } else {

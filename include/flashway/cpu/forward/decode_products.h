@@ -23,7 +23,9 @@ class DecodeProducts {
     task_ = &task;
     const Panel panel = task.panel(number);
     if (k_.is_padded()) zero(queries_, panel.lanes());
-    routines().of(call_.q.type).read(PanelRows(call_.q, task.sequence.batch, panel), queries_);
+    (in_pairs() ? plan_.simd : routines())
+        .of(call_.q.type)
+        .pack(PanelRows(call_.q, task.sequence.batch, panel), {.by_channels = queries_});
     zero_output(number, panel.lanes());
     // For a cache that fits beside the core, prefetching only takes time.
     const Index key_bytes = call_.k.shape.heads * (k_.row_bytes() + v_.row_bytes());
@@ -33,9 +35,8 @@ class DecodeProducts {
   /// The tile's values arrive while its keys are read.
   void scores(const Task& task, const KeyBlock& /*block*/, const VisibleTile& at, float* scores) {
     expect(v_, at.keys);
-    k_.decode_routines(plan_.engine)
-        .dot(at.tile, k_.cache_rows(task, at.keys), queries_, plan_.scale, scores,
-             *lookahead_.queue());
+    const auto dot = in_pairs() ? plan_.simd.decode_dot_bf16 : k_.decode_routines(plan_.engine).dot;
+    dot(at.tile, k_.cache_rows(task, at.keys), queries_, plan_.scale, scores, *lookahead_.queue());
   }
 
   /// The next keys arrive while the values are read.
@@ -50,6 +51,13 @@ class DecodeProducts {
   void zero_output(Index /*number*/, Index lanes) { zero(output_, lanes); }
 
  private:
+  /// Whether the first product is the bf16 one. The second's pairs would be those of two keys,
+  /// which lie apart, and joining them costs what widening does.
+  bool in_pairs() const {
+    return plan_.simd.rounds_operands() && call_.k.type == ElementType::bf16 &&
+           call_.dim() % (2 * widest_vector) == 0;
+  }
+
   void expect(const KeyReader& reader, const Tokens& keys) {
     if (!prefetches_) return;
     lookahead_.expect_keys(*task_, keys, {&reader});

@@ -2,9 +2,12 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
+#include <numeric>
 #include <utility>
 
 #include "flashway/cpu/schedule/plan.h"
+#include "flashway/detail/page_layout.h"
 
 namespace flashway::detail {
 
@@ -19,6 +22,37 @@ inline Tiling with_splits(Tiling tiling, const Call& call, const Sequence& seque
   return tiling;
 }
 
+/// A key block is a page. Splits have a power of two of pages, so that they start at the same page
+/// in sequences that share a prefix.
+inline Tiling page_tiling(Call call, const Sequence& sequence, const Routines& simd,
+                          Index most_rows) {
+  call.blocks.kv = page_tokens;
+  const bool fits_a_panel = call.group() * sequence.queries.count <= panel_lanes;
+  Tiling tiling = with_splits(
+      fits_a_panel ? decode_tiling(call, sequence) : panel_tiling(call, sequence, simd, most_rows),
+      call, sequence);
+  tiling.task_keys = static_cast<Index>(std::bit_ceil(to_size(tiling.task_keys)));
+  return tiling;
+}
+
+/// Tasks that start at the same page run one after another, so it comes from memory once for all.
+/// Those of prompts, which are long, stay in front.
+inline const Index* turns_by_page(const Plan& plan, Arena& arena) {
+  const auto turn = [&](Index number) {
+    const Task& task = plan.task(number);
+    if (!task.tiling.decode || task.keys.count == 0)
+      return std::tuple(Index{-1}, std::uintptr_t{0}, Index{0}, number);
+    const std::byte* const page =
+        plan.call.cache->sequences[task.sequence.number].of_token(task.keys.index);
+    return std::tuple(task.keys.index, reinterpret_cast<std::uintptr_t>(page), task.heads.begin,
+                      number);
+  };
+  const std::span turns(arena.take<Index>(std::ssize(plan.tasks)), plan.tasks.size());
+  std::iota(turns.begin(), turns.end(), 0);
+  std::ranges::sort(turns, {}, turn);
+  return turns.data();
+}
+
 inline Plan plan_forward(const Call& call, const TileOracle& mask, Arena& arena) {
   Plan plan{call, mask};
   choose_workers(plan, /*products=*/2);
@@ -29,6 +63,7 @@ inline Plan plan_forward(const Call& call, const TileOracle& mask, Arena& arena)
   const Index row_bytes = 4 * (plan.simd.cells(call.dim()) + call.v_dim());
   const Index most_rows = std::clamp(share, panel_lanes, tuning::rows_per_task(row_bytes));
   list_tasks(plan, arena, [&](const Sequence& sequence) {
+    if (call.cache != nullptr) return page_tiling(call, sequence, plan.simd, most_rows);
     return with_splits(forward_decodes(call, sequence)
                            ? decode_tiling(call, sequence)
                            : panel_tiling(call, sequence, plan.simd, most_rows),
@@ -43,6 +78,7 @@ inline Plan plan_forward(const Call& call, const TileOracle& mask, Arena& arena)
     task.first_part = plan.split_rows;
     if (task.splits.size() > 1) plan.split_rows += task.rows();
   }
+  if (call.cache != nullptr && call.sequences() > 1) plan.turns = turns_by_page(plan, arena);
   return plan;
 }
 

@@ -26,8 +26,9 @@ struct Plan {
   Executor* executor = nullptr;  ///< Null if the calling thread works alone.
   Index workers = 1;
   std::span<Task> tasks{};
-  Index tasks_per_claim = 1;  ///< A thread takes one task at a time, or a whole sequence's.
-  Index split_rows = 0;       ///< Of all forward tasks that have only a split of their keys.
+  const Index* turns = nullptr;  ///< Forward's tasks by number, if they run out of their order.
+  Index tasks_per_claim = 1;     ///< A thread takes one task at a time, or a whole sequence's.
+  Index split_rows = 0;          ///< Of all forward tasks that have only a split of their keys.
 
   // The most that any task needs.
   Index panels = 0;
@@ -125,7 +126,7 @@ inline bool has_many_short_sequences(const Plan& plan) {
            keys <= task.tiling.key_block &&
            task.rows() + keys <= tuning::cache_bytes().level2 / 2 / head_bytes / call.k.shape.heads;
   };
-  return !plan.tasks.empty() &&
+  return plan.any_panels &&
          std::ssize(plan.tasks) / call.k.shape.heads >= tuning::tasks_per_worker * plan.workers &&
          std::ranges::all_of(plan.tasks, is_short);
 }
@@ -149,6 +150,7 @@ void list_tasks(Plan& plan, Arena& arena, const TilingOf& tiling_of) {
     plan.key_block = std::max(plan.key_block, task.tiling.key_block);
     plan.keys = std::max(plan.keys, task.keys.count);
     plan.blocks = std::max(plan.blocks, ceil_div(task.keys.count, task.tiling.key_block));
+    if (call.cache != nullptr) return;  // Its products copy no keys.
     plan.any_panels |= !task.tiling.decode;
     if (task.tiling.decode)
       plan.decode_heads = std::max(plan.decode_heads, task.heads.size() / call.group());

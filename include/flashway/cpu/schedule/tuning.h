@@ -60,6 +60,9 @@ inline constexpr Index shortest_split = 256;
 /// Waking a thread takes about 50 µs, so each one has to get more multiply-adds than fit in that.
 inline constexpr double multiply_adds_per_worker = 3e6;
 
+/// Likewise for a PagedCache's append, which takes a few cycles for each number.
+inline constexpr Index stored_numbers_per_worker = 65536;
+
 /// Reading a key costs about as much as using it for this many rows.
 inline constexpr Index rows_per_read = 8;
 

@@ -4,9 +4,10 @@
 HWY_BEFORE_NAMESPACE();
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
-// 4 × 4 sums and their operands fit 32 registers; 2 × 4 fit 16.
-inline constexpr int decode_rows = vector_registers / 8;
-inline constexpr int decode_width = 4;
+// A pass takes its rows against 4 keys, or 4 vectors of channels. 6 × 4 sums fit 32 registers. 16
+// fit 3 × 4, or 4 × 2, which still beats two passes for that common group.
+inline constexpr int decode_rows = vector_registers == 16 ? 4 : 6;
+constexpr int decode_width(int rows) { return rows * 4 <= vector_registers * 3 / 4 ? 4 : 2; }
 
 using Quad = hn::FixedTag<float, 4>;
 
@@ -21,7 +22,7 @@ HWY_INLINE hn::Vec<Quad> add_quads(Tag tag, hn::Vec<Tag> quads) {
 }
 
 /// The sum of the lanes of each of four vectors.
-HWY_INLINE hn::Vec<Quad> sum_each(const Vector (&v)[4]) {
+HWY_INLINE hn::Vec<Quad> sum_each(const Vector* v) {
   const hn::Repartition<std::uint64_t, Floats> pairs;
   const auto first = hn::BitCast(
       pairs, hn::Add(hn::InterleaveLower(df, v[0], v[1]), hn::InterleaveUpper(df, v[0], v[1])));
@@ -45,54 +46,79 @@ HWY_INLINE void keep_pace(PrefetchQueue& queue) {
   queue.step<ceil_div(Vectors * vector_lanes * Index{sizeof(T)}, 64), into>();
 }
 
+template <class Cell, Element T>
+HWY_INLINE Vector cells_at(const T* elements) {
+  if constexpr (Cell::size == 1) return widen(elements);
+  return hn::BitCast(df, hn::LoadU(PairCell::Halves(), reinterpret_cast<const bf16*>(elements)));
+}
+
+/// sums[r · Width + k] += a[r] · b[k], but for the rows that have a bit in `skipped`. The shorter
+/// list is the inner loop, so that only it has to stay in registers.
+template <class Cell, std::size_t RowCount, std::size_t Width>
+HWY_INLINE void add_products(const Vector (&a)[RowCount], const Vector (&b)[Width],
+                             std::uint64_t skipped, Vector* sums) {
+  HWY_UNROLL(24)
+  for (std::size_t n = 0; n < RowCount * Width; ++n) {
+    const std::size_t r = RowCount < Width ? n % RowCount : n / Width;
+    const std::size_t k = RowCount < Width ? n / RowCount : n % Width;
+    if ((skipped >> r & 1) == 0)
+      sums[r * Width + k] = Cell::multiply_add(a[r], b[k], sums[r * Width + k]);
+  }
+}
+
 /// For each KV head, the scores of `RowCount` of its queries, from number `first` on.
-template <Element T, int RowCount>
+template <class Cell, Element T, int RowCount>
 HWY_NOINLINE void dot_rows_of_group(const Tile& tile, CacheRows cache, Index first, Matrix queries,
                                     float scale, float* scores, PrefetchQueue& shared_queue) {
+  constexpr int width = decode_width(RowCount);
   PrefetchQueue queue = shared_queue;  // A local copy, which the stores cannot alias.
   const Index keys = tile.keys;
   const Index group = tile.lanes / cache.heads;
   // Keys outermost: in a token-major cache the heads of a key are adjacent.
-  for (Index key = 0; key < keys; key += decode_width) {
+  for (Index key = 0; key < keys; key += width) {
     for (Index head = 0; head < cache.heads; ++head) {
       const Index lane = head * group + first;
-      Vector sums[RowCount][decode_width];
-      const T* rows[decode_width];
+      Vector sums[round_up(Index{RowCount} * width, 4)];
+      const T* rows[width];
+      HWY_UNROLL(24)
+      for (Vector& sum : sums) sum = hn::Zero(df);
+      // Past the tile's end the last key repeats, into scores that nothing reads.
       HWY_UNROLL(4)
-      for (int k = 0; k < decode_width; ++k) {
-        // Past the tile's end the last key repeats, into scores that nothing reads.
-        rows[k] = row_of<T>(cache, std::min(key + k, keys - 1), head);
+      for (int k = 0; k < width; ++k) rows[k] = row_of<T>(cache, std::min(key + k, keys - 1), head);
+
+      for (Index i = 0; i < cache.width; i += Cell::size * vector_lanes) {
+        keep_pace<T, Cell::size * width>(queue);
+        Vector channels[width];
+        Vector query[RowCount];
         HWY_UNROLL(4)
-        for (int r = 0; r < RowCount; ++r) sums[r][k] = hn::Zero(df);
+        for (int k = 0; k < width; ++k) channels[k] = cells_at<Cell>(rows[k] + i);
+        HWY_UNROLL(6)
+        for (int r = 0; r < RowCount; ++r) query[r] = load(queries.row(lane + r) + i / Cell::size);
+        add_products<Cell>(query, channels, 0, sums);
       }
 
-      for (Index i = 0; i < cache.width; i += vector_lanes) {
-        keep_pace<T, decode_width>(queue);
-        Vector channels[decode_width];
+      HWY_UNROLL(6)
+      for (int n = 0; n < RowCount * width; n += 4) {
+        alignas(16) float four[4];
+        hn::Store(hn::Mul(sum_each(sums + n), hn::Set(Quad(), scale)), Quad(), four);
         HWY_UNROLL(4)
-        for (int k = 0; k < decode_width; ++k) channels[k] = widen(rows[k] + i);
-        HWY_UNROLL(4)
-        for (int r = 0; r < RowCount; ++r) {
-          const Vector query = load(queries.row(lane + r) + i);
-          HWY_UNROLL(4)
-          for (int k = 0; k < decode_width; ++k)
-            sums[r][k] = hn::MulAdd(query, channels[k], sums[r][k]);
+        for (int j = n; j < n + 4; ++j) {
+          if (j < RowCount * width)
+            scores[(key + j % width) * panel_lanes + lane + j / width] = four[j - n];
         }
-      }
-
-      HWY_UNROLL(4)
-      for (int r = 0; r < RowCount; ++r) {
-        alignas(16) float four[decode_width];
-        hn::Store(hn::Mul(sum_each(sums[r]), hn::Set(Quad(), scale)), Quad(), four);
-        HWY_UNROLL(4)
-        for (int k = 0; k < decode_width; ++k) scores[(key + k) * panel_lanes + lane + r] = four[k];
       }
     }
   }
   shared_queue = queue;
 }
 
-template <Element T>
+template <class Cell, Element T, int... Less>
+auto dot_pass(std::integer_sequence<int, Less...> /*all*/, Index rows) {
+  static constexpr std::array passes{&dot_rows_of_group<Cell, T, Less + 1>...};
+  return passes[to_size(rows - 1)];
+}
+
+template <class Cell, Element T>
 void decode_dot(const Tile& tile, const CacheRows& keys, Matrix queries, float scale, float* scores,
                 PrefetchQueue& queue) {
   // The softmax works on whole vectors, so the lanes past the last must hold numbers too.
@@ -101,14 +127,11 @@ void decode_dot(const Tile& tile, const CacheRows& keys, Matrix queries, float s
     store(hn::Zero(df), scores + key * panel_lanes + last_vector);
   }
   const Index group = tile.lanes / keys.heads;
-  Index first = 0;
-  for (; group - first >= decode_rows; first += decode_rows) {
-    dot_rows_of_group<T, decode_rows>(tile, keys, first, queries, scale, scores, queue);
+  for (Index first = 0; first < group; first += next_pass(group - first, decode_rows)) {
+    dot_pass<Cell, T>(std::make_integer_sequence<int, decode_rows>(),
+                      next_pass(group - first, decode_rows))(tile, keys, first, queries, scale,
+                                                             scores, queue);
   }
-  for (; group - first >= 2; first += 2) {
-    dot_rows_of_group<T, 2>(tile, keys, first, queries, scale, scores, queue);
-  }
-  if (first < group) dot_rows_of_group<T, 1>(tile, keys, first, queries, scale, scores, queue);
 }
 
 /// The arguments of decode_sum().
@@ -122,15 +145,12 @@ struct DecodeSum {
 };
 
 /// `RowCount` lanes of one KV head, in `VectorCount` vectors of channels from `channel` on.
-template <Element T, int RowCount, int VectorCount>
+template <Element T, int RowCount, int VectorCount, bool IsPartial>
 HWY_NOINLINE void sum_strip(const DecodeSum& all, Index head, Index lane, Index channel) {
   PrefetchQueue queue = all.queue;
-  Vector sums[RowCount][VectorCount];
-  HWY_UNROLL(4)
-  for (int r = 0; r < RowCount; ++r) {
-    HWY_UNROLL(4)
-    for (int v = 0; v < VectorCount; ++v) sums[r][v] = hn::Zero(df);
-  }
+  Vector sums[RowCount * VectorCount];
+  HWY_UNROLL(24)
+  for (Vector& sum : sums) sum = hn::Zero(df);
 
   const Tile tile = all.tile;
   const CacheRows cache = all.values;
@@ -138,42 +158,45 @@ HWY_NOINLINE void sum_strip(const DecodeSum& all, Index head, Index lane, Index 
   for (Index key = 0; key < tile.keys; ++key, weights += panel_lanes) {
     keep_pace<T, VectorCount>(queue);
     Vector values[VectorCount];
+    Vector weight[RowCount];
     HWY_UNROLL(4)
-    for (int v = 0; v < VectorCount; ++v) {
+    for (int v = 0; v < VectorCount; ++v)
       values[v] = widen(row_of<T>(cache, key, head) + channel + v * vector_lanes);
-    }
-    const std::uint64_t hidden = tile.visible != nullptr ? ~tile.visible[key] >> lane : 0;
-    HWY_UNROLL(4)
-    for (int r = 0; r < RowCount; ++r) {
-      if (HWY_UNLIKELY(hidden >> r & 1)) continue;  // The value may be NaN.
-      const Vector weight = splat(weights[r]);
-      HWY_UNROLL(4)
-      for (int v = 0; v < VectorCount; ++v) sums[r][v] = hn::MulAdd(weight, values[v], sums[r][v]);
-    }
+    HWY_UNROLL(6)
+    for (int r = 0; r < RowCount; ++r) weight[r] = splat(weights[r]);
+    // A hidden value may be NaN.
+    add_products<FloatCell>(weight, values, IsPartial ? ~tile.visible[key] >> lane : 0, sums);
   }
   all.queue = queue;
 
   const Matrix out = all.out;
-  HWY_UNROLL(4)
+  HWY_UNROLL(6)
   for (int r = 0; r < RowCount; ++r) {
     const Vector rescale = splat(all.rescale[lane + r]);
     HWY_UNROLL(4)
     for (int v = 0; v < VectorCount; ++v) {
       float* const target = out.row(lane + r) + channel + v * vector_lanes;
-      store(hn::MulAdd(load(target), rescale, sums[r][v]), target);
+      store(hn::MulAdd(load(target), rescale, sums[r * VectorCount + v]), target);
     }
   }
 }
 
-template <Element T, int RowCount>
-HWY_INLINE void sum_all_channels(const DecodeSum& all, Index head, Index lane) {
-  constexpr Index strip = decode_width * vector_lanes;
-  Index channel = 0;
-  for (; channel + strip <= all.values.width; channel += strip) {
-    sum_strip<T, RowCount, decode_width>(all, head, lane, channel);
+template <Element T, int RowCount = decode_rows>
+HWY_INLINE void sum_all_channels(Index rows, const DecodeSum& all, Index head, Index lane) {
+  if constexpr (RowCount > 1) {
+    if (rows < RowCount) return sum_all_channels<T, RowCount - 1>(rows, all, head, lane);
   }
-  for (; channel < all.values.width; channel += vector_lanes) {
-    sum_strip<T, RowCount, 1>(all, head, lane, channel);
+  constexpr Index strip = decode_width(RowCount) * vector_lanes;
+  Index channel = 0;
+  for (; all.tile.visible == nullptr && channel + strip <= all.values.width; channel += strip) {
+    sum_strip<T, RowCount, decode_width(RowCount), false>(all, head, lane, channel);
+  }
+  for (; channel < all.values.width; channel += widest_vector) {
+    if (all.tile.visible == nullptr) {
+      sum_strip<T, RowCount, widest_vector / vector_lanes, false>(all, head, lane, channel);
+    } else {
+      sum_strip<T, RowCount, widest_vector / vector_lanes, true>(all, head, lane, channel);
+    }
   }
 }
 
@@ -182,12 +205,10 @@ void decode_sum(const Tile& tile, const float* weights, const CacheRows& values,
                 const float* rescale, Matrix out, PrefetchQueue& queue) {
   const DecodeSum all{tile, weights, values, rescale, out, queue};
   const Index group = tile.lanes / values.heads;
-  for (Index head = 0, lane = 0; head < values.heads; ++head) {
-    const Index end = lane + group;
-    for (; end - lane >= decode_rows; lane += decode_rows)
-      sum_all_channels<T, decode_rows>(all, head, lane);
-    for (; end - lane >= 2; lane += 2) sum_all_channels<T, 2>(all, head, lane);
-    if (lane < end) sum_all_channels<T, 1>(all, head, lane++);
+  for (Index head = 0; head < values.heads; ++head) {
+    for (Index first = 0; first < group; first += next_pass(group - first, decode_rows)) {
+      sum_all_channels<T>(next_pass(group - first, decode_rows), all, head, head * group + first);
+    }
   }
 }
 

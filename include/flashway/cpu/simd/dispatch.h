@@ -19,10 +19,12 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstring>
 #include <limits>
+#include <utility>
 
-#include "flashway/cpu/simd/routines.h"
+#include "flashway/cpu/simd/page_routines.h"
 #include "flashway/cpu/simd/targets.h"
 
 #if HWY_MAJOR == 1 && HWY_MINOR < 2
@@ -106,28 +108,29 @@ namespace baseline = HWY_NAMESPACE;
 namespace flashway::detail {
 namespace FLASHWAY_BUILD {
 
-/// The routines of the best instruction set that this build has and this CPU can run.
-inline Engine best_engine() {
+/// Calls `pick` with the Target of the best instruction set that this build has and this CPU runs.
+template <class Pick>
+auto on_best_target(const Pick& pick) {
   [[maybe_unused]] const std::int64_t usable = usable_targets();
 #if FLASHWAY_ADDS(HWY_AVX3_ZEN4)
   // Highway names this target for AMD alone, but Sapphire Rapids has all of its instructions.
-  if ((usable & (HWY_AVX3_ZEN4 | HWY_AVX3_SPR)) != 0) return N_AVX3_ZEN4::engine();
+  if ((usable & (HWY_AVX3_ZEN4 | HWY_AVX3_SPR)) != 0) return pick(N_AVX3_ZEN4::Target());
 #endif
 #if FLASHWAY_ADDS(HWY_AVX3)
-  if ((usable & HWY_AVX3) != 0) return N_AVX3::engine();
+  if ((usable & HWY_AVX3) != 0) return pick(N_AVX3::Target());
 #endif
 #if FLASHWAY_ADDS(HWY_AVX2)
-  if ((usable & HWY_AVX2) != 0) return N_AVX2::engine();
+  if ((usable & HWY_AVX2) != 0) return pick(N_AVX2::Target());
 #endif
 #if FLASHWAY_ADDS(HWY_NEON_BF16)
-  if ((usable & HWY_NEON_BF16) != 0) return N_NEON_BF16::engine();
+  if ((usable & HWY_NEON_BF16) != 0) return pick(N_NEON_BF16::Target());
 #endif
-  return baseline::engine();
+  return pick(baseline::Target());
 }
 
 }  // namespace FLASHWAY_BUILD
 
-using FLASHWAY_BUILD::best_engine;
+using FLASHWAY_BUILD::on_best_target;
 
 }  // namespace flashway::detail
 

@@ -9,22 +9,34 @@ struct Product {
   Index rows;
   Index columns;  ///< Rounded up to whole vectors.
   Index steps;
-  const float* a;  ///< A(row, step) is a[row · a_row + step · a_step].
+  const float* a;  ///< A(row, step) is a[row · a_row + step · a_step], with a step for each part.
   Index a_row;
   Index a_step;
-  const float* b;
+  const void* b;  ///< Of the cell's Word.
   Index b_pitch;
   Matrix c;
   PrefetchQueue* prefetch;  ///< May be null.
   bool accumulate = true;   ///< C += sum, or else C = scale · sum.
   float scale = 1.0f;
   const float* rescale = nullptr;  ///< For each column: C's factor before the addition.
+  /// For a cell that streams B from memory: what to prefetch, and how far to go on with each step.
+  std::uintptr_t ahead = 0;
+  std::uintptr_t ahead_step = 0;
 };
+
+HWY_INLINE void prefetch_line(std::uintptr_t address) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(address));
+}
 
 // Two multiply-add units with a latency of up to 6 cycles need 12 independent sums. 6 × 4 sums, 4
 // vectors of B and a cell of A fill 29 of 32 registers; 6 × 2 fill 15 of 16.
 inline constexpr int tile_rows = 6;
 inline constexpr int tile_vectors = vector_registers / 8;
+
+/// How many rows or vectors the next pass takes, if `left` are to go in the fewest passes, of
+/// nearly equal size.
+constexpr Index next_pass(Index left, Index most) { return ceil_div(left, ceil_div(left, most)); }
 
 /// Not inlined: in a loop, g++ hoists the epilogue's values into registers that the sums need.
 template <class Cell, int RowCount, int VectorCount>
@@ -37,27 +49,36 @@ HWY_NOINLINE void register_tile(const Product& p, Index row, Index column) {
   }
 
   const float* a = p.a + row * p.a_row;
-  const float* b = p.b + column;
+  const auto* b = static_cast<const typename Cell::Word*>(p.b) + column;
+  [[maybe_unused]] std::uintptr_t ahead = p.ahead;
   Index steps = p.steps;
   do {
-    Vector b_row[VectorCount];
-    HWY_UNROLL(4)
-    for (int v = 0; v < VectorCount; ++v) b_row[v] = load(b + v * vector_lanes);
-    HWY_UNROLL(6)
-    for (int r = 0; r < RowCount; ++r) {
-      const Vector a_cell = splat(a[r * p.a_row]);
+    if constexpr (Cell::streams) {
       HWY_UNROLL(4)
-      for (int v = 0; v < VectorCount; ++v) {
-        sums[r][v] = Cell::multiply_add(a_cell, b_row[v], sums[r][v]);
+      for (std::size_t byte = 0; byte < VectorCount * vector_lanes * sizeof(*b); byte += 64)
+        prefetch_line(ahead + byte);
+      ahead += p.ahead_step;
+    }
+    HWY_UNROLL(2)
+    for (int part = 0; part < Cell::parts; ++part, a += p.a_step) {
+      Vector b_row[VectorCount];
+      HWY_UNROLL(4)
+      for (int v = 0; v < VectorCount; ++v) b_row[v] = Cell::part_of(b + v * vector_lanes, part);
+      HWY_UNROLL(6)
+      for (int r = 0; r < RowCount; ++r) {
+        const Vector a_cell = splat(a[r * p.a_row]);
+        HWY_UNROLL(4)
+        for (int v = 0; v < VectorCount; ++v) {
+          sums[r][v] = Cell::multiply_add(a_cell, b_row[v], sums[r][v]);
+        }
       }
     }
-    a += p.a_step;
     b += p.b_pitch;
   } while (--steps > 0);
 
   float* c = p.c.row(row) + column;
   const Index pitch = p.c.pitch;
-  if (p.accumulate) {
+  if (!Cell::streams && p.accumulate) {
     Vector factors[VectorCount];
     HWY_UNROLL(4)
     for (int v = 0; v < VectorCount; ++v) {
@@ -75,7 +96,8 @@ HWY_NOINLINE void register_tile(const Product& p, Index row, Index column) {
     HWY_UNROLL(6)
     for (int r = 0; r < RowCount; ++r, c += pitch) {
       HWY_UNROLL(4)
-      for (int v = 0; v < VectorCount; ++v) store(hn::Mul(sums[r][v], scale), c + v * vector_lanes);
+      for (int v = 0; v < VectorCount; ++v)
+        store(hn::Mul(Cell::as_float(sums[r][v]), scale), c + v * vector_lanes);
     }
   }
 }
@@ -106,7 +128,7 @@ void multiply(const Product& product) {
   const Index all = ceil_div(product.columns, vector_lanes);
   for (Index done = 0; done < all;) {
     // Strips of nearly equal width: 5 vectors are 3 + 2, not 4 + 1.
-    const Index vectors = ceil_div(all - done, ceil_div(all - done, tile_vectors));
+    const Index vectors = next_pass(all - done, tile_vectors);
     column_strip_of<Cell>(vectors, product, done * vector_lanes);
     done += vectors;
   }

@@ -190,6 +190,9 @@ struct Routines {
   const float* (*softmax_gradient)(const Tile& tile, const GradientState& state,
                                    const GradientTiles& tiles, RowSums* sums);
 
+  /// DecodeRoutines::dot for bf16 keys and packed queries. A row has to be whole vectors of cells.
+  decltype(DecodeRoutines::dot) decode_dot_bf16;
+
   Index cells(Index numbers) const { return ceil_div(numbers, per_cell); }
   bool rounds_operands() const { return per_cell > 1; }
   /// Whether adjacent elements of a type are already an Operand.

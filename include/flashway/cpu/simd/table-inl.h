@@ -12,6 +12,9 @@
 #include "flashway/cpu/simd/logits-inl.h"
 #include "flashway/cpu/simd/softmax-inl.h"
 #include "flashway/cpu/simd/decode-inl.h"
+#include "flashway/cpu/simd/page_cells-inl.h"
+#include "flashway/cpu/simd/page_products-inl.h"
+#include "flashway/cpu/simd/page_tokens-inl.h"
 // clang-format on
 
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
@@ -37,17 +40,23 @@ inline constexpr Routines routines{
     .raise_max = &raise_max,
     .weigh = &weigh<Cell>,
     .softmax_gradient = &softmax_gradient<Cell>,
+    .decode_dot_bf16 = &decode_dot<Cell, bf16>,
 };
 
 inline constexpr std::array<DecodeRoutines, 3> decode_routines{{
-    {&decode_dot<float>, &decode_sum<float>},
-    {&decode_dot<bf16>, &decode_sum<bf16>},
-    {&decode_dot<f16>, &decode_sum<f16>},
+    {&decode_dot<FloatCell, float>, &decode_sum<float>},
+    {&decode_dot<FloatCell, bf16>, &decode_sum<bf16>},
+    {&decode_dot<FloatCell, f16>, &decode_sum<f16>},
 }};
 
+/// Its namespace tells the functions below from those of other targets.
+struct Target {};
+
+inline constexpr bool has_pairs = HWY_NATIVE_DOT_BF16 != 0 || HWY_TARGET == emulates_bf16_product;
+
 /// A template, so that a target compiles only the routines that it can use.
-template <bool HasPairs = HWY_NATIVE_DOT_BF16 != 0 || HWY_TARGET == emulates_bf16_product>
-Engine engine() {
+template <bool HasPairs = has_pairs>
+Engine engine_of(Target /*target*/) {
   const Routines* for_bf16 = &routines<FloatCell>;
   if constexpr (HasPairs) {
     if (uses_bf16_product(HWY_NATIVE_DOT_BF16 != 0)) for_bf16 = &routines<PairCell>;
@@ -56,6 +65,34 @@ Engine engine() {
           .floats = &routines<FloatCell>,
           .bf16_pairs = for_bf16,
           .decode = &decode_routines};
+}
+
+template <class Cell>
+constexpr PageRoutines page_routines() {
+  if constexpr (Cell::is_integer) {
+    return {&round_queries<Cell>, &slab_dot<Cell>, &slab_sum<Cell>};
+  } else {
+    return {nullptr, &slab_dot<Cell>, &slab_sum<Cell>};
+  }
+}
+
+template <class Bytes, class Pairs>
+inline constexpr PageEngine page_engine{
+    {page_routines<PageCell<FloatCell>>(), page_routines<WidenedPairs>(),
+     page_routines<HalfWords>(), page_routines<Bytes>(), page_routines<Nibbles>()},
+    page_routines<Pairs>(),
+    &rotate,
+    &store_token,
+    &load_token};
+
+template <bool HasPairs = has_pairs>
+const PageEngine* page_engine_of(Target /*target*/) {
+  using Pairs = std::conditional_t<HasPairs, PageCell<PairCell>, WidenedPairs>;
+  // The tests that emulate the bf16 product also get that of bytes.
+  if constexpr (HasPairs && HWY_TARGET == emulates_bf16_product) {
+    if (insists_on_bf16_product) return &page_engine<ByteQuads, Pairs>;
+  }
+  return &page_engine<std::conditional_t<multiplies_quads, ByteQuads, BytePairs>, Pairs>;
 }
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE

@@ -82,8 +82,18 @@ HWY_INLINE Index whole_vector_width(const Rows& rows) {
   return rows.stride == 1 ? rows.width / vector_lanes * vector_lanes : 0;
 }
 
+/// What the micro-kernel asks of a cell, for those whose B is packed like their A.
+struct PlainCell {
+  using Word = float;
+  static constexpr int parts = 1;
+  static constexpr bool streams = false;
+
+  static HWY_INLINE Vector part_of(const float* words, int /*part*/) { return load(words); }
+  static HWY_INLINE Vector as_float(Vector sum) { return sum; }
+};
+
 /// A cell that is one float.
-struct FloatCell {
+struct FloatCell : PlainCell {
   using Bits = std::int32_t;
   static constexpr Index size = 1;
   static constexpr Bits exponent_bits = 0x7f800000;
@@ -98,7 +108,7 @@ struct FloatCell {
 };
 
 /// A cell that is two bf16. Without HWY_NATIVE_DOT_BF16 it is slow, and only tests use it.
-struct PairCell {
+struct PairCell : PlainCell {
   using Bits = std::int16_t;
   using Halves = hn::Repartition<bf16, Floats>;
   static constexpr Index size = 2;

@@ -1,0 +1,214 @@
+// Forward's two products on a slab, where it lies. They are the micro-kernel with its roles
+// swapped: a query's numbers are broadcast, and the slab's words run along the lanes.
+
+HWY_BEFORE_NAMESPACE();
+namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
+
+template <class Cell, int VectorCount, int Most>
+HWY_INLINE void tile_of_rows(Index rows, const Product& product, Index row, Index column) {
+  if constexpr (Most > 1) {
+    if (rows < Most) return tile_of_rows<Cell, VectorCount, Most - 1>(rows, product, row, column);
+  }
+  register_tile<Cell, Most, VectorCount>(product, row, column);
+}
+
+/// Takes a group of heads in as few passes as the registers allow, of nearly equal size. Meanwhile
+/// it prefetches the next slab, at an even pace.
+template <class Cell, int VectorCount = tile_vectors, int MostRows = Cell::most_rows>
+void multiply_slab(const SlabTile& at, Product product) {
+  if constexpr (VectorCount < 4) {  // One or two rows need more vectors, to have enough sums.
+    if (product.rows <= 2) return multiply_slab<Cell, 4, 2>(at, product);
+  }
+  constexpr Index strip = VectorCount * vector_lanes;
+  constexpr Index narrow_strip = std::min(strip, widest_vector);
+  const Index passes = ceil_div(product.rows, MostRows);
+  const Index strips = product.columns / strip + product.columns % strip / narrow_strip;
+  const Index pace = ceil_div(at.layout.word_bytes(), passes * strips * product.steps);
+  product.ahead = reinterpret_cast<std::uintptr_t>(at.next_slab);
+  product.ahead_step = to_size(std::min<Index>(pace, strip * Index{sizeof(typename Cell::Word)}));
+  for (Index byte = at.layout.word_bytes(); byte < at.layout.bytes(); byte += cache_line) {
+    prefetch_line(product.ahead + to_size(byte));
+  }
+  for (Index column = 0; column < product.columns;) {
+    const bool is_whole = product.columns - column >= strip;
+    for (Index pass = 0, row = 0; pass < passes; ++pass) {
+      const Index rows = ceil_div(product.rows - row, passes - pass);
+      is_whole
+          ? tile_of_rows<Cell, VectorCount, MostRows>(rows, product, row, column)
+          : tile_of_rows<Cell, narrow_strip / vector_lanes, MostRows>(rows, product, row, column);
+      product.ahead += to_size(product.steps) * product.ahead_step;
+      row += rows;
+    }
+    column += is_whole ? strip : narrow_strip;
+  }
+}
+
+/// Rounds `count` rows of one vector of lanes to zero + number / scale, and joins them into cells.
+/// Returns the sum of those integers. `cells` may be `numbers`.
+template <class Cell>
+HWY_INLINE Vector round_to_cells(const float* numbers, Index count, Vector scale, float zero,
+                                 float* cells) {
+  const Vector factor = hn::IfThenElseZero(hn::Gt(scale, hn::Zero(df)), hn::Div(splat(1), scale));
+  auto sum = hn::Zero(di);
+  for (Index first = 0; first < count;
+       first += Cell::per_word, cells += Cell::parts * panel_lanes) {
+    hn::Vec<decltype(di)> joined[Cell::parts];
+    HWY_UNROLL(8)
+    for (int i = 0; i < Cell::per_word; ++i, numbers += panel_lanes) {
+      const auto level = hn::NearestInt(hn::MulAdd(load(numbers), factor, splat(zero)));
+      const auto shifted = hn::ShiftLeftSame(level, i / Cell::parts * (32 / int{Cell::size}));
+      joined[i % Cell::parts] = i < Cell::parts ? level : hn::Or(joined[i % Cell::parts], shifted);
+      sum = hn::Add(sum, level);
+    }
+    HWY_UNROLL(2)
+    for (int part = 0; part < Cell::parts; ++part)
+      store(hn::BitCast(df, joined[part]), cells + part * panel_lanes);
+  }
+  return hn::ConvertTo(df, sum);
+}
+
+/// The integer that stands for 0 in a query. Their products' sum has to fit 32 bits.
+template <class Cell>
+float zero_of_queries(Index width) {
+  return std::floor(std::min(Cell::top, 0x1p24f / static_cast<float>(width)) / 2);
+}
+
+/// A scale that is not subnormal, so that it has a reciprocal.
+HWY_INLINE Vector scale_for(Vector largest, float top) {
+  return hn::Max(hn::Mul(largest, splat(1 / top)), splat(std::numeric_limits<float>::min()));
+}
+
+template <class Cell>
+void round_queries(float* panel, Index width, Index lanes, LaneScales& scales) {
+  const float zero = zero_of_queries<Cell>(width);
+  for (Index lane = 0; lane < lanes; lane += vector_lanes) {
+    Vector largest = hn::Zero(df);
+    Vector poison = hn::Zero(df);  // NaN if a channel is not finite.
+    for (Index channel = 0; channel < width; ++channel) {
+      const Vector number = load(panel + channel * panel_lanes + lane);
+      largest = hn::Max(largest, hn::Abs(number));
+      poison = hn::MulAdd(number, hn::Zero(df), poison);
+    }
+    const Vector scale = scale_for(largest, zero);
+    store(round_to_cells<Cell>(panel + lane, width, scale, zero, panel + lane),
+          scales.sum.data() + lane);
+    store(hn::Add(scale, poison), scales.scale.data() + lane);
+  }
+}
+
+template <class Cell>
+void slab_dot(const SlabTile& at, Matrix queries, const LaneScales& scales, float scale,
+              float* scores) {
+  const Range tokens{at.tokens.begin / widest_vector * widest_vector,
+                     round_up(at.tokens.end, widest_vector)};
+  const Index width = at.layout.width();
+  multiply_slab<Cell>(
+      at,
+      {.rows = at.lanes.size(),
+       .columns = tokens.size(),
+       .steps = Cell::is_integer ? width / Cell::per_word : ceil_div(at.layout.dim, Cell::per_word),
+       .a = queries.row(at.lanes.begin),
+       .a_row = queries.pitch,
+       .a_step = 1,
+       .b = reinterpret_cast<const typename Cell::Word*>(at.slab) + tokens.begin,
+       .b_pitch = page_tokens,
+       .c = {scores + at.lanes.begin * page_tokens + tokens.begin, page_tokens},
+       .prefetch = nullptr,
+       .accumulate = false,
+       .scale = Cell::is_integer ? 1 : scale});
+  if constexpr (Cell::is_integer) {
+    // Σ (a - zero) (b - middle) = Σ a b - middle Σ a - zero Σ (b - middle)
+    const TokenScales& keys = at.layout.scales(at.slab);
+    const Vector zero = splat(zero_of_queries<Cell>(width));
+    for (Index lane = at.lanes.begin; lane < at.lanes.end; ++lane) {
+      const Vector excess = splat(Cell::middle * scales.sum[to_size(lane)]);
+      const Vector factor = splat(scale * scales.scale[to_size(lane)]);
+      for (Index token = tokens.begin; token < tokens.end; token += vector_lanes) {
+        float* const score = scores + lane * page_tokens + token;
+        const Vector sum =
+            hn::NegMulAdd(zero, load(keys.offset.data() + token), hn::Sub(load(score), excess));
+        store(hn::Mul(hn::Mul(sum, load(keys.scale.data() + token)), factor), score);
+      }
+    }
+  }
+}
+
+/// Folds each value's scale into its weights, and rounds those for whole words of `tokens`.
+/// `means` gets the weighted sum of the values' means.
+template <class Cell>
+void round_weights(const SlabTile& at, Range tokens, const float* weights, float* cells,
+                   LaneScales& scales, float* means) {
+  const TokenScales& values = at.layout.scales(at.slab);
+  for (Index lane = at.lanes.begin / vector_lanes * vector_lanes; lane < at.lanes.end;
+       lane += vector_lanes) {
+    const auto row = [&](Index token) {
+      return cells + (token - tokens.begin) * panel_lanes + lane;
+    };
+    for (Index token = tokens.begin; token < at.tokens.begin; ++token)
+      store(hn::Zero(df), row(token));
+    for (Index token = at.tokens.end; token < tokens.end; ++token) store(hn::Zero(df), row(token));
+    // Two of each take turns, so that no step waits for the last.
+    Vector largest[2] = {hn::Zero(df), hn::Zero(df)};
+    Vector mean[2] = {hn::Zero(df), hn::Zero(df)};
+    const float* weight = weights + lane;
+    for (Index token = at.tokens.begin; token < at.tokens.end; ++token, weight += panel_lanes) {
+      const Vector scaled = hn::Mul(load(weight), splat(values.scale[to_size(token)]));
+      mean[0] = std::exchange(
+          mean[1], hn::MulAdd(load(weight), splat(values.offset[to_size(token)]), mean[0]));
+      largest[0] = std::exchange(largest[1], hn::Max(largest[0], scaled));
+      store(scaled, row(token));
+    }
+    const Vector scale = scale_for(hn::Max(largest[0], largest[1]), Cell::top);
+    store(round_to_cells<Cell>(cells + lane, tokens.size(), scale, 0, cells + lane),
+          scales.sum.data() + lane);
+    store(scale, scales.scale.data() + lane);
+    store(hn::Add(mean[0], mean[1]), means + lane);
+  }
+}
+
+template <class Cell>
+void slab_sum(const SlabTile& at, const float* weights, const float* rescale, Matrix out,
+              const SumScratch& room) {
+  const Range words{at.tokens.begin / Cell::per_word, ceil_div(at.tokens.end, Cell::per_word)};
+  const Index width = at.layout.width();
+  const auto* values = reinterpret_cast<const typename Cell::Word*>(at.slab);
+  LaneScales scales;
+  alignas(64) PerLane<float> means;
+  if constexpr (Cell::is_integer) {
+    round_weights<Cell>(at, {words.begin * Cell::per_word, words.end * Cell::per_word}, weights,
+                        room.cells, scales, means.data());
+  } else if (const Index floats = at.layout.word_bytes() / 4;
+             at.layout.not_finite(at.slab) != 0 &&
+             copy_if_not_finite<Cell>({reinterpret_cast<float*>(at.slab), floats}, 1, floats,
+                                      room.slab)) {
+    values = reinterpret_cast<const typename Cell::Word*>(room.slab);
+  }
+  multiply_slab<Cell>(at, {.rows = at.lanes.size(),
+                           .columns = width,
+                           .steps = words.size(),
+                           .a = (Cell::is_integer ? room.cells : weights) + at.lanes.begin,
+                           .a_row = 1,
+                           .a_step = panel_lanes,
+                           .b = values + words.begin * width,
+                           .b_pitch = width,
+                           .c = room.sums,
+                           .prefetch = nullptr,
+                           .accumulate = false});
+  for (Index lane = at.lanes.begin; lane < at.lanes.end; ++lane) {
+    const float* const sum = room.sums.row(lane - at.lanes.begin);
+    float* const total = out.row(lane);
+    const Vector factor = splat(rescale[lane]);
+    for (Index i = 0; i < width; i += vector_lanes) {
+      Vector term = load(sum + i);
+      if constexpr (Cell::is_integer) {
+        term = hn::Mul(hn::Sub(term, splat(Cell::middle * scales.sum[to_size(lane)])),
+                       splat(scales.scale[to_size(lane)]));
+        term = hn::MulAdd(load(room.rotated_ones + i), splat(means[to_size(lane)]), term);
+      }
+      store(hn::MulAdd(load(total + i), factor, term), total + i);
+    }
+  }
+}
+
+}  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

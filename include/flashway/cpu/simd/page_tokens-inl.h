@@ -1,0 +1,238 @@
+// Puts one head of one token into a slab, and takes it out again. No token depends on another.
+
+HWY_BEFORE_NAMESPACE();
+namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
+
+/// The orthonormal Hadamard transform, which is its own inverse. `size` is a power of two.
+inline void hadamard(float* row, Index size) {
+  const Vector norm = splat(1 / std::sqrt(static_cast<float>(size)));
+  for (Index i = 0; i < size; i += vector_lanes) {
+    Vector numbers = hn::Mul(load(row + i), norm);
+    HWY_UNROLL(4)
+    for (std::uint32_t apart = 1; apart < vector_lanes; apart *= 2) {
+      const auto lane = hn::Iota(du, 0);
+      const auto bit = hn::Set(du, apart);
+      const Vector partners =
+          hn::TableLookupLanes(numbers, hn::IndicesFromVec(df, hn::Xor(lane, bit)));
+      numbers = hn::IfThenElse(hn::RebindMask(df, hn::TestBit(lane, bit)),
+                               hn::Sub(partners, numbers), hn::Add(partners, numbers));
+    }
+    store(numbers, row + i);
+  }
+  for (Index apart = vector_lanes; apart < size; apart *= 2) {
+    for (Index i = 0; i < size; i += vector_lanes) {
+      if ((i & apart) != 0) continue;
+      const Vector first = load(row + i);
+      const Vector second = load(row + i + apart);
+      store(hn::Add(first, second), row + i);
+      store(hn::Sub(first, second), row + i + apart);
+    }
+  }
+}
+
+/// Flips the signs of a fixed half of the channels, so that a mean does not end up in one of them.
+inline void flip_signs(float* row, Index size) {
+  for (Index i = 0; i < size; i += vector_lanes) {
+    const Lanes flipped = lanes_of(scramble(to_size(i / 64)), i % 64);
+    store(hn::IfThenElse(flipped, hn::Neg(load(row + i)), load(row + i)), row + i);
+  }
+}
+
+/// A width that is no power of two gets two transforms, which overlap.
+inline void rotate(float* row, Index width, bool back) {
+  const auto size = static_cast<Index>(std::bit_floor(to_size(width)));
+  for (int turn = 0; turn < (size == width ? 1 : 2); ++turn) {
+    float* const part = (turn == 1) != back ? row + width - size : row;
+    if (!back) flip_signs(part, size);
+    hadamard(part, size);
+    if (back) flip_signs(part, size);
+  }
+}
+
+/// Writes the codes for one step between levels, centred. Returns their dot products with the
+/// numbers and with themselves.
+inline std::pair<float, float> centred_codes(const float* row, Index width, float step, float top,
+                                             float* codes) {
+  const Vector half = splat(top - std::floor(top));
+  Vector with_numbers = hn::Zero(df);
+  Vector with_codes = hn::Zero(df);
+  for (Index i = 0; i < width; i += vector_lanes) {
+    const Vector level = hn::Round(hn::MulSub(load(row + i), splat(1 / step), half));
+    const Vector code = hn::Clamp(hn::Add(level, half), splat(-top), splat(top));
+    with_numbers = hn::MulAdd(code, load(row + i), with_numbers);
+    with_codes = hn::MulAdd(code, code, with_codes);
+    store(code, codes + i);
+  }
+  return {hn::ReduceSum(df, with_numbers), hn::ReduceSum(df, with_codes)};
+}
+
+/// Replaces a rotated row by its centred codes, and returns their scale.
+inline float quantise(float* row, Index width, bool in_four_bits) {
+  Vector largest = hn::Zero(df);
+  for (Index i = 0; i < width; i += vector_lanes)
+    largest = hn::Max(largest, hn::Abs(load(row + i)));
+  const float size = std::max(hn::ReduceMax(df, largest), std::numeric_limits<float>::min());
+  Vector squares = hn::Zero(df);
+  for (Index i = 0; i < width; i += vector_lanes) {
+    const Vector number = hn::Div(load(row + i), splat(size));
+    squares = hn::MulAdd(number, number, squares);
+    store(number, row + i);
+  }
+
+  // With 16 levels it pays to clip the largest numbers. The best step points nearest to the row.
+  const float top = in_four_bits ? 7.5f : 127;
+  float best_step = 1 / top;
+  float best_fit = 0;
+  for (int trial = 0; in_four_bits && trial < 8; ++trial) {
+    const float step = (1.04f - 0.05f * static_cast<float>(trial)) / top;
+    const auto [with_numbers, with_codes] = centred_codes(row, width, step, top, row + width);
+    if (const float fit = with_numbers * with_numbers / with_codes; fit > best_fit) {
+      best_fit = fit;
+      best_step = step;
+    }
+  }
+  // This scale leaves the error at right angles to the row, so a strong match keeps its logit.
+  const float with_numbers = centred_codes(row, width, best_step, top, row).first;
+  return with_numbers > 0 ? hn::ReduceSum(df, squares) / with_numbers * size : 0;
+}
+
+inline bool all_finite(const float* row, Index width) {
+  Vector poison = hn::Zero(df);
+  for (Index i = 0; i < width; i += vector_lanes)
+    poison = hn::MulAdd(load(row + i), hn::Zero(df), poison);
+  return hn::AllFalse(df, hn::IsNaN(poison));
+}
+
+/// Replaces the floats by the bits of their 16-bit roundings. Returns whether those are all finite.
+template <Element T>
+bool round_to_bits(float* row, Index width) {
+  for (Index i = 0; i < width; i += vector_lanes) {
+    T rounded[vector_lanes];
+    narrow(load(row + i), rounded);
+    store(widen(rounded), row + width + i);
+    const auto bits = hn::BitCast(hn::Rebind<std::uint16_t, Floats>(),
+                                  hn::LoadU(hn::Rebind<T, Floats>(), rounded));
+    store(hn::BitCast(df, hn::PromoteTo(du, bits)), row + i);
+  }
+  return all_finite(row + width, width);
+}
+
+inline float take_mean_off(float* row, Index dim) {
+  Vector parts = hn::Zero(df);
+  const Vector share = splat(1 / static_cast<float>(dim));
+  for (Index i = 0; i < dim; i += vector_lanes) parts = hn::MulAdd(load(row + i), share, parts);
+  const float mean = hn::ReduceSum(df, parts);
+  for (Index i = 0; i < dim; i += vector_lanes) {
+    store(hn::IfThenElseZero(hn::FirstN(df, to_size(dim - i)), hn::Sub(load(row + i), splat(mean))),
+          row + i);
+  }
+  return mean;
+}
+
+/// Replaces the floats by their codes, one in each 32 bits. Returns whether all were finite.
+inline bool encode(const SlabLayout& layout, std::byte* slab, Index token, float* row) {
+  const Index width = layout.width();
+  if (layout.type == CacheType::f32) return all_finite(row, width);
+  if (layout.type == CacheType::bf16) return round_to_bits<bf16>(row, width);
+  if (layout.type == CacheType::f16) return round_to_bits<f16>(row, width);
+
+  const float mean = layout.of_keys ? 0 : take_mean_off(row, layout.dim);
+  rotate(row, width, false);
+  const bool is_finite = all_finite(row, width);
+  if (!is_finite) std::fill_n(row, width, 0.0f);
+  const bool in_four_bits = layout.type == CacheType::int4;
+  const float scale = quantise(row, width, in_four_bits);
+  Vector sum = hn::Zero(df);
+  for (Index i = 0; i < width; i += vector_lanes) {
+    sum = hn::Add(sum, load(row + i));
+    const auto code =
+        hn::NearestInt(hn::Add(load(row + i), splat(in_four_bits ? Nibbles::middle : 0)));
+    store(hn::BitCast(df, hn::And(code, hn::Set(di, 0xff))), row + i);
+  }
+  // A key's NaN then reaches its scores by itself. A value's must stay out of hidden pairs.
+  TokenScales& scales = layout.scales(slab);
+  scales.scale[to_size(token)] =
+      !is_finite && layout.of_keys ? std::numeric_limits<float>::quiet_NaN() : scale;
+  scales.offset[to_size(token)] = layout.of_keys ? hn::ReduceSum(df, sum) : is_finite ? mean : 0;
+  return is_finite;
+}
+
+/// Packs codes of `bits` each side by side, in place.
+inline void close_up(float* codes, Index count, Index bits) {
+  const hn::Repartition<std::uint64_t, Floats> d_longs;
+  for (; bits < 32; bits *= 2, count /= 2) {
+    for (Index i = 0; i < count; i += vector_lanes) {
+      const auto pairs = hn::BitCast(d_longs, load(codes + i));
+      const auto joined =
+          hn::BitCast(du, hn::Or(pairs, hn::ShiftRightSame(pairs, static_cast<int>(32 - bits))));
+      hn::StoreU(hn::BitCast(df, hn::ConcatEven(du, joined, joined)), df, codes + i / 2);
+    }
+  }
+}
+
+inline void store_token(const SlabLayout& layout, std::byte* slab, Index token, float* row) {
+  const bool is_finite = encode(layout, slab, token, row);
+  std::uint64_t& not_finite = layout.not_finite(slab);
+  not_finite = (not_finite & ~(std::uint64_t{1} << token)) | std::uint64_t{!is_finite} << token;
+
+  const Index width = layout.width();
+  const Index bits = layout.bits();
+  if (layout.of_keys && layout.type == CacheType::f16) {
+    for (Index channel = 0; channel < width; ++channel)
+      std::memcpy(slab + 2 * (channel * page_tokens + token), row + channel, 2);
+  } else if (layout.of_keys) {
+    close_up(row, width, bits);
+    for (Index word = 0; word < width * bits / 32; ++word)
+      std::memcpy(slab + 4 * (word * page_tokens + token), row + word, 4);
+  } else if (layout.type == CacheType::f16) {
+    close_up(row, width, bits);
+    std::memcpy(slab + 2 * token * width, row, to_size(2 * width));
+  } else {
+    float* const words = reinterpret_cast<float*>(slab) + token / layout.per_word() * width;
+    const auto shift = static_cast<int>(token % layout.per_word() * bits);
+    const auto own = hn::Set(du, ~std::uint32_t{0} >> (32 - bits) << shift);
+    for (Index i = 0; i < width; i += vector_lanes) {
+      const auto codes = hn::ShiftLeftSame(hn::BitCast(du, load(row + i)), shift);
+      store(hn::BitCast(df, hn::Or(hn::AndNot(own, hn::BitCast(du, load(words + i))), codes)),
+            words + i);
+    }
+  }
+}
+
+inline void load_token(const SlabLayout& layout, std::byte* slab, Index token, float* row) {
+  const Index width = layout.width();
+  for (Index channel = 0; channel < width; ++channel) {
+    const Index bit = layout.bit_of(token, channel);
+    const std::byte* const code = slab + bit / 8;
+    switch (layout.type) {
+      case CacheType::f32:
+        row[channel] = load_float(reinterpret_cast<const float*>(code));
+        break;
+      case CacheType::bf16:
+        row[channel] = load_float(reinterpret_cast<const bf16*>(code));
+        break;
+      case CacheType::f16:
+        row[channel] = load_float(reinterpret_cast<const f16*>(code));
+        break;
+      case CacheType::int8:
+        row[channel] = std::to_integer<std::int8_t>(*code);
+        break;
+      case CacheType::int4:
+        row[channel] =
+            static_cast<float>(std::to_integer<int>(*code) >> bit % 8 & 15) - Nibbles::middle;
+        break;
+    }
+  }
+  if (!layout.is_integer()) return;
+  const bool is_finite = (layout.not_finite(slab) >> token & 1) == 0;
+  const float scale = is_finite ? layout.scales(slab).scale[to_size(token)]
+                                : std::numeric_limits<float>::quiet_NaN();
+  for (Index i = 0; i < width; i += vector_lanes)
+    store(hn::Mul(load(row + i), splat(scale)), row + i);
+  rotate(row, width, true);
+  const Vector mean = splat(layout.of_keys ? 0 : layout.scales(slab).offset[to_size(token)]);
+  for (Index i = 0; i < width; i += vector_lanes) store(hn::Add(load(row + i), mean), row + i);
+}
+
+}  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,46 @@
+// The functions behind PagedCache, as entry.h has those behind the calls.
+#pragma once
+
+#include <span>
+
+#include "flashway/detail/entry.h"
+#include "flashway/detail/page_layout.h"
+
+namespace flashway::detail {
+
+/// Consecutive tokens of a tensor, and their slots within one page.
+struct TokenRun {
+  Index batch = 0;
+  Index token = 0;
+  std::byte* page = nullptr;
+  Range slots{};
+};
+
+/// Converts tokens between a pair of tensors and pages.
+class PageCopier {
+ public:
+  /// Takes all the memory that it needs. A null `executor` means the default one.
+  FLASHWAY_ENTRY PageCopier(const CachedKeys& layout, const Tensor& k, const Tensor& v,
+                            Index tokens, Executor* executor);
+
+  void store(std::span<const TokenRun> runs) { copy(runs, true); }
+  void load(std::span<const TokenRun> runs) { copy(runs, false); }
+
+ private:
+  FLASHWAY_ENTRY void copy(std::span<const TokenRun> runs, bool into_pages);
+
+  CachedKeys layout_;
+  Tensor k_, v_;
+  Executor* executor_ = nullptr;
+  int jobs_ = 1;
+  Index row_floats_ = 0;
+  Buffer scratch_;
+  float* rows_ = nullptr;
+};
+
+/// Checks the tensors that tokens are read back into.
+FLASHWAY_ENTRY void validate_read(const Tensor& k, const Tensor& v);
+
+FLASHWAY_ENTRY const PageEngine& select_page_engine();
+
+}  // namespace flashway::detail

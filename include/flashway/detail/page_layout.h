@@ -1,0 +1,89 @@
+// How a PagedCache lays out its pages. Nothing outside the library may depend on it.
+//
+// A page has 64 tokens: a *slab* of keys for each KV head, then one of values for each. A slab is a
+// ready operand of the micro-kernel, with its *words* along the lanes. A word holds the numbers
+// that are neighbours along the axis that the product sums over, the first in its lowest bits:
+//
+//   keys    [channel word][token]      so a score needs no sum across lanes
+//   values  [token word][channel]
+//
+// An integer type is rotated first, which spreads an outlier channel over all, and a number is then
+// (its code - the middle code) · the token's scale. A value's mean is taken off before that.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "flashway/detail/buffer.h"
+#include "flashway/element.h"
+
+namespace flashway::detail {
+
+inline constexpr Index page_tokens = 64;
+
+/// What an integer slab keeps for each token.
+struct TokenScales {
+  std::array<float, page_tokens> scale;
+  std::array<float, page_tokens> offset;  ///< A key's sum of centred codes, or a value's mean.
+};
+
+/// The slabs of the keys, or those of the values.
+struct SlabLayout {
+  CacheType type = CacheType::f32;
+  Index dim = 0;
+  bool of_keys = false;
+  Index start = 0;  ///< Of the first head's, within a page.
+
+  bool is_integer() const { return type >= CacheType::int8; }
+  Index bits() const {
+    return std::array<Index, 5>{32, 16, 16, 8, 4}[static_cast<std::size_t>(type)];
+  }
+  /// f16 is widened as it is loaded, so its words are 16 bits. The others' are 32.
+  Index per_word() const { return type == CacheType::f16 ? 1 : 32 / bits(); }
+  /// The channels with their padding, which is zero before any rotation.
+  Index width() const { return round_up(dim, 16); }
+  Index word_bytes() const { return page_tokens * width() * bits() / 8; }
+  Index bytes() const {
+    return word_bytes() + (is_integer() ? Index{sizeof(TokenScales)} : 0) + cache_line;
+  }
+
+  std::byte* slab(std::byte* page, Index head) const { return page + start + head * bytes(); }
+
+  TokenScales& scales(std::byte* slab) const {
+    return *reinterpret_cast<TokenScales*>(slab + word_bytes());
+  }
+
+  /// A bit for each token that has a NaN or an infinity. In an integer type, all of it is then NaN.
+  std::uint64_t& not_finite(std::byte* slab) const {
+    return *reinterpret_cast<std::uint64_t*>(slab + bytes() - cache_line);
+  }
+
+  /// Where a number starts, in bits from the start of its slab.
+  Index bit_of(Index token, Index channel) const {
+    const Index along = of_keys ? channel : token;
+    const Index word =
+        along / per_word() * (of_keys ? page_tokens : width()) + (of_keys ? token : channel);
+    return (word * per_word() + along % per_word()) * bits();
+  }
+};
+
+/// A sequence's pages, from the first that it still holds.
+struct PageList {
+  std::byte* const* pages = nullptr;
+  Index first = 0;
+
+  std::byte* of_token(Index position) const { return pages[position / page_tokens - first]; }
+};
+
+struct PageEngine;
+
+/// What makes a Call read a PagedCache. Its `k` and `v` then only give sizes, and a key's index is
+/// its position in its sequence.
+struct CachedKeys {
+  SlabLayout keys, values;
+  const PageList* sequences = nullptr;
+  const PageEngine* engine = nullptr;
+};
+
+}  // namespace flashway::detail

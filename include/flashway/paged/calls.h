@@ -1,0 +1,124 @@
+// A PagedCache's calls on tensors, with their types erased, for the class and for the bindings.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "flashway/mask/operators.h"
+#include "flashway/mask/window.h"
+#include "flashway/paged/sequences.h"
+
+namespace flashway::detail {
+
+/// Finds each sequence's tokens in a tensor. See CacheInputs.
+inline std::vector<BatchPart> parts_of(const char* name, const Axes& shape, Ints ids, Ints counts) {
+  const bool in_rows = counts.empty() && shape.batch == ids.size();
+  require(counts.empty() || counts.size() == ids.size(), "there are ", counts.size(),
+          " counts for ", ids.size(), " sequences");
+  require(in_rows || shape.batch == 1, name, " has ", shape.batch,
+          " batch rows; expected 1, or without counts one for each of ", ids.size(), " sequences");
+  std::vector<BatchPart> parts(to_size(ids.size()));
+  Index end = 0;
+  for (Index i = 0; i < ids.size(); ++i) {
+    const Index count = counts.empty() ? 1 : counts[i];
+    require(0 <= count && count <= max_seq, "a count of tokens is ", count, "; expected 0 to ",
+            max_seq);
+    parts[to_size(i)] =
+        in_rows ? BatchPart{ids[i], i, {0, shape.seq}} : BatchPart{ids[i], 0, {end, end + count}};
+    end += count;
+  }
+  require(in_rows || end == shape.seq, name, " has ", shape.seq,
+          " tokens, but its sequences' counts add up to ", end);
+  return parts;
+}
+
+inline void check_tokens(const PagedCacheConfig& config, const Tensor& k, const Tensor& v) {
+  const auto check = [&](const char* name, const Tensor& tensor, Index channels) {
+    const Axes expected{k.shape.batch, k.shape.seq, config.kv_heads, channels};
+    require(tensor.shape == expected, name, " has shape ", tensor.shape, "; expected ", expected);
+    check_layout(name, tensor.data, tensor.shape, tensor.strides, size_of(tensor.type));
+  };
+  check("k", k, config.dim);
+  check("v", v, config.v_dim);
+}
+
+inline void append_tokens(HeldSequences& held, Ints ids, Ints counts, const Tensor& k,
+                          const Tensor& v, Executor* executor) {
+  check_tokens(held.config(), k, v);
+  std::vector<BatchPart> parts = parts_of("k", k.shape, ids, counts);
+  std::ranges::sort(parts, {}, &BatchPart::id);
+  const auto repeat = std::ranges::adjacent_find(parts, {}, &BatchPart::id);
+  if (repeat != parts.end()) refuse("sequence ", repeat->id, " is appended to twice in one call");
+  PageCopier copier(held.layout(), k, v, k.shape.batch * k.shape.seq, executor);
+  copier.store(held.extend(parts));
+}
+
+inline void read_tokens(const HeldSequences& held, Index id, Index from, const Tensor& k,
+                        const Tensor& v) {
+  check_tokens(held.config(), k, v);
+  validate_read(k, v);
+  const HeldSequence& sequence = held[id];
+  const Index count = k.shape.seq;
+  require(sequence.first_token() <= from && from <= sequence.length - count, "read asks for ",
+          count, " tokens from position ", from, ", but sequence ", id, " holds those from ",
+          sequence.first_token(), " up to ", sequence.length);
+  std::vector<TokenRun> runs;
+  for (Index token = 0; token < count; token += runs.back().slots.size()) {
+    const Index slot = (from + token) % page_tokens;
+    runs.push_back({0,
+                    token,
+                    sequence.list().of_token(from + token),
+                    {slot, std::min(page_tokens, slot + count - token)}});
+  }
+  PageCopier(held.layout(), k, v, 0, nullptr).load(runs);
+}
+
+/// Completes a call that has its queries, results and options, and runs it.
+template <Mask M>
+void attend_to_cache(const HeldSequences& held, Ints ids, Ints counts, Call call, const M& given) {
+  const PagedCacheConfig& config = held.config();
+  require(
+      Access::state(call.options.positions).kind == PositionsState::Kind::unstated,
+      "a PagedCache was given Options::positions, but its queries are each sequence's last tokens");
+  require(!call.k.given() && !call.v.given() && !call.lengths.given() && call.page_table.empty() &&
+              call.stated_pages_per_row == 0,
+          "a PagedCache was given keys, values, lengths or pages, but it has its own");
+  require(call.blocks == BlockSizes{},
+          "a PagedCache was given block sizes, but its blocks are its pages");
+  require(call.q.shape.dim == config.dim, "q has head size ", call.q.shape.dim,
+          "; expected the PagedCache's ", config.dim);
+  const std::vector<BatchPart> parts = parts_of("q", call.q.shape, ids, counts);
+  std::vector<PageList> pages;
+  std::vector<Index> query_starts{0}, key_begins, key_ends;
+  for (const BatchPart& part : parts) {
+    const HeldSequence& sequence = held[part.id];
+    const Index most = sequence.length - held.first_whole_query(sequence);
+    require(part.tokens.size() <= most, "sequence ", part.id, " has ", part.tokens.size(),
+            " queries; expected at most ", most,
+            sequence.first_page > 0 ? ", as its window has freed older keys" : ", its length");
+    pages.push_back(sequence.list());
+    query_starts.push_back(part.tokens.end);
+    key_begins.push_back(sequence.first_token());
+    key_ends.push_back(sequence.length);
+  }
+  const CachedKeys cache{held.layout().keys, held.layout().values, pages.data(),
+                         &select_page_engine()};
+  const Index longest = parts.empty() ? 0 : std::ranges::max(key_ends);
+  const auto sizes = [&](Index channels) {
+    return erase(&cache, call.q.type, Axes{call.q.shape.batch, longest, config.kv_heads, channels},
+                 Axes{});
+  };
+  const bool packed = call.q.shape.batch != ids.size();
+  call.cache = &cache;
+  call.k = sizes(config.dim);
+  call.v = sizes(config.v_dim);
+  call.lengths = {{packed ? Ints(query_starts) : Ints()}, {key_begins, key_ends}, packed};
+  call.options.positions = Positions::bottom_right(key_begins);
+
+  const MaskExtent extent = validate_forward(call);
+  const Window window{.left = config.window > 0 ? config.window - 1 : Window::unbounded};
+  using Both = Combination<Visibility::hidden, Window, decltype(prepared(given, extent))>;
+  run_forward(call, OracleFor<Both>({window, prepared(given, extent)}));
+}
+
+}  // namespace flashway::detail

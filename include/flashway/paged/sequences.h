@@ -1,0 +1,214 @@
+// Which pages each sequence of a PagedCache holds. A change either happens whole or throws first.
+#pragma once
+
+#include <algorithm>
+#include <span>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "flashway/detail/page_entry.h"
+#include "flashway/paged/config.h"
+#include "flashway/paged/pool.h"
+
+namespace flashway::detail {
+
+struct HeldSequence {
+  Index length = 0;
+  Index first_page = 0;  ///< A window has freed those before it.
+  std::vector<std::byte*> pages{};
+
+  Index first_token() const { return first_page * page_tokens; }
+  PageList list() const { return {pages.data(), first_page}; }
+};
+
+/// A sequence's part of a batch: where its tokens lie in the tensors.
+struct BatchPart {
+  Index id = 0;
+  Index batch = 0;
+  Range tokens{};
+};
+
+class HeldSequences {
+ public:
+  explicit HeldSequences(const PagedCacheConfig& config)
+      : config_(checked(config)),
+        layout_(layout_of(config_)),
+        pool_(ceil_div(config.max_tokens, page_tokens),
+              layout_.values.start + config.kv_heads * layout_.values.bytes()) {}
+
+  const PagedCacheConfig& config() const { return config_; }
+  const CachedKeys& layout() const { return layout_; }
+  const PagePool& pool() const { return pool_; }
+
+  const HeldSequence& operator[](Index id) const {
+    const auto found = sequences_.find(id);
+    require(found != sequences_.end(), "the PagedCache has no sequence ", id,
+            0 <= id && id < next_id_ ? ", which was released" : "");
+    return found->second;
+  }
+
+  /// The first position whose query still has all of its window.
+  Index first_whole_query(const HeldSequence& sequence) const {
+    return sequence.first_page == 0 ? 0 : sequence.first_token() + config_.window - 1;
+  }
+
+  /// A copy shares its pages.
+  Index add(const HeldSequence& contents) {
+    for (const std::byte* page : sequences_.emplace(next_id_, contents).first->second.pages)
+      pool_.hold(page);
+    return next_id_++;
+  }
+
+  void release(Index id) {
+    cut(at(id), 0);
+    sequences_.erase(id);
+  }
+
+  void roll_back(Index id, Index tokens) {
+    HeldSequence& sequence = at(id);
+    const Index most = sequence.length - first_whole_query(sequence);
+    require(0 <= tokens && tokens <= most, "sequence ", id, " cannot roll back ", tokens,
+            " tokens; expected 0 to ", most);
+    cut(sequence, sequence.length - tokens);
+  }
+
+  /// Makes room for new tokens, and returns their slots. The parts have different ids.
+  std::vector<TokenRun> extend(std::span<const BatchPart> parts) {
+    PoolRehearsal rehearsal(pool_);
+    Index run_count = 0;
+    for (const BatchPart& part : parts) {
+      HeldSequence& sequence = at(part.id);
+      if (part.tokens.size() == 0) continue;
+      require(part.tokens.size() <= max_seq - sequence.length, "sequence ", part.id, " would pass ",
+              max_seq, " tokens");
+      for (std::byte* page : outside_window(sequence)) rehearsal.let_go(page);
+      if (sequence.length % page_tokens != 0) rehearsal.make_own(sequence.pages.back());
+      const Index added = ceil_div(sequence.length + part.tokens.size(), page_tokens) -
+                          ceil_div(sequence.length, page_tokens);
+      rehearsal.take(added);
+      run_count += added + 1;
+    }
+    require_room(rehearsal);
+    std::vector<TokenRun> runs;
+    runs.reserve(to_size(run_count));
+    for (const BatchPart& part : parts) {
+      std::vector<std::byte*>& pages = at(part.id).pages;
+      pages.reserve(std::bit_ceil(pages.size() + to_size(part.tokens.size() / page_tokens) + 1));
+    }
+
+    for (const BatchPart& part : parts) {
+      if (part.tokens.size() > 0) free_outside_window(at(part.id));
+    }
+    for (const BatchPart& part : parts) {
+      HeldSequence& sequence = at(part.id);
+      for (Index token = part.tokens.begin; token < part.tokens.end;) {
+        const Index slot = sequence.length % page_tokens;
+        slot == 0 ? sequence.pages.push_back(pool_.take()) : pool_.make_own(sequence.pages.back());
+        const Index count = std::min(page_tokens - slot, part.tokens.end - token);
+        runs.push_back({part.batch, token, sequence.pages.back(), {slot, slot + count}});
+        token += count;
+        sequence.length += count;
+      }
+    }
+    return runs;
+  }
+
+  void keep(Index id, Index from, Ints numbers) {
+    HeldSequence& sequence = at(id);
+    const Index earliest = first_whole_query(sequence);
+    require(earliest <= from && from <= sequence.length, "keep starts at position ", from,
+            "; expected ", earliest, " to ", sequence.length);
+    Index unmoved = 0;
+    for (Index i = 0; i < numbers.size(); ++i) {
+      const Index least = i == 0 ? 0 : numbers[i - 1] + 1;
+      require(least <= numbers[i] && numbers[i] < sequence.length - from, "keep was given number ",
+              numbers[i], "; expected rising numbers below ", sequence.length - from);
+      unmoved += Index{numbers[i] == i};
+    }
+    const Range moved{from + unmoved, from + numbers.size()};
+    if (moved.size() > 0) {
+      const auto written =
+          std::span(sequence.pages)
+              .first(to_size(ceil_div(moved.end, page_tokens) - sequence.first_page))
+              .subspan(to_size(moved.begin / page_tokens - sequence.first_page));
+      PoolRehearsal rehearsal(pool_);
+      for (const std::byte* page : written) rehearsal.make_own(page);
+      require_room(rehearsal);
+      for (std::byte*& page : written) pool_.make_own(page);
+    }
+    for (Index position = moved.begin; position < moved.end; ++position)
+      move(sequence.list(), from + numbers[position - from], position);
+    cut(sequence, moved.end);
+  }
+
+ private:
+  static PagedCacheConfig checked(PagedCacheConfig config) {
+    const auto check = [](const char* name, Index value, Index lowest, Index highest) {
+      require(lowest <= value && value <= highest, "the PagedCache's ", name, " is ", value,
+              "; expected ", lowest, " to ", highest);
+    };
+    if (config.v_dim == 0) config.v_dim = config.dim;
+    check("kv_heads", config.kv_heads, 1, max_seq);
+    check("dim", config.dim, 1, max_head_dim);
+    check("v_dim", config.v_dim, 1, max_head_dim);
+    for (const CacheType type : {config.keys, config.values})
+      check("CacheType", static_cast<Index>(type), 0, 4);
+    check("max_tokens", config.max_tokens, 1, max_seq);
+    check("window", config.window, 0, max_seq);
+    check("roll_back_depth", config.roll_back_depth, 0, max_seq);
+    return config;
+  }
+
+  static CachedKeys layout_of(const PagedCacheConfig& config) {
+    const SlabLayout keys{config.keys, config.dim, true};
+    return {keys, {config.values, config.v_dim, false, config.kv_heads * keys.bytes()}};
+  }
+
+  HeldSequence& at(Index id) { return const_cast<HeldSequence&>((*this)[id]); }
+
+  void require_room(const PoolRehearsal& rehearsal) const {
+    if (rehearsal.free_pages() >= 0) return;
+    throw CacheFull("flashway: the PagedCache lacks room for " +
+                    std::to_string(-rehearsal.free_pages() * page_tokens) +
+                    " tokens, with max_tokens " + std::to_string(config_.max_tokens));
+  }
+
+  /// The pages that neither the next query nor one after a roll-back can see.
+  std::span<std::byte* const> outside_window(const HeldSequence& sequence) const {
+    const Index unseen = sequence.length - config_.roll_back_depth - (config_.window - 1);
+    const Index count = config_.window == 0 ? 0 : unseen / page_tokens - sequence.first_page;
+    return {sequence.pages.data(), to_size(std::max<Index>(0, count))};
+  }
+
+  void free_outside_window(HeldSequence& sequence) {
+    const Index count = std::ssize(outside_window(sequence));
+    for (std::byte* page : outside_window(sequence)) pool_.let_go(page);
+    sequence.pages.erase(sequence.pages.begin(), sequence.pages.begin() + count);
+    sequence.first_page += count;
+  }
+
+  void cut(HeldSequence& sequence, Index length) {
+    const Index pages = std::max<Index>(0, ceil_div(length, page_tokens) - sequence.first_page);
+    for (; std::ssize(sequence.pages) > pages; sequence.pages.pop_back())
+      pool_.let_go(sequence.pages.back());
+    sequence.length = length;
+  }
+
+  void move(const PageList& pages, Index from, Index to) const {
+    for (const SlabLayout& side : {layout_.keys, layout_.values}) {
+      for (Index head = 0; head < config_.kv_heads; ++head) {
+        move_token(side, side.slab(pages.of_token(from), head), from % page_tokens,
+                   side.slab(pages.of_token(to), head), to % page_tokens);
+      }
+    }
+  }
+
+  PagedCacheConfig config_;
+  CachedKeys layout_;
+  PagePool pool_;
+  std::unordered_map<Index, HeldSequence> sequences_;
+  Index next_id_ = 0;
+};
+
+}  // namespace flashway::detail
