@@ -136,6 +136,43 @@ def test_generation(family, cache, kernel_calls, no_dense_mask):
     assert_near(torch.stack(got), torch.stack(want), 2e-4)
 
 
+def generate(model, cache=None, **options):
+    options = {
+        "max_new_tokens": 8,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+        **options,
+    }
+    return model.generate(IDS, attention_mask=LEFT, past_key_values=cache, **options)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss", "llama4_text", "gpt2"])
+@pytest.mark.parametrize("beams", [1, 3])
+def test_generation_from_a_paged_cache(family, beams, kernel_calls, monkeypatch):
+    eager, ours = models(family)
+    monkeypatch.delattr(fw.PagedCache, "read")  # The pages are attended to where they lie.
+    with kernel_calls(2 * 8):
+        got = generate(ours, fw.transformers.PagedCache(keys="f32", values="f32"), num_beams=beams)
+    want = generate(eager, num_beams=beams)
+    assert torch.equal(got.sequences, want.sequences)
+    assert_near(torch.stack(got.logits), torch.stack(want.logits), 2e-4)
+
+
+def test_a_paged_cache_quantises_rolls_back_and_serves_any_attention():
+    eager, ours = models("llama")
+    want = eager(IDS).logits[:, 9:]
+    for model in (eager, ours):
+        cache = fw.transformers.PagedCache(keys="int8", values="int8")
+        with torch.no_grad():
+            model(IDS[:, :12], past_key_values=cache)
+            cache.crop(-3)
+            got = model(IDS[:, 9:], past_key_values=cache).logits
+        assert_near(got, want, 0.03)
+        assert not torch.allclose(got, want, atol=1e-4)
+        cache.reset()
+        assert cache.get_seq_length() == 0 == cache.layers[0].pages.bytes_used()
+
+
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_a_prompt_in_chunks(family, no_dense_mask):
     eager, ours = models(family)

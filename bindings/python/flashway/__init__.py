@@ -19,7 +19,8 @@ from ._masks import (
     Segments,
     Window,
 )
-from ._native import active_target
+from ._native import CacheFull, active_target
+from ._paged_cache import PagedCache
 from ._stats import Stats, stats
 from ._tile_map import TileMap, tile_map
 from ._tune import BlockTiming, Tuning, tune
@@ -27,12 +28,14 @@ from ._tune import BlockTiming, Tuning, tune
 __all__ = [
     "BlockSizes",
     "BlockTiming",
+    "CacheFull",
     "Causal",
     "Chunked",
     "DenseMask",
     "Full",
     "Lengths",
     "Mask",
+    "PagedCache",
     "Pages",
     "PerHead",
     "Positions",

@@ -31,7 +31,13 @@ _TYPES = {
     "int64": 10,
     "uint64": 10,
 }
-_ERRORS = {1: ValueError, 2: MemoryError, 3: RuntimeError}
+
+
+class CacheFull(RuntimeError):  # noqa: N818  It is C++'s name.
+    """A `PagedCache` has too few free pages. Nothing has changed."""
+
+
+_ERRORS = {1: ValueError, 2: MemoryError, 3: RuntimeError, 4: CacheFull}
 
 library = ctypes.CDLL(str(Path(__file__).with_name("_kernels.so")))
 library.flashway_python_error.restype = ctypes.c_char_p

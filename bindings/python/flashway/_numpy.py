@@ -27,6 +27,10 @@ def arange(count: int) -> Array:
     return np.arange(count)
 
 
+def empty(like: Array, shape: tuple[int, ...], in_float32: bool) -> Array:
+    return np.empty(shape, np.float32 if in_float32 else like.dtype)
+
+
 def is_integer(value: Any) -> bool:
     return isinstance(value, Integral)
 
@@ -44,8 +48,8 @@ def seed_words(seed: Any) -> Array:
 def attend(program: Program, return_lse: bool) -> tuple[Array, Array]:
     q, _, v = program.arrays[:3]
     shape, rows = result_shapes(program.code, q, v)
-    out = np.empty(shape, np.float32 if program.code[FLOAT_OUT] else q.dtype)
-    results = [out, np.empty(rows, np.float32)] if return_lse else [out]
+    out = empty(q, shape, bool(program.code[FLOAT_OUT]))
+    results = [out, empty(q, rows, True)] if return_lse else [out]
     _native.run(
         _native.FORWARD, _native.packed(program.code, program.reals, program.arrays + results)
     )

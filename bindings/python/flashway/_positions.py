@@ -1,6 +1,6 @@
 """Each token's sequence and position as arrays, for `Predicate`. The kernels have their own."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ._native import Array
 
@@ -8,8 +8,41 @@ if TYPE_CHECKING:
     from ._program import Program
 
 
+class CachedSequences(NamedTuple):
+    """Those of a call on a PagedCache."""
+
+    lengths: list[int]
+    counts: Array
+
+
+def _places_in_cache(
+    program: "Program", cached: CachedSequences
+) -> tuple[Array, Array, Array, Array]:
+    rows, sequences = program.batch, len(cached.lengths)
+    counts = (
+        [program.queries if rows == sequences else 1] * sequences
+        if cached.counts is None
+        else map(int, cached.counts)
+    )
+    places = [
+        (sequence, position)
+        for sequence, (length, count) in enumerate(zip(cached.lengths, counts, strict=True))
+        for position in range(length - count, length)
+    ]
+    table = program.frontend.asarray("positions", places).reshape(rows, 1, -1, 1, 2)
+    arange = program.frontend.arange
+    return (
+        table[..., 0],
+        arange(program.heads)[:, None, None],
+        table[..., 1],
+        arange(program.keys or 0),
+    )
+
+
 def token_places(program: "Program") -> tuple[Array, Array, Array, Array]:
     """(sequence, head, p, j), which broadcast to [batch, heads, queries, keys]."""
+    if program.cached is not None:
+        return _places_in_cache(program, program.cached)
     arange, lengths, positions = program.frontend.arange, program.lengths, program.positions
     if program.keys is None:
         raise NotImplementedError("flashway: Predicate cannot go with packed lengths and pages")

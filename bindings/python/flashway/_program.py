@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from ._arguments import BlockSizes, Lengths, Pages, Positions, Sinks
 from ._masks import Mask, as_mask
 from ._native import BIAS, SINKS, Array, K, Q, V, type_name
+from ._positions import CachedSequences
 
 # The places of the first flags in the code.
 HEADS_FIRST, FLOAT_OUT, _HAS_BIAS, _HAS_SINKS = range(4)
@@ -46,6 +47,7 @@ class Program:
         """None if it depends on the lengths."""
         self.lengths: Lengths | None = None
         self.positions: Positions | None = None
+        self.cached: CachedSequences | None = None
 
     def number(self, name: str, value: Any) -> None:
         if not self.frontend.is_integer(value):
@@ -139,6 +141,7 @@ def encode(
     backward_blocks: BlockSizes | None = None,
     float_out: bool = False,
     shared_dropout: bool = False,
+    cached: CachedSequences | None = None,
 ) -> Program:
     """Takes the arguments of `attention`. With `shared_dropout`, all rows and heads draw alike."""
     program = Program(frontend)
@@ -147,6 +150,8 @@ def encode(
     program.choice("layout", layout, ("bshd", "bhsd"))
     program.flag(float_out)
     _write_tensors(program, *frontend.autocast(q, k, v), paged=pages is not None)
+    if cached is not None:
+        program.cached, program.keys = cached, max(cached.lengths, default=0)
     if program.flag(bias is not None):
         program.tensor("the bias", bias, "bh..", 0)
     if program.flag(sinks is not None):

@@ -32,6 +32,10 @@ def arange(count: int) -> Tensor:
     return torch.arange(count, device="cpu")
 
 
+def empty(like: Tensor, shape: tuple[int, ...], in_float32: bool) -> Tensor:
+    return like.new_empty(shape, dtype=torch.float32 if in_float32 else like.dtype)
+
+
 def is_integer(value: Any) -> bool:
     return isinstance(value, int | torch.SymInt | Integral)
 

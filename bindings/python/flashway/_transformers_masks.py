@@ -4,54 +4,15 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
 from ._arguments import Positions
 from ._masks import Causal, Full, Mask, Segments, Window
-
-
-@dataclass
-class _Forms:
-    mask: Mask
-    positions: Positions
-    make_dense: Callable[[], Tensor]
-    dense: Tensor | None = None
-
-
-class LazyMask(Tensor):
-    """The additive mask that eager attention would get, which is only made if something reads it.
-
-    Some models accept any attention's name and then do their own, and some edit the mask. Both get
-    what they expect. The rest hand it over untouched, and flashway takes its compact form.
-    """
-
-    forms: _Forms
-    __torch_function__ = torch._C._disabled_torch_function_impl
-
-    def __new__(cls, shape: Any, dtype: torch.dtype, forms: _Forms) -> "LazyMask":
-        mask: LazyMask = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
-        mask.forms = forms
-        return mask
-
-    def dense(self) -> Tensor:
-        if self.forms.dense is None:
-            self.forms.dense = self.forms.make_dense()
-        return self.forms.dense
-
-    @classmethod
-    def __torch_dispatch__(
-        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if function is torch.ops.aten.detach.default:  # As checkpointing does.
-            return cls(args[0].shape, args[0].dtype, args[0].forms)
-        args, kwargs = tree_map_only(cls, cls.dense, (args, kwargs or {}))
-        return function(*args, **kwargs)
+from ._torch_lazy import LazyTensor, Recipe
 
 
 def make_mask(
@@ -64,7 +25,7 @@ def make_mask(
     attention_mask: Tensor | None = None,
     **options: Any,
 ) -> Tensor | None:
-    """For AttentionMaskInterface."""
+    """For AttentionMaskInterface: eager attention's mask, whose source is a Mask and Positions."""
 
     def eager_mask(q_offset: int | Tensor, **changes: Any) -> Any:
         arguments = (
@@ -93,9 +54,9 @@ def make_mask(
     if isinstance(mask, Full) and options.get("allow_is_bidirectional_skip"):
         return None
     make_dense = functools.partial(eager_mask, q_offset, allow_is_bidirectional_skip=False)
-    forms = _Forms(mask, Positions.offset(q_offset, int(kv_offset)), make_dense)
-    return LazyMask(
-        (batch_size, 1, q_length, kv_length), options.get("dtype", torch.float32), forms
+    recipe = Recipe((mask, Positions.offset(q_offset, int(kv_offset))), make_dense)
+    return LazyTensor(
+        (batch_size, 1, q_length, kv_length), options.get("dtype", torch.float32), recipe
     )
 
 

@@ -16,9 +16,11 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from . import _torch
 from ._masks import Causal
 from ._program import encode
-from ._transformers_masks import LazyMask, make_mask
+from ._torch_lazy import plain, source_of
+from ._transformers_cache import PagedCache
+from ._transformers_masks import make_mask
 
-__all__: list[str] = []
+__all__ = ["PagedCache"]
 
 # Arguments by which some models change the result, in ways that flashway does not compute.
 _REFUSED = ("indices", "block_indices", "sinks", "head_mask", "output_attentions")
@@ -48,17 +50,13 @@ def _attention(
     mask: Any = None
     positions: Any = None
     bias = position_bias
-    if isinstance(attention_mask, LazyMask):
-        # Once it is dense, the model may have edited it.
-        if attention_mask.forms.dense is not None:
-            attention_mask = attention_mask.dense()
-        elif attention_mask.shape[2:] != (query.shape[2], key.shape[2]):
+    if attention_mask is not None and (source := source_of(attention_mask)):
+        if attention_mask.shape[2:] != (query.shape[2], key.shape[2]):
             raise ValueError(
                 f"flashway: {type(module).__name__} has {query.shape[2]} queries and "
                 f"{key.shape[2]} keys, but its mask has shape {tuple(attention_mask.shape)}"
             )
-    if isinstance(attention_mask, LazyMask):
-        mask, positions = attention_mask.forms.mask, attention_mask.forms.positions
+        mask, positions = source
     elif attention_mask is None:
         if query.shape[2] > 1 and (
             getattr(module, "is_causal", False) if is_causal is None else is_causal
@@ -67,22 +65,24 @@ def _attention(
     elif attention_mask.dtype == torch.bool:
         mask = attention_mask
     else:
-        bias = attention_mask if bias is None else bias + attention_mask
-    program = encode(
-        _torch,
-        query,
-        key,
-        value,
-        mask,
-        layout="bhsd",
-        scale=scaling,
-        soft_cap=softcap,
-        bias=bias,
-        sinks=s_aux,
-        dropout=dropout,
-        positions=positions,
-    )
-    return _torch.attend(program, False)[0].transpose(1, 2).contiguous(), None
+        bias = plain(attention_mask) if bias is None else bias + attention_mask
+    options: dict[str, Any] = {
+        "layout": "bhsd",
+        "scale": scaling,
+        "soft_cap": softcap,
+        "bias": bias,
+        "sinks": s_aux,
+        "dropout": dropout,
+    }
+    keys, values = source_of(key), source_of(value)
+    if keys and values and keys.cache is values.cache and (keys.side, values.side) == (0, 1):
+        out = keys.cache.attend(keys.sequences, query, mask, **options)
+    else:
+        program = encode(
+            _torch, query, plain(key), plain(value), mask, positions=positions, **options
+        )
+        out, _ = _torch.attend(program, False)
+    return out.transpose(1, 2).contiguous(), None
 
 
 AttentionInterface.register("fw", _attention)

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "../../c/status.h"
+#include "cache.h"
 #include "flashway/tune.h"
 #include "steps.h"
 #include "torch_threads.h"
@@ -94,6 +95,21 @@ int flashway_python_tile_map(const Header* header,
     std::ostringstream picture;
     picture << map;
     report(map.skipped(), picture.str().c_str());
+  });
+}
+
+int flashway_python_cache_create(const Header* header, detail::HeldSequences** cache) {
+  return unpack(header, [&](Program& program, Executor* /*threads*/) {
+    *cache = new detail::HeldSequences(read_cache_config(program));
+  });
+}
+
+void flashway_python_cache_free(detail::HeldSequences* cache) { delete cache; }
+
+int flashway_python_cache_act(const Header* header, detail::HeldSequences* cache, int action,
+                              Index* result) {
+  return unpack(header, [&](Program& program, Executor* threads) {
+    *result = act_on_cache(*cache, static_cast<CacheAction>(action), program, threads);
   });
 }
 

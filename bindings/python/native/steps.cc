@@ -60,9 +60,10 @@ void run_step(Step step, Wanted wanted, Program& program, Executor* threads) {
     return detail::validate_pages(request.call, detail::make_oracle(request.mask, extent));
   }
   step == Step::forward ? forward(request, program) : backward(request, wanted, program);
-  calls.fetch_add(1, std::memory_order_relaxed);
+  count_kernel_call();
 }
 
 Index kernel_calls() { return calls; }
+void count_kernel_call() { calls.fetch_add(1, std::memory_order_relaxed); }
 
 }  // namespace flashway::python

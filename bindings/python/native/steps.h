@@ -25,6 +25,7 @@ void run_step(Step step, Wanted wanted, Program& program, Executor* threads);
 
 /// The forward and backward steps that have run.
 Index kernel_calls();
+void count_kernel_call();
 
 /// Its results are contiguous doubles, [batch, seq, heads, dim] in either layout.
 void run_reference(const Request& request, Wanted wanted, Program& program);

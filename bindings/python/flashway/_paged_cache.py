@@ -1,0 +1,198 @@
+"""A cache that owns its pages, for NumPy arrays and PyTorch tensors."""
+
+import ctypes
+import sys
+import threading
+import weakref
+from enum import IntEnum
+from typing import Any, Literal, NoReturn
+
+import numpy as np
+
+from . import _native, _numpy
+from ._frontends import eager_frontend_of
+from ._masks import Mask
+from ._native import Array, library
+from ._positions import CachedSequences
+from ._program import FLOAT_OUT, Program, encode, result_shapes
+
+CacheType = Literal["f32", "bf16", "f16", "int8", "int4"]
+_TYPES = ("f32", "bf16", "f16", "int8", "int4")
+
+
+class _Action(IntEnum):
+    """`CacheAction` in native/cache.h."""
+
+    ADD_SEQUENCE, FORK, RELEASE, ROLL_BACK, KEEP, APPEND, ATTEND, READ = range(8)
+    LENGTH, FIRST_HELD, FREE_TOKENS, BYTES_USED = range(8, 12)
+
+
+def _numbers(**numbers: int) -> Program:
+    program = Program(_numpy)
+    for name, number in numbers.items():
+        program.number(name, number)
+    return program
+
+
+def _write_batch(program: Program, sequences: Array, counts: Array) -> None:
+    program.integers("sequences", sequences, ".")
+    program.optional_list("counts", counts, ".")
+
+
+def _refuse_gradients(program: Program) -> None:
+    if (
+        any(getattr(x, "requires_grad", False) for x in program.arrays)
+        and sys.modules["torch"].is_grad_enabled()
+    ):
+        raise NotImplementedError("flashway: a PagedCache has no gradients; use torch.no_grad()")
+
+
+class PagedCache:
+    """One layer's keys and values for many sequences, in a pool of `max_tokens`.
+
+    Memory is committed as it is used. With a `window`, a query sees at most that many keys, older
+    pages are freed, and a sequence can always go back to `roll_back_depth` short of its longest.
+    A method that raises has changed nothing. Calls on one cache run one at a time.
+
+    In `append` and `attend`, `sequences` is an id or a list of ids. With `counts`, their tokens lie
+    end to end in a batch of 1. Without, each has a batch row, or else one token of a single row.
+    """
+
+    def __init__(
+        self,
+        *,
+        kv_heads: int,
+        dim: int,
+        max_tokens: int,
+        v_dim: int | None = None,
+        keys: CacheType = "bf16",
+        values: CacheType = "bf16",
+        window: int | None = None,
+        roll_back_depth: int = 64,
+    ) -> None:
+        self._shapes = (kv_heads, dim), (kv_heads, v_dim or dim)
+        program = _numbers(kv_heads=kv_heads, dim=dim, v_dim=v_dim or 0)
+        program.choice("keys", keys, _TYPES)
+        program.choice("values", values, _TYPES)
+        program.code += _numbers(
+            max_tokens=max_tokens, window=window or 0, roll_back_depth=roll_back_depth
+        ).code
+        self._handle = ctypes.c_void_p()
+        request = _native.packed(program.code, program.reals, [])
+        _native.raise_for(library.flashway_python_cache_create(request, ctypes.byref(self._handle)))
+        weakref.finalize(self, library.flashway_python_cache_free, self._handle)
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "flashway: a PagedCache cannot be copied or pickled; fork or read its sequences"
+        )
+
+    def _act(self, action: _Action, program: Program) -> int:
+        on_torch_threads = program.frontend is not _numpy
+        request = _native.packed(program.code, program.reals, program.arrays, on_torch_threads)
+        result = ctypes.c_int64()
+        with self._lock:
+            _native.raise_for(
+                library.flashway_python_cache_act(
+                    request, self._handle, action, ctypes.byref(result)
+                )
+            )
+        return result.value
+
+    def add_sequence(self) -> int:
+        """Returns the id of an empty sequence."""
+        return self._act(_Action.ADD_SEQUENCE, _numbers())
+
+    def fork(self, sequence: int) -> int:
+        """Returns the id of a copy, which shares the pages."""
+        return self._act(_Action.FORK, _numbers(sequence=sequence))
+
+    def release(self, sequence: int) -> None:
+        """Frees a sequence. Its id is refused from then on."""
+        self._act(_Action.RELEASE, _numbers(sequence=sequence))
+
+    def roll_back(self, sequence: int, tokens: int) -> None:
+        """Forgets the last tokens."""
+        self._act(_Action.ROLL_BACK, _numbers(sequence=sequence, tokens=tokens))
+
+    def keep(self, sequence: int, start: int, numbers: Array) -> None:
+        """Of the tokens from position `start` on, keeps those with these rising numbers."""
+        program = _numbers(sequence=sequence, start=start)
+        program.integers("numbers", np.asarray(numbers), ".", 1)
+        self._act(_Action.KEEP, program)
+
+    def append(
+        self,
+        sequences: Array,
+        k: Array,
+        v: Array,
+        *,
+        counts: Array = None,
+        layout: Literal["bshd", "bhsd"] = "bshd",
+    ) -> None:
+        """Converts and adds keys and values. Raises `CacheFull` if they do not fit."""
+        program = Program(eager_frontend_of(k))
+        program.choice("layout", layout, ("bshd", "bhsd"))
+        _write_batch(program, sequences, counts)
+        program.tensor("k", k, "....", 4)
+        program.tensor("v", v, "....", 4)
+        _refuse_gradients(program)
+        self._act(_Action.APPEND, program)
+
+    def attend(
+        self,
+        sequences: Array,
+        q: Array,
+        mask: Mask | Array = None,
+        *,
+        counts: Array = None,
+        return_lse: bool = False,
+        **options: Any,
+    ) -> Array:
+        """`attention` for queries that are each sequence's last tokens.
+
+        It takes the same options, but for `lengths`, `pages`, `positions` and the block sizes. The
+        key axis of a mask or a bias counts positions, up to the longest of the sequences.
+        """
+        if options.get("backward_blocks") is not None:
+            raise ValueError("flashway: a PagedCache has no backward, and so no backward_blocks")
+        cached = CachedSequences([self.length(x) for x in np.ravel(np.asarray(sequences))], counts)
+        frontend = eager_frontend_of(q)
+        program = encode(frontend, q, q, q, mask, cached=cached, **options)
+        _write_batch(program, sequences, counts)
+        _refuse_gradients(program)
+        q = program.arrays[0]
+        shape, rows = result_shapes(program.code, q, q)
+        out = frontend.empty(q, (*shape[:3], self._shapes[1][1]), bool(program.code[FLOAT_OUT]))
+        lse = frontend.empty(q, rows, True)
+        program.arrays += (out, lse)
+        self._act(_Action.ATTEND, program)
+        return (out, lse) if return_lse else out
+
+    def read(self, sequence: int) -> tuple[Array, Array]:
+        """The keys and values that it holds, as float32 NumPy arrays of [tokens, KV heads, dim]."""
+        start = self.first_held(sequence)
+        program = _numbers(sequence=sequence, start=start)
+        k, v = (
+            np.empty((self.length(sequence) - start, *shape), np.float32) for shape in self._shapes
+        )
+        program.arrays += (k, v)
+        self._act(_Action.READ, program)
+        return k, v
+
+    def length(self, sequence: int) -> int:
+        """The position of its next token."""
+        return self._act(_Action.LENGTH, _numbers(sequence=sequence))
+
+    def first_held(self, sequence: int) -> int:
+        """The position of the first token that it still holds: 0 without a window."""
+        return self._act(_Action.FIRST_HELD, _numbers(sequence=sequence))
+
+    def free_tokens(self) -> int:
+        """The tokens that fit the free pages."""
+        return self._act(_Action.FREE_TOKENS, _numbers())
+
+    def bytes_used(self) -> int:
+        """Of the pages that sequences hold."""
+        return self._act(_Action.BYTES_USED, _numbers())
