@@ -8,15 +8,19 @@ set_tests_properties(example_quick_start PROPERTIES
 add_executable(train train/main.cc)
 target_link_libraries(train PRIVATE flashway::compiled)
 
-# Eigen picks its instructions when it is compiled, so a fair baseline is built for this CPU.
+# Eigen picks its instructions when it is compiled, so what runs on it is built for this CPU.
+function(build_for_this_cpu target)
+  if(NOT CMAKE_CROSSCOMPILING)
+    # GCC takes the undefined vectors in its own AVX-512 intrinsics for uninitialized ones.
+    target_compile_options(${target} PRIVATE -march=native
+      "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized;-Wno-uninitialized>")
+  endif()
+endfunction()
+
 add_library(naive_attention SHARED naive_attention.cc)
 target_link_libraries(naive_attention PRIVATE Eigen3::Eigen)
 set_target_properties(naive_attention PROPERTIES CXX_VISIBILITY_PRESET hidden)
-if(NOT CMAKE_CROSSCOMPILING)
-  # GCC takes the undefined vectors in its own AVX-512 intrinsics for uninitialized ones.
-  target_compile_options(naive_attention PRIVATE -march=native
-    "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized;-Wno-uninitialized>")
-endif()
+build_for_this_cpu(naive_attention)
 
 foreach(example flash_by_hand tree_mask versus_naive)
   add_executable(${example} ${example}.cc)
@@ -44,6 +48,7 @@ endif()
 if(CLI11_FOUND AND nlohmann_json_FOUND)
   add_executable(generate generate/main.cc)
   target_link_libraries(generate PRIVATE flashway::compiled CLI11::CLI11 nlohmann_json::nlohmann_json)
+  build_for_this_cpu(generate)
 endif()
 
 if(FLASHWAY_TEST_MPI)

@@ -71,6 +71,12 @@ def main() -> int:
     parser.add_argument("prompt")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a folder or a Hugging Face name")
     parser.add_argument("--tokens", type=int, default=200, help="the most tokens to generate")
+    parser.add_argument(
+        "--cache",
+        default="f32",
+        choices=["f32", "bf16", "f16", "int8", "int4"],
+        help="how keys and values are stored",
+    )
     parser.add_argument("--raw", action="store_true", help="continue the text; no chat template")
     parser.add_argument("--program", required=True, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -78,6 +84,7 @@ def main() -> int:
     folder = find_model(arguments.model)
     tokenizer = load_tokenizer(folder)
     command = [arguments.program, str(folder), "--tokens", str(arguments.tokens)]
+    command += ["--cache", arguments.cache]
     return stream(command, encode(tokenizer, arguments.prompt, arguments.raw), tokenizer)
 
 

@@ -3,7 +3,9 @@
 
 #include <flashway/eigen.h>
 #include <flashway/flashway.h>
-#include <flashway/kv_cache.h>
+#include <flashway/paged_cache.h>
+
+#include <chrono>
 
 #include "config.h"
 
@@ -11,7 +13,11 @@ namespace llama {
 
 class Model {
  public:
-  explicit Model(const std::filesystem::path& folder) : config(folder) {
+  /// The caches have room for `most_tokens`, or for all that the model can read if that is less.
+  explicit Model(const std::filesystem::path& folder,
+                 flashway::CacheType cache_type = flashway::CacheType::f32,
+                 Index most_tokens = INT32_MAX)
+      : config(folder) {
     const Config& c = config;
     Checkpoint weights(folder);
     // Tied weights may be stored under either name, and are not tied if they are under both.
@@ -34,7 +40,13 @@ class Model {
            take("self_attn.o_proj", {c.width, c.heads * c.dim}),
            take("post_attention_layernorm", {c.width}), take("mlp.gate_proj", {c.hidden, c.width}),
            take("mlp.up_proj", {c.hidden, c.width}), take("mlp.down_proj", {c.width, c.hidden}),
-           flashway::KVCache<float>({.kv_heads = c.kv_heads, .dim = c.dim, .window = window})});
+           flashway::PagedCache({.kv_heads = c.kv_heads,
+                                 .dim = c.dim,
+                                 .keys = cache_type,
+                                 .values = cache_type,
+                                 .max_tokens = std::min(most_tokens, c.longest),
+                                 .window = window})});
+      layers_.back().sequence = layers_.back().cache.add_sequence();
     }
     final_norm_ = weights.take("model.norm.weight", {c.width});
     weights.require_all_taken();
@@ -46,7 +58,7 @@ class Model {
       require(0 <= token && token < config.vocabulary, "token ", token,
               " is outside the vocabulary of ", config.vocabulary);
     }
-    const Index first_position = layers_[0].cache.length();
+    const Index first_position = layers_[0].cache.length(layers_[0].sequence);
     require(first_position + std::ssize(tokens) <= config.longest,
             "the text is longer than the model's ", config.longest, " tokens");
     Matrix x = embedding_(tokens, Eigen::seqN(0, config.width));
@@ -76,11 +88,13 @@ class Model {
   }
 
   const Config config;
+  std::chrono::duration<double> attention_time{};  ///< With that of the appends.
 
  private:
   struct Layer {
     Matrix attention_norm, to_q, to_k, to_v, from_heads, feed_norm, gate, up, down;
-    flashway::KVCache<float> cache;
+    flashway::PagedCache cache;
+    Index sequence = 0;
   };
 
   /// Turns channel i of each head together with channel i + dim / 2.
@@ -105,11 +119,12 @@ class Model {
     const Matrix q = rotate(linear(x, layer.to_q));
     const Matrix k = rotate(linear(x, layer.to_k));
     const Matrix v = linear(x, layer.to_v);
-    layer.cache.append(view(k, config.kv_heads), view(v, config.kv_heads));
     Matrix out(q.rows(), q.cols());
-    flashway::forward(layer.cache.inputs(view(q, config.heads)), {view(out, config.heads)},
-                      layer.cache.mask(),
-                      {.positions = layer.cache.positions(), .workspace = &workspace_});
+    const auto start = std::chrono::steady_clock::now();
+    layer.cache.append(layer.sequence, view(k, config.kv_heads), view(v, config.kv_heads));
+    layer.cache.attend({.q = view(q, config.heads), .sequences = {&layer.sequence, 1}},
+                       {view(out, config.heads)}, flashway::Causal{}, {.workspace = &workspace_});
+    attention_time += std::chrono::steady_clock::now() - start;
     return out;
   }
 

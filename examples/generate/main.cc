@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <iostream>
 #include <iterator>
+#include <map>
 
 #include "llama.h"
 
@@ -17,13 +18,20 @@ struct Request {
   Index most_tokens = 200;
   bool past_the_end = false;
   std::string logits_path;
+  std::string cache = "f32";
 };
 
+std::map<std::string, flashway::CacheType> cache_types() {
+  using enum flashway::CacheType;
+  return {{"f32", f32}, {"bf16", bf16}, {"f16", f16}, {"int8", int8}, {"int4", int4}};
+}
+
 void generate(const Request& request) {
-  llama::Model model(request.folder);
   const std::vector<Index> prompt(std::istream_iterator<Index>(std::cin), {});
   llama::require(std::cin.eof() && !prompt.empty(),
                  "expected one or more token ids on standard input");
+  llama::Model model(request.folder, cache_types().at(request.cache),
+                     std::ssize(prompt) + std::min<Index>(request.most_tokens, INT32_MAX));
   std::ofstream logits_file;
   if (!request.logits_path.empty()) logits_file.open(request.logits_path, std::ios::binary);
 
@@ -46,6 +54,7 @@ void generate(const Request& request) {
   const Clock::time_point start = Clock::now();
   Index token = next_after(prompt);
   const Clock::time_point prefilled = Clock::now();
+  const auto prefill_attention = std::exchange(model.attention_time, {});
   Index steps = 0;
   while (request.past_the_end || std::ranges::count(model.config.end_tokens, token) == 0) {
     std::cout << token << '\n' << std::flush;
@@ -57,11 +66,14 @@ void generate(const Request& request) {
   const auto rate = [](Index tokens, std::chrono::duration<double> time) {
     return static_cast<double>(tokens) / time.count();
   };
-  std::fprintf(
-      stderr,
-      "prefill: %zu tokens, %.1f a second; decode: %lld tokens, %.1f a second; attention on %s\n",
-      prompt.size(), rate(std::ssize(prompt), prefilled - start), static_cast<long long>(steps),
-      rate(steps, Clock::now() - prefilled), flashway::active_target());
+  const auto decoding = Clock::now() - prefilled;
+  std::fprintf(stderr,
+               "prefill: %zu tokens, %.1f a second, %.0f%% in attention; "
+               "decode: %lld tokens, %.1f a second, %.0f%% in attention; %s cache on %s\n",
+               prompt.size(), rate(std::ssize(prompt), prefilled - start),
+               100 * (prefill_attention / (prefilled - start)), static_cast<long long>(steps),
+               rate(steps, decoding), 100 * (model.attention_time / decoding),
+               request.cache.c_str(), flashway::active_target());
 }
 
 }  // namespace
@@ -72,6 +84,8 @@ int main(int argc, char** argv) try {
   app.add_option("folder", request.folder, "Holds config.json and .safetensors files")->required();
   app.add_option("--tokens", request.most_tokens, "The most tokens to generate")
       ->check(CLI::PositiveNumber);
+  app.add_option("--cache", request.cache, "How keys and values are stored")
+      ->check(CLI::IsMember(cache_types()));
   app.add_flag("--past-the-end", request.past_the_end, "Do not stop at an end-of-text token");
   app.add_option("--logits", request.logits_path,
                  "Write every position's logits here, as raw floats");
