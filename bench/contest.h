@@ -33,6 +33,7 @@ void add_suite();
 void add_option_costs();
 void add_shape_costs();
 void add_decode();
+void add_paged();
 void add_scaling();
 
 }  // namespace flashway::bench

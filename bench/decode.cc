@@ -18,18 +18,22 @@ Side bytes_decoded(const std::shared_ptr<Workload>& workload) {
   };
 }
 
-void add_against_read(const std::string& name, const Shape& shape, Type type) {
-  add_contest("decode/" + name + "/" + name_of(type), "GB/s", "of_plain_read", [=] {
-    const auto workload = Workload::make(shape, type);
-    const auto page_bytes = [=](std::size_t all) {
-      return all / detail::to_size(shape.keys) * detail::to_size(shape.page_size);
-    };
-    return Contest{bytes_decoded(workload), [=] {
-                     for (const auto part : workload->cache())
-                       plain_read(part, page_bytes(part.size()));
-                     return cache_bytes(*workload);
-                   }};
-  });
+void add_against_read(const std::string& name, const Shape& shape, Type type,
+                      const std::string& group = "") {
+  add_contest(
+      "decode/" + name + "/" + name_of(type), "GB/s", "of_plain_read",
+      [=] {
+        const auto workload = Workload::make(shape, type);
+        const auto page_bytes = [=](std::size_t all) {
+          return all / detail::to_size(shape.keys) * detail::to_size(shape.page_size);
+        };
+        return Contest{bytes_decoded(workload), [=] {
+                         for (const auto part : workload->cache())
+                           plain_read(part, page_bytes(part.size()));
+                         return cache_bytes(*workload);
+                       }};
+      },
+      group);
 }
 
 }  // namespace
@@ -51,6 +55,14 @@ void add_decode() {
     add_against_read("head_major", large, type);
   }
 
+  for (const bool head_major : {false, true}) {
+    const std::string layout = head_major ? "head_major" : "token_major";
+    for (const Index group : {1, 3, 4, 6}) {
+      const Shape shape{.heads = 8 * group, .keys = 65536, .queries = 1, .head_major = head_major};
+      add_against_read("groups/" + layout + "_" + std::to_string(group), shape, Type::bf16, layout);
+    }
+  }
+
   for (const Index heads : {16, 128}) {
     const Shape latent{.heads = heads,
                        .kv_heads = 1,
@@ -69,7 +81,7 @@ void add_decode() {
   }
 
   // A cliff would show as a step in the time from one count to the next.
-  for (const Index queries : {2, 3, 4, 5, 6, 8, 9, 12, 16, 17, 32, 33, 64}) {
+  for (const Index queries : {2, 3, 4, 5, 6, 7, 8, 9, 12, 16, 17, 32, 33, 64}) {
     add_contest("decode/queries_" + std::to_string(queries), "GB/s", "of_one_fewer_speed", [=] {
       Shape shape = suite_shape("decode");
       shape.masking = Masking::causal;

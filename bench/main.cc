@@ -22,6 +22,7 @@ int main(int argc, char** argv) {
   bench::add_shape_costs();
   bench::add_option_costs();
   bench::add_decode();
+  bench::add_paged();
   bench::add_scaling();
   benchmark::RunSpecifiedBenchmarks();
   bench::print_geometric_means(std::cerr);

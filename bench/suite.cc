@@ -100,8 +100,8 @@ void add_suite() {
 }
 
 void add_shape_costs() {
-  const auto with_dims = [](Index dim, Index v_dim) {
-    return changed("long", [&](Shape& s) { s.dim = dim, s.v_dim = v_dim; });
+  const auto with_dims = [](Index qk_dim, Index v_dim) {
+    return changed("long", [&](Shape& s) { s.dim = qk_dim, s.v_dim = v_dim; });
   };
   add_beside("dim_64_vs_128", with_dims(64, 64), with_dims(128, 128));
   add_beside("dim_192_128_vs_256", with_dims(192, 128), with_dims(256, 256));

@@ -27,7 +27,8 @@ class Contest:
 
 def best_times(ways: list[Way], rounds: int) -> tuple[list[float], list[NDArray[np.float32]]]:
     """The ways take turns, for at least this many rounds and two seconds."""
-    best, results = [math.inf] * len(ways), []
+    best = [math.inf] * len(ways)
+    results: list[NDArray[np.float32]] = []
     deadline = time.perf_counter() + 2
     while rounds > 0 or time.perf_counter() < deadline:
         rounds, results = rounds - 1, []

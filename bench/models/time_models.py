@@ -9,7 +9,15 @@ import flashway as fw
 from contests import measure
 
 CASES = {
-    "torch_models": ("prefill", "decode", "train", "whisper", "ragged", "small_step"),
+    "torch_models": (
+        "prefill",
+        "decode",
+        "paged_decode",
+        "train",
+        "whisper",
+        "ragged",
+        "small_step",
+    ),
     "jax_models": ("causal", "keras_layer"),
 }
 # The largest difference between the two results, as a share of their norm.

@@ -22,7 +22,7 @@ def _load(auto: Any, name: str, element_type: str) -> list[Any]:
     return [auto.from_pretrained(name, dtype=dtype, attn_implementation=x) for x in ("sdpa", "fw")]
 
 
-def _text(name: str, tokens: int) -> Any:
+def manual_as_tokens(name: str, tokens: int) -> Any:
     """The first tokens of Python's own manual, as [1, tokens]."""
     from pydoc_data.topics import topics
 
@@ -42,16 +42,19 @@ def _contest(
 
 
 def prefill(element_type: str) -> Contest:
-    ids = _text(SMOL, 4096)
+    ids = manual_as_tokens(SMOL, 4096)
     models = _load(transformers.AutoModelForCausalLM, SMOL, element_type)
     return _contest(lambda model: model(ids, logits_to_keep=1).logits, models)
 
 
-def decode(element_type: str) -> Contest:
-    steps, ids = 8, _text(SMOL, 4096)
+def decode(element_type: str, paged: Any = None) -> Contest:
+    steps, ids = 8, manual_as_tokens(SMOL, 4096)
     models = _load(transformers.AutoModelForCausalLM, SMOL, element_type)
     with torch.inference_mode():
         filled = models[1](ids, logits_to_keep=1).past_key_values
+        for number, layer in enumerate(filled.layers if paged is not None else ()):
+            paged.update(layer.keys, layer.values, number)
+    caches = (filled, copy.deepcopy(filled) if paged is None else paged)
 
     def step(side: Any) -> Any:
         model, cache = side
@@ -59,11 +62,17 @@ def decode(element_type: str) -> Contest:
         cache.crop(-steps)
         return torch.cat(logits)
 
-    return _contest(step, [(model, copy.deepcopy(filled)) for model in models], steps)
+    return _contest(step, list(zip(models, caches, strict=True)), steps)
+
+
+def paged_decode(element_type: Any) -> Contest:
+    """`decode`, with a PagedCache of the model's type on our side."""
+    paged = flashway.transformers.PagedCache(keys=element_type, values=element_type)
+    return decode(element_type, paged)
 
 
 def train(element_type: str) -> Contest:
-    ids = _text(SMOL, sum(DOCUMENTS))
+    ids = manual_as_tokens(SMOL, sum(DOCUMENTS))
     positions = torch.cat([torch.arange(length) for length in DOCUMENTS])[None]
 
     def step(model: Any) -> Any:
@@ -89,7 +98,7 @@ def whisper(element_type: str) -> Contest:
 
 def ragged(element_type: str) -> Contest:
     name = "sentence-transformers/all-MiniLM-L6-v2"
-    ids = _text(name, 16 * 512).view(16, 512)
+    ids = manual_as_tokens(name, 16 * 512).view(16, 512)
     real = torch.arange(512) < torch.arange(32, 513, 32)[:, None]
     models = _load(transformers.AutoModel, name, element_type)
     return _contest(lambda model: model(ids, attention_mask=real.long())[0][real], models)

@@ -75,6 +75,7 @@ OTHERS = (
     Case("packed", 1, 8, 2, 8192, 8192, 64, 64, "packed"),
     Case("window", 1, 8, 2, 8192, 8192, 64, 64, "window"),
     Case("decode", 1, 32, 8, 1, 16384, 128, 128),
+    Case("decode-4", 1, 32, 8, 4, 16384, 128, 128),
     Case("many-short", 64, 12, 12, 32, 32, 64, 64),
 )
 

@@ -40,6 +40,7 @@ LIBRARIES = (
     Library("ONNX Runtime", "peers", "onnx_ways"),
     Library("oneDNN", "onednn", "onednn_ways"),
     Library("OpenVINO", "peers", "openvino_ways"),
+    Library("zentorch", "zentorch", "zentorch_ways"),  # ./run installs it where the CPU is AMD's.
 )
 
 # The largest difference from flashway, as a share of the tensor's largest value.
@@ -212,7 +213,7 @@ def main() -> None:
         for element_type in TOLERANCE
         for direction in ("forward", "backward")
         for case in DENSE + OTHERS
-        if (case.name, direction) != ("decode", "backward")
+        if (direction == "forward" or not case.name.startswith("decode"))
         and re.search(arguments.filter, f"{case.name}/{element_type}/{direction}")
     ]
     if not cases:
@@ -224,6 +225,7 @@ def main() -> None:
         processes = [
             stack.enter_context(closing(Process(library, arguments.threads)))
             for library in LIBRARIES
+            if (ROOT / ".deps" / library.environment).is_dir()
         ]
         versions = {process.name: process.ask("version") for process in processes}
         contest = Contest(processes, folder, arguments.rounds)

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from cases import DENSE, Case
 
 US = "flashway"
-COLOURS = ("#0b5cad", "#d9822b", "#e8b984", "#a8442a", "#6f9e58", "#9a7fb8", "#8a8f98")
+COLOURS = ("#0b5cad", "#d9822b", "#e8b984", "#a8442a", "#6f9e58", "#9a7fb8", "#8a8f98", "#3aa6a0")
 BACKWARD_PEERS = "Backward is timed against PyTorch's scaled_dot_product_attention alone"
 
 
@@ -67,7 +67,7 @@ def draw_chart(kinds: dict[str, list[Row]], names: list[str], path: Path) -> Non
     panels = figure.subplots(len(kinds), squeeze=False)[:, 0]
     width = 0.84 / len(names)
     for axes, (kind, rows) in zip(panels, kinds.items(), strict=True):
-        for number, (name, colour) in enumerate(zip(names, COLOURS, strict=True)):
+        for number, (name, colour) in enumerate(zip(names, COLOURS, strict=False)):
             places = [place - 0.42 + (number + 0.5) * width for place in range(len(rows))]
             rates = [row.rates.get(name, 0) for row in rows]
             bars = axes.bar(places, rates, width, color=colour, label=name)

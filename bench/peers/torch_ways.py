@@ -34,7 +34,12 @@ def ways(case: Case, tensors: Tensors, threads: int) -> Ways:
     return {f"{groups} KV heads": partial(attempt, case, tensors, groups) for groups in choices}
 
 
-def attempt(case: Case, tensors: Tensors, groups: str) -> Attempt:
+def attempt(
+    case: Case,
+    tensors: Tensors,
+    groups: str,
+    function: Any = torch.nn.functional.scaled_dot_product_attention,
+) -> Attempt:
     dtype = torch.float32 if case.type == "f32" else torch.bfloat16
 
     def convert(array: Array) -> Any:
@@ -45,7 +50,7 @@ def attempt(case: Case, tensors: Tensors, groups: str) -> Attempt:
     inputs = [convert(array) for array in head_major(case, tensors, groups)]
     mask = torch.from_numpy(additive_mask(case, groups)).view(dtype) if case.chunk else None
     attend = partial(
-        torch.nn.functional.scaled_dot_product_attention,
+        function,
         *inputs,
         attn_mask=mask,
         is_causal=case.masking == "flag",
