@@ -104,11 +104,11 @@ TEST(CheckBackward, RejectsADQThatTookTheOutputsRounding) {
   add(2, p.k);
   add(8, p.v);
   ASSERT_TRUE(p.is_right());
-  // The same rounded values as floats, which backward takes as exact.
-  std::vector<float> widened;
-  widened.reserve(p.out.size());
-  for (const bf16& value : p.out) widened.push_back(detail::load_float(&value));
-  backward(p.in, Outputs<float>{bshd(widened.data(), 1, 256, 1, 64), p.lse}, p.d, Full{});
+  // Given only a part of the keys, backward leaves the correction to its caller.
+  detail::GradientCall uncorrected = detail::describe(p.d);
+  uncorrected.part.emplace();
+  detail::run_backward(detail::describe(p.in, p.result, Full{}, {}, {}), uncorrected,
+                       detail::OracleFor<Full>({}));
   EXPECT_GT(p.relative_error(&Dense<bf16>::d_q), 0.2);
   EXPECT_FALSE(reference::check_backward(p.in, p.result, p.d, Full{}).ok());
 }
