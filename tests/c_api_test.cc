@@ -63,6 +63,15 @@ struct MaskMaker {
     return made(flashway_mask_dense, &tensor,
                 dense.keep_dense ? FLASHWAY_KEEP_DENSE : FLASHWAY_PREFER_SEGMENTS);
   }
+  MaskHandle operator()(const ListsRecipe& sparse) const {
+    const flashway_tensor tensor =
+        in_c(sparse.lists.data(), FLASHWAY_I32, sparse.lists.shape(), sparse.lists.strides());
+    return made(flashway_mask_block_sparse, &tensor, sparse.size.q, sparse.size.kv);
+  }
+  MaskHandle operator()(const Neighborhood& n) const {
+    return made(flashway_mask_neighborhood, 3 - std::ranges::count(n.grid, 0), n.grid.data(),
+                n.window.data(), n.dilation.data());
+  }
   MaskHandle operator()(const Rule& rule) const {
     const auto visible = [](void* context, Index sequence, Index head, Index query, Index key) {
       return (*static_cast<Rule*>(context))(sequence, head, query, key) ? 1 : 0;
@@ -108,7 +117,9 @@ struct CallInC {
           in_c(kv.ends),
           packed ? 1 : 0,
           in_c(call.page_table),
-          call.stated_pages_per_row};
+          call.stated_pages_per_row,
+          call.bias_before ? 1 : 0,
+          call.bias_before.value_or(0)};
     result = {sizeof result, in_c(call.out), or_null(call.lse)};
     const Options& o = call.options;
     const detail::PositionsState& positions = detail::Access::state(o.positions);
@@ -128,6 +139,13 @@ struct CallInC {
     options.precision = static_cast<Index>(o.precision);
     options.q_block = call.blocks.q;
     options.kv_block = call.blocks.kv;
+    if (o.score == nullptr) return;
+    options.score = [](void* /*context*/, float x, Index s, Index h, Index p, Index j) {
+      return wavy_score(x, s, h, p, j);
+    };
+    options.score_derivative = [](void* /*context*/, float x, Index s, Index h, Index p, Index j) {
+      return wavy_slope(x, s, h, p, j);
+    };
   }
 
   template <class T>
@@ -139,12 +157,17 @@ struct CallInC {
 TEST(CInterface, EveryMixMatchesTheReferenceAndTheBitsOfCpp) {
   flashway_workspace* workspace = nullptr;
   expect_ok(flashway_workspace_create(&workspace));
-  const auto binding = [&](const detail::Call& call, const detail::GradientCall* d,
+  const auto binding = [&](const detail::Call& call, const detail::Extras& extras,
                            const MaskRecipe& recipe) {
     CallInC c(call);
     const MaskHandle mask = MaskMaker{call.heads(), recipe}.make();
     c.options.mask = mask.get();
     c.options.workspace = call.options.workspace != nullptr ? workspace : nullptr;
+    if (extras.weights != nullptr) {
+      const flashway_tensor weights = in_c(*extras.weights);
+      return expect_ok(flashway_weights(&c.in, c.result.lse, &weights, &c.options));
+    }
+    const detail::GradientCall* const d = extras.d;
     if (d == nullptr) return expect_ok(c.forward());
     const flashway_gradients gradients{sizeof gradients, in_c(d->out),     or_null(d->lse),
                                        in_c(d->q),       in_c(d->k),       in_c(d->v),
@@ -210,6 +233,27 @@ static_assert(offsetof(flashway_inputs, pages_per_row) == 480 &&
               offsetof(flashway_outputs, lse) == 88 && offsetof(flashway_gradients, sinks) == 416 &&
               offsetof(flashway_options, run_context) == 184);
 
+TEST(CInterface, StoresAMaskWithItsLengthsAndPositions) {
+  const Dense want({.queries = 70, .keys = 100});
+  const Dense got({.queries = 70, .keys = 100});
+  const std::array<int, 1> keys{90};
+  Inputs<float> padded = want.in;
+  padded.lengths = Lengths::padded({}, keys);
+  forward(padded, want.result, Causal{}, {.positions = Positions::bottom_right()});
+
+  CallInC asked(got);
+  const MaskHandle causal = made(flashway_mask_causal);
+  asked.options.mask = causal.get();
+  asked.options.positions = FLASHWAY_POSITIONS_BOTTOM_RIGHT;
+  asked.in.kv_ends = in_c(Ints(keys));
+  const std::array<Index, 4> shape{1, 1, 70, 100};
+  const MaskHandle kept = made(flashway_mask_stored, shape.data(), &asked.in, &asked.options);
+  CallInC call(got);
+  call.options.mask = kept.get();
+  expect_ok(call.forward());
+  EXPECT_THAT(got.out, testing::Pointwise(testing::FloatNear(1e-6f), want.out));
+}
+
 TEST(CInterface, RunsOnTheCallersThreads) {
   Dense want({.queries = 600, .keys = 600});
   const Dense got({.queries = 600, .keys = 600});
@@ -269,6 +313,11 @@ TEST(CInterface, ServesFromAPagedCache) {
   const flashway_ints both{ids.data(), FLASHWAY_I64, 2};
   expect_ok(flashway_cache_attend(cache, both, {}, &in, &result, nullptr));
   EXPECT_THAT(out, testing::ElementsAre(testing::FloatEq(2), testing::FloatEq(5.5f)));
+  std::array<float, 2> lse{std::log(3.0f), std::log(2.0f)};
+  std::array<float, 3> mass{};
+  const flashway_tensor by_key = flashway_contiguous(mass.data(), FLASHWAY_F32, 1, 1, 1, 3);
+  expect_ok(flashway_cache_weights(cache, both, {}, &in, lse.data(), &by_key, nullptr));
+  EXPECT_THAT(mass, testing::Pointwise(testing::FloatNear(1e-6f), {5.0f / 6, 5.0f / 6, 1.0f / 3}));
   expect_ok(flashway_cache_read(cache, ids[1], 0, &in.q, &result.out));
   EXPECT_THAT(out, testing::ElementsAre(1, 10));
   in.k = tokens;

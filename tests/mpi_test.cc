@@ -3,7 +3,7 @@
 
 #include "flashway/reference.h"
 #include "support/dense.h"
-#include "support/random_mask.h"
+#include "support/random_problem.h"
 
 namespace flashway::test {
 namespace {
@@ -109,6 +109,14 @@ void expect_a_random_mix_is_right(std::uint64_t seed) {
     p.whole.d.lse = d_lse;
     p.local.d.lse = local_d_lse;
   }
+  const std::vector<float> table = normals(Index{4} * 41, 7);
+  std::vector<float> d_table = poisoned(std::ssize(table));
+  if (choices.one_in(2)) {
+    p.whole.in.bias = p.local.in.bias = Bias::relative(bhqk(table.data(), 1, 4, 1, 41), 20);
+    p.whole.d.bias = p.local.d.bias = bhqk(d_table.data(), 1, 4, 1, 41);
+  }
+  const ScoreFunction score(&wavy_score, &wavy_slope);
+  if (choices.one_in(3)) options.score = &score;
   for (const auto gradient : {&Gradients<T>::q, &Gradients<T>::k, &Gradients<T>::v}) {
     if (choices.one_in(5)) p.whole.d.*gradient = p.local.d.*gradient = {};
   }

@@ -30,12 +30,12 @@ TEST(Reference, GradientsMatchFiniteDifferences) {
     const detail::GradientCall d = detail::describe(p.d);
     const auto oracle = detail::make_oracle(mask, detail::validate_backward(call, d));
     const auto loss = [&] {
-      const auto r = detail::NaiveAttention(call, nullptr, oracle).run();
+      const auto r = detail::NaiveAttention(call, {}, oracle).run();
       return std::inner_product(p.d_out.begin(), p.d_out.end(), r.out.values.begin(), 0.0) +
              std::inner_product(d_lse.begin(), d_lse.end(), r.lse.values.begin(), 0.0);
     };
 
-    const auto exact = detail::NaiveAttention(call, &d, oracle).run();
+    const auto exact = detail::NaiveAttention(call, {.d = &d}, oracle).run();
     for (const auto& [input, gradient] : {std::pair{&p.q, &exact.d_q},
                                           {&p.k, &exact.d_k},
                                           {&p.v, &exact.d_v},

@@ -152,38 +152,82 @@ class CallersThreads final : public Executor {
   const flashway_options& options_;
 };
 
-inline Options options_of(const flashway_options& o, CallersThreads& threads) {
-  return {.scale = o.scale != nullptr ? std::optional(*o.scale) : std::nullopt,
-          .soft_cap = o.soft_cap,
-          .bias_order = enum_of<BiasOrder>("bias_order", o.bias_order),
-          .alibi_slopes = {o.alibi_slopes, o.alibi_slope_count},
-          .dropout = {o.dropout_rate, o.dropout_seed},
-          .positions = positions_of(o),
-          .precision = enum_of<Precision>("precision", o.precision),
-          .executor = threads.if_asked_for(),
-          .workspace = o.workspace != nullptr ? &o.workspace->workspace : nullptr};
+/// What Options points to.
+struct Settings {
+  flashway_options given;
+  CallersThreads threads{given};
+  std::optional<ScoreFunction> score{};
+
+  explicit Settings(const flashway_options* options) : given(read(options)) {
+    const auto bound = [context = given.score_context](flashway_score function) {
+      return [=](float logit, Index sequence, Index head, Index query, Index key) {
+        return function(context, logit, sequence, head, query, key);
+      };
+    };
+    if (given.score_derivative != nullptr) {
+      require(given.score != nullptr, "score_derivative is given without score");
+      score.emplace(bound(given.score), bound(given.score_derivative));
+    } else if (given.score != nullptr) {
+      score.emplace(bound(given.score));
+    }
+  }
+  Settings(const Settings&) = delete;
+  Settings& operator=(const Settings&) = delete;
+
+  const AnyMask& mask() const { return mask_of(given.mask); }
+
+  Options options() {
+    const flashway_options& o = given;
+    return {.scale = o.scale != nullptr ? std::optional(*o.scale) : std::nullopt,
+            .soft_cap = o.soft_cap,
+            .bias_order = enum_of<BiasOrder>("bias_order", o.bias_order),
+            .alibi_slopes = {o.alibi_slopes, o.alibi_slope_count},
+            .dropout = {o.dropout_rate, o.dropout_seed},
+            .positions = positions_of(o),
+            .precision = enum_of<Precision>("precision", o.precision),
+            .executor = threads.if_asked_for(),
+            .workspace = o.workspace != nullptr ? &o.workspace->workspace : nullptr,
+            .score = score ? &*score : nullptr};
+  }
+};
+
+inline detail::LengthsState lengths_of(const flashway_inputs& in) {
+  require(in.packed == 0 || (in.q_ends.count == 0 && in.kv_ends.count == 0),
+          "packed sequences were given ends; expected only beginnings");
+  return {{ints_of("q_begins", in.q_begins), ints_of("q_ends", in.q_ends)},
+          {ints_of("kv_begins", in.kv_begins), ints_of("kv_ends", in.kv_ends)},
+          in.packed != 0};
 }
 
 inline detail::Call call_of(const flashway_inputs& in, const flashway_outputs& outputs,
-                            const flashway_options& o, CallersThreads& threads) {
-  require(in.packed == 0 || (in.q_ends.count == 0 && in.kv_ends.count == 0),
-          "packed sequences were given ends; expected only beginnings");
+                            Settings& settings) {
+  require(in.bias_is_relative != 0 || in.bias_before == 0, "bias_before needs bias_is_relative");
   const detail::PartialResult result = result_of(outputs);
   return {.q = tensor_of("q", in.q),
           .k = tensor_of("k", in.k),
           .v = tensor_of("v", in.v),
           .bias = tensor_of<PairAxes>("bias", in.bias),
           .sinks = {{in.sinks, in.sink_count}, in.sinks_shared == 0},
-          .lengths = {{ints_of("q_begins", in.q_begins), ints_of("q_ends", in.q_ends)},
-                      {ints_of("kv_begins", in.kv_begins), ints_of("kv_ends", in.kv_ends)},
-                      in.packed != 0},
+          .lengths = lengths_of(in),
           .page_table = ints_of("page_table", in.page_table),
           .stated_pages_per_row = in.pages_per_row,
           .out = result.out,
           .lse = result.lse,
-          .options = options_of(o, threads),
-          .blocks = {o.q_block, o.kv_block},
-          .mask_traits = mask_of(o.mask).traits()};
+          .options = settings.options(),
+          .blocks = {settings.given.q_block, settings.given.kv_block},
+          .mask_traits = settings.mask().traits(),
+          .bias_before = in.bias_is_relative != 0 ? std::optional(in.bias_before) : std::nullopt};
+}
+
+inline detail::Call logits_of(const flashway_inputs& in, const float* lse, Settings& settings) {
+  detail::Call call = call_of(in, {}, settings);
+  if (!call.v.given()) call.v = call.k;
+  call.lse = rows_of(const_cast<float*>(lse), call.q);
+  return call;
+}
+
+inline detail::PairTensor weights_of(const flashway_tensor* weights) {
+  return tensor_of<PairAxes>("weights", not_null("weights", weights));
 }
 
 inline detail::GradientCall gradients_of(const flashway_gradients& d, const detail::Call& call) {

@@ -88,10 +88,9 @@ flashway_status flashway_cache_append(flashway_cache* cache, flashway_ints seque
                                       flashway_ints counts, const flashway_tensor* k,
                                       const flashway_tensor* v, const flashway_options* options) {
   return with(cache, [&](auto& held) {
-    const flashway_options o = c::read(options);
-    c::CallersThreads threads(o);
+    c::Settings settings(options);
     detail::append_tokens(held, c::ints_of("sequences", sequences), c::ints_of("counts", counts),
-                          tokens_of("k", k), tokens_of("v", v), threads.if_asked_for());
+                          tokens_of("k", k), tokens_of("v", v), settings.threads.if_asked_for());
   });
 }
 
@@ -100,11 +99,22 @@ flashway_status flashway_cache_attend(const flashway_cache* cache, flashway_ints
                                       const flashway_outputs* outputs,
                                       const flashway_options* options) {
   return with(cache, [&](auto& held) {
-    const flashway_options o = c::read(options);
-    c::CallersThreads threads(o);
-    const detail::Call call = c::call_of(c::read(inputs), c::read(outputs), o, threads);
+    c::Settings settings(options);
+    const detail::Call call = c::call_of(c::read(inputs), c::read(outputs), settings);
     detail::attend_to_cache(held, c::ints_of("sequences", sequences), c::ints_of("counts", counts),
-                            call, c::mask_of(o.mask));
+                            call, settings.mask());
+  });
+}
+
+flashway_status flashway_cache_weights(const flashway_cache* cache, flashway_ints sequences,
+                                       flashway_ints counts, const flashway_inputs* inputs,
+                                       const float* lse, const flashway_tensor* weights,
+                                       const flashway_options* options) {
+  return with(cache, [&](auto& held) {
+    c::Settings settings(options);
+    const detail::PairTensor result = c::weights_of(weights);
+    detail::attend_to_cache(held, c::ints_of("sequences", sequences), c::ints_of("counts", counts),
+                            c::logits_of(c::read(inputs), lse, settings), settings.mask(), &result);
   });
 }
 

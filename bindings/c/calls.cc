@@ -32,11 +32,9 @@ void flashway_workspace_free(flashway_workspace* workspace) { delete workspace; 
 flashway_status flashway_forward(const flashway_inputs* inputs, const flashway_outputs* outputs,
                                  const flashway_options* options) {
   return c::guarded([&] {
-    const flashway_options o = c::read(options);
-    c::CallersThreads threads(o);
-    const detail::Call call = c::call_of(c::read(inputs), c::read(outputs), o, threads);
-    detail::run_forward(call,
-                        detail::make_oracle(c::mask_of(o.mask), detail::validate_forward(call)));
+    c::Settings settings(options);
+    const detail::Call call = c::call_of(c::read(inputs), c::read(outputs), settings);
+    detail::run_forward(call, detail::make_oracle(settings.mask(), detail::validate_forward(call)));
   });
 }
 
@@ -44,12 +42,22 @@ flashway_status flashway_backward(const flashway_inputs* inputs, const flashway_
                                   const flashway_gradients* gradients,
                                   const flashway_options* options) {
   return c::guarded([&] {
-    const flashway_options o = c::read(options);
-    c::CallersThreads threads(o);
-    const detail::Call call = c::call_of(c::read(inputs), c::read(outputs), o, threads);
+    c::Settings settings(options);
+    const detail::Call call = c::call_of(c::read(inputs), c::read(outputs), settings);
     const detail::GradientCall d = c::gradients_of(c::read(gradients), call);
-    detail::run_backward(
-        call, d, detail::make_oracle(c::mask_of(o.mask), detail::validate_backward(call, d)));
+    detail::run_backward(call, d,
+                         detail::make_oracle(settings.mask(), detail::validate_backward(call, d)));
+  });
+}
+
+flashway_status flashway_weights(const flashway_inputs* inputs, const float* lse,
+                                 const flashway_tensor* weights, const flashway_options* options) {
+  return c::guarded([&] {
+    c::Settings settings(options);
+    const detail::Call call = c::logits_of(c::read(inputs), lse, settings);
+    const detail::PairTensor result = c::weights_of(weights);
+    detail::run_weights(
+        call, result, detail::make_oracle(settings.mask(), detail::validate_weights(call, result)));
   });
 }
 

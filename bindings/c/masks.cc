@@ -18,10 +18,14 @@ flashway_status store(flashway_mask** mask, const Make& make) {
 }
 
 template <class T>
+fw::PairView<const T> view_of(const flashway_tensor& tensor) {
+  return {static_cast<const T*>(tensor.data), c::axes_of<fw::PairAxes>(tensor.shape),
+          c::axes_of<fw::PairAxes>(tensor.strides)};
+}
+
+template <class T>
 fw::DenseMask dense_mask(const flashway_tensor& tensor, int64_t policy) {
-  const fw::PairView<const T> view(static_cast<const T*>(tensor.data),
-                                   c::axes_of<fw::PairAxes>(tensor.shape),
-                                   c::axes_of<fw::PairAxes>(tensor.strides));
+  const fw::PairView<const T> view = view_of<T>(tensor);
   if (policy == FLASHWAY_KEEP_DENSE) return fw::DenseMask(view, fw::KeepDense{});
   if (policy == FLASHWAY_REQUIRE_SEGMENTS) return fw::DenseMask(view, fw::RequireSegments{});
   c::require(policy == FLASHWAY_PREFER_SEGMENTS, "the dense mask's policy is ", policy,
@@ -64,6 +68,43 @@ flashway_status flashway_mask_dense(const flashway_tensor* visible, int64_t poli
     c::require(tensor.type == FLASHWAY_I8, "the dense mask has type ", tensor.type,
                "; expected FLASHWAY_I8, FLASHWAY_I32 or FLASHWAY_I64");
     return dense_mask<uint8_t>(tensor, policy);
+  });
+}
+
+flashway_status flashway_mask_block_sparse(const flashway_tensor* lists, int64_t q_block,
+                                           int64_t kv_block, flashway_mask** mask) {
+  return store(mask, [&] {
+    const flashway_tensor& tensor = c::not_null("lists", lists);
+    if (tensor.type == FLASHWAY_I32)
+      return fw::BlockSparse(view_of<int32_t>(tensor), {q_block, kv_block});
+    c::require(tensor.type == FLASHWAY_I64, "the lists have type ", tensor.type,
+               "; expected FLASHWAY_I32 or FLASHWAY_I64");
+    return fw::BlockSparse(view_of<int64_t>(tensor), {q_block, kv_block});
+  });
+}
+
+flashway_status flashway_mask_neighborhood(int64_t axes, const int64_t* grid, const int64_t* window,
+                                           const int64_t* dilation, flashway_mask** mask) {
+  return store(mask, [&] {
+    c::require(1 <= axes && axes <= 3, "the grid has ", axes, " axes; expected 1 to 3");
+    fw::Neighborhood made;
+    std::copy_n(&c::not_null("grid", grid), axes, made.grid.begin());
+    std::copy_n(&c::not_null("window", window), axes, made.window.begin());
+    if (dilation != nullptr) std::copy_n(dilation, axes, made.dilation.begin());
+    c::require(grid[axes - 1] != 0, "the grid's last axis has size 0; expected 1 or more");
+    return made;
+  });
+}
+
+flashway_status flashway_mask_stored(const int64_t* shape, const flashway_inputs* inputs,
+                                     const flashway_options* options, flashway_mask** mask) {
+  return store(mask, [&] {
+    const c::Settings settings(options);
+    fw::Lengths lengths;
+    if (inputs != nullptr) fw::detail::Access::state(lengths) = c::lengths_of(c::read(inputs));
+    const int64_t batch = c::not_null("shape", shape);
+    return fw::stored(settings.mask(), {batch, shape[1], shape[2], shape[3]}, lengths,
+                      c::positions_of(settings.given));
   });
 }
 

@@ -6,6 +6,7 @@
 
 #include "flashway/dropout.h"
 #include "flashway/lengths.h"
+#include "flashway/score_function.h"
 #include "flashway/span.h"
 #include "flashway/view.h"
 
@@ -21,6 +22,7 @@ struct BiasState {
   ElementType type = ElementType::f32;
   PairAxes shape{};
   PairAxes strides{};
+  std::optional<Index> before{};  ///< For a table by distance.
 };
 
 struct SinksState {
@@ -43,6 +45,15 @@ class Bias {
   Bias(const PairView<T>& view)
       : state_{view.data(), detail::element_type<std::remove_const_t<T>>, view.shape(),
                view.strides()} {}
+
+  /// A table by distance, [batch or 1, heads or 1, 1, n]. A pair gets the entry
+  /// clamp(key position − query position + before, 0, n − 1). The gradient has the table's shape.
+  template <class T>
+  static Bias relative(const PairView<T>& table, Index before) {
+    Bias bias(table);
+    bias.state_.before = before;
+    return bias;
+  }
 
  private:
   friend detail::Access;
@@ -123,6 +134,7 @@ struct Options {
   Precision precision = Precision::tensor;
   Executor* executor = nullptr;    ///< The threads to use; default_executor() if null.
   Workspace* workspace = nullptr;  ///< Memory to reuse; the call allocates its own if null.
+  const ScoreFunction* score = nullptr;
 };
 
 }  // namespace flashway

@@ -1,4 +1,4 @@
-// The calls: forward, backward and merge.
+// The calls: forward, backward, weights and merge.
 #pragma once
 
 #include <type_traits>
@@ -68,6 +68,18 @@ void backward(const Inputs<T>& in, const Outputs<const float>& result,
               const Gradients<T>& gradients, const M& mask, const Options& options = {},
               const Blocks& blocks = {}) {
   detail::call_backward(in, result, gradients, mask, options, blocks.block_sizes());
+}
+
+/// Overwrites `result`, [batch, heads, queries, keys], with the attention weights before dropout,
+/// summed over each of its axes that has size 1. `in`, `mask` and `options` must be those that
+/// forward was given, and `lse` what it wrote. V may be left out.
+template <class T = float, class KV = T, Mask M = Full, BlockPolicy Blocks = AutoBlocks>
+void weights(const Inputs<T, KV>& in, Span<const float> lse, const PairView<float>& result,
+             const M& mask = {}, const Options& options = {}, const Blocks& blocks = {}) {
+  const detail::Call call = detail::describe_logits(in, lse, mask, options, blocks.block_sizes());
+  const detail::PairTensor pairs = detail::erase(result);
+  detail::run_weights(call, pairs,
+                      detail::make_oracle(mask, detail::validate_weights(call, pairs)));
 }
 
 /// Makes `total` the attention over its own keys and those of `part`, for the same queries. Both

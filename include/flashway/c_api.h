@@ -85,6 +85,17 @@ FLASHWAY_C_API flashway_status flashway_mask_segments(flashway_ints q, flashway_
 FLASHWAY_C_API flashway_status flashway_mask_dense(const flashway_tensor* visible, int64_t policy,
                                                    flashway_mask** mask);
 
+/* Reads [batch, heads, query blocks, n] lists of key blocks now: FLASHWAY_I32 or _I64. */
+FLASHWAY_C_API flashway_status flashway_mask_block_sparse(const flashway_tensor* lists,
+                                                          int64_t q_block, int64_t kv_block,
+                                                          flashway_mask** mask);
+
+/* Each list has a number for each of 1 to 3 axes. `dilation` may be null. */
+FLASHWAY_C_API flashway_status flashway_mask_neighborhood(int64_t axes, const int64_t* grid,
+                                                          const int64_t* window,
+                                                          const int64_t* dilation,
+                                                          flashway_mask** mask);
+
 /* Several threads call `visible` at once, for every pair, with their positions. */
 typedef int (*flashway_predicate)(void* context, int64_t sequence, int64_t head, int64_t query,
                                   int64_t key);
@@ -126,6 +137,10 @@ typedef struct flashway_inputs {
 
   flashway_ints page_table;
   int64_t pages_per_row;
+
+  /* If `bias_is_relative` is not 0, the bias is a table whose entry `bias_before` is for distance
+   * 0. */
+  int64_t bias_is_relative, bias_before;
 } flashway_inputs;
 
 typedef struct flashway_outputs {
@@ -150,6 +165,10 @@ enum { FLASHWAY_PRECISION_TENSOR, FLASHWAY_PRECISION_BF16 };
  * returns when all have returned. */
 typedef void (*flashway_run_jobs)(void* context, int count, void (*job)(void* job_context, int i),
                                   void* job_context);
+
+/* Several threads call it at once, for every pair, with their positions. */
+typedef float (*flashway_score)(void* context, float logit, int64_t sequence, int64_t head,
+                                int64_t query, int64_t key);
 
 typedef struct flashway_options {
   size_t size;
@@ -176,6 +195,9 @@ typedef struct flashway_options {
   int64_t threads;
   flashway_run_jobs run_jobs;
   void* run_context;
+
+  flashway_score score, score_derivative; /* Only backward needs the second. */
+  void* score_context;
 } flashway_options;
 
 /* `options` may be null. */
@@ -186,8 +208,19 @@ FLASHWAY_C_API flashway_status flashway_backward(const flashway_inputs* inputs,
                                                  const flashway_outputs* outputs,
                                                  const flashway_gradients* gradients,
                                                  const flashway_options* options);
+/* `lse` is forward's, and `weights` is FLASHWAY_F32. `inputs` need not have v. */
+FLASHWAY_C_API flashway_status flashway_weights(const flashway_inputs* inputs, const float* lse,
+                                                const flashway_tensor* weights,
+                                                const flashway_options* options);
 FLASHWAY_C_API flashway_status flashway_merge(const flashway_outputs* total,
                                               const flashway_outputs* part);
+
+/* Asks `options->mask` now, for a call of the `shape` {batch, heads, queries, keys}, and keeps its
+ * answers. It reads the positions in `options`, and the lengths in `inputs`, which may be null. */
+FLASHWAY_C_API flashway_status flashway_mask_stored(const int64_t* shape,
+                                                    const flashway_inputs* inputs,
+                                                    const flashway_options* options,
+                                                    flashway_mask** mask);
 
 /* ---- A paged cache of one layer's keys and values; docs/serving.md describes it. Functions that
  * take a const one may run at once. */
@@ -237,6 +270,13 @@ FLASHWAY_C_API flashway_status flashway_cache_attend(const flashway_cache* cache
                                                      const flashway_inputs* inputs,
                                                      const flashway_outputs* outputs,
                                                      const flashway_options* options);
+
+FLASHWAY_C_API flashway_status flashway_cache_weights(const flashway_cache* cache,
+                                                      flashway_ints sequences, flashway_ints counts,
+                                                      const flashway_inputs* inputs,
+                                                      const float* lse,
+                                                      const flashway_tensor* weights,
+                                                      const flashway_options* options);
 
 FLASHWAY_C_API flashway_status flashway_cache_read(const flashway_cache* cache, int64_t sequence,
                                                    int64_t from, const flashway_tensor* k,

@@ -5,6 +5,7 @@
 
 #include <bit>
 #include <concepts>
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
@@ -86,6 +87,12 @@ float load_float(const T* address) {
   const auto wide = hwy::ConvertScalarTo<float>(value);
   if (!std::same_as<T, f16> || (-f16_overflow < wide && wide < f16_overflow)) return wide;
   return std::bit_cast<float>(std::bit_cast<std::uint32_t>(wide) | 0x7f800000U);
+}
+
+inline float load_float(const std::byte* address, ElementType type) {
+  if (type == ElementType::bf16) return load_float(reinterpret_cast<const bf16*>(address));
+  if (type == ElementType::f16) return load_float(reinterpret_cast<const f16*>(address));
+  return load_float(reinterpret_cast<const float*>(address));
 }
 
 template <Element T>

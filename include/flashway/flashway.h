@@ -1,5 +1,6 @@
 // Flash attention for CPUs: the calls, their arguments and every mask.
-// eigen.h, kv_cache.h, layer.h, mpi.h, reference.h and tune.h are included on their own.
+// eigen.h, kv_cache.h, layer.h, mpi.h, paged_cache.h, reference.h and tune.h are included on their
+// own.
 #pragma once
 
 #include "flashway/error.h"
@@ -9,10 +10,12 @@
 #include "flashway/attention.h"
 #include "flashway/executor.h"
 #include "flashway/mask/any_mask.h"
+#include "flashway/mask/block_sparse.h"
 #include "flashway/mask/causal.h"
 #include "flashway/mask/chunked.h"
 #include "flashway/mask/dense_mask.h"
 #include "flashway/mask/full.h"
+#include "flashway/mask/neighborhood.h"
 #include "flashway/mask/operators.h"
 #include "flashway/mask/per_head.h"
 #include "flashway/mask/predicate.h"
@@ -20,5 +23,6 @@
 #include "flashway/mask/segments.h"
 #include "flashway/mask/tile_map.h"
 #include "flashway/mask/window.h"
+#include "flashway/stored.h"
 #include "flashway/workspace.h"
 #endif

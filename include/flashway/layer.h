@@ -72,6 +72,7 @@ class DotProductAttention {
     }
     config_.options.alibi_slopes = config_copies_.copy(config.options.alibi_slopes);
     config_.options.positions = config_copies_.copy(config.options.positions);
+    config_.options.score = config_copies_.copy(config.options.score);
     config_.options.workspace = workspace_.get();
   }
 

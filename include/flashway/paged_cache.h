@@ -67,6 +67,14 @@ class PagedCache {
     run(in, result, mask, options);
   }
 
+  /// flashway::weights() for an `attend` that wrote this `lse`. The key axis is like a bias's.
+  template <class T = float, Mask M = Full>
+  void weights(const CacheInputs<T>& in, Span<const float> lse, const PairView<float>& result,
+               const M& mask = {}, const Options& options = {}) const {
+    const detail::PairTensor pairs = detail::erase(result);
+    run(in, Outputs<const T>{.lse = lse}, mask, options, &pairs);
+  }
+
   /// Forgets the last `tokens`. With a window, it refuses to go where keys are missing.
   void roll_back(Index sequence, Index tokens) { state_.roll_back(sequence, tokens); }
 
@@ -95,10 +103,10 @@ class PagedCache {
  private:
   template <class T, class Out, Mask M>
   void run(const CacheInputs<T>& in, const Outputs<Out>& result, const M& mask,
-           const Options& options) const {
+           const Options& options, const detail::PairTensor* pairs = nullptr) const {
     const Inputs<T> queries{.q = in.q, .bias = in.bias, .sinks = in.sinks};
     detail::attend_to_cache(state_, in.sequences, in.counts,
-                            detail::describe(queries, result, mask, options, {}), mask);
+                            detail::describe(queries, result, mask, options, {}), mask, pairs);
   }
 
   detail::HeldSequences state_;

@@ -17,12 +17,17 @@ namespace flashway::detail {
 /// Validates a call, and hands it to run_reference() or check_results().
 template <class Run, Mask M>
 auto as_forward(Run run, const Call& call, const M& mask) {
-  return run(call, nullptr, make_oracle(mask, validate_forward(call)));
+  return run(call, {}, make_oracle(mask, validate_forward(call)));
 }
 
 template <class Run, Mask M>
 auto as_backward(Run run, const Call& call, const GradientCall& d, const M& mask) {
-  return run(call, &d, make_oracle(mask, validate_backward(call, d)));
+  return run(call, {.d = &d}, make_oracle(mask, validate_backward(call, d)));
+}
+
+template <class Run, Mask M>
+auto as_weights(Run run, const Call& call, const PairTensor& weights, const M& mask) {
+  return run(call, {.weights = &weights}, make_oracle(mask, validate_weights(call, weights)));
 }
 
 }  // namespace flashway::detail
@@ -55,6 +60,14 @@ void backward(const Inputs<T>& in, const Outputs<const float>& result,
               const Gradients<T>& gradients, const M& mask, const Options& options = {}) {
   detail::as_backward(detail::run_reference, detail::describe(in, result, mask, options, {}),
                       detail::describe(gradients), mask);
+}
+
+/// flashway::weights(), computed in double from the inputs alone: `lse` is only checked.
+template <class T = float, class KV = T, Mask M = Full>
+void weights(const Inputs<T, KV>& in, Span<const float> lse, const PairView<float>& result,
+             const M& mask = {}, const Options& options = {}) {
+  detail::as_weights(detail::run_reference, detail::describe_logits(in, lse, mask, options, {}),
+                     detail::erase(result), mask);
 }
 
 /// The largest difference between two tensors of one shape, and where it is.
@@ -92,6 +105,16 @@ Report check_backward(const Inputs<T>& in, const Outputs<const float>& result,
                       const Gradients<T>& gradients, const M& mask, const Options& options = {}) {
   return detail::as_backward(detail::check_results, detail::describe(in, result, mask, options, {}),
                              detail::describe(gradients), mask);
+}
+
+/// Checks likewise what some call for the weights wrote to `result`.
+template <class T = float, class KV = T, Mask M = Full>
+Report check_weights(const Inputs<T, KV>& in, Span<const float> lse,
+                     const PairView<const float>& result, const M& mask = {},
+                     const Options& options = {}) {
+  return detail::as_weights(detail::check_results,
+                            detail::describe_logits(in, lse, mask, options, {}),
+                            detail::erase(result), mask);
 }
 
 }  // namespace flashway::reference

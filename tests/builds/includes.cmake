@@ -4,7 +4,7 @@
 set(layers
   "^(error|index|element|c_api)\\.h"
   "^detail/(platform|helper_threads|buffer)\\.h"
-  "^(arguments|blocks|dropout|executor|lengths|span|view|workspace|mask/concept)\\.h"
+  "^(arguments|blocks|dropout|executor|lengths|score_function|span|view|workspace|mask/concept)\\.h"
   "^detail/"
   "^cpu/(simd/|engine\\.h)"
   "^cpu/schedule/"

@@ -1,5 +1,5 @@
 # Programs written against a release. They must keep working as they are, so never edit them.
-foreach(program core options paged_cache serving)
+foreach(program core options paged_cache patterns serving)
   add_executable(released_${program} ${program}.cc)
   target_link_libraries(released_${program} PRIVATE shared_reference)
   target_compile_options(released_${program} PRIVATE -Wno-conversion -Wno-sign-conversion -Wno-shadow)

@@ -111,6 +111,70 @@ RandomMask draw_prefix(Choices& choices, const MaskExtent& extent, IntLists& lis
           {prefix}};
 }
 
+RandomMask draw_block_sparse(Choices& choices, const MaskExtent& extent) {
+  const BlockSizes size{choices.among<Index>({1, 1, 2, 16, 24, 64, 100}),
+                        choices.among<Index>({1, 5, 32, 64, 128})};
+  Index heads = choices.between(1, std::max<Index>(1, extent.heads));
+  while (extent.heads % heads != 0) --heads;
+  const auto key_blocks = static_cast<std::uint64_t>(detail::ceil_div(extent.keys, size.kv));
+  const Four sizes{choices.one_in(2) ? 1 : extent.batch, choices.size(heads),
+                   choices.one_in(8) ? 1 : choices.size(detail::ceil_div(extent.queries, size.q)),
+                   choices.between(0, 6)};
+  const auto lists = std::make_shared<StridedTensor<std::int32_t>>(choices, sizes);
+  const auto choice_count = choices.or_wrong(key_blocks + 1, {key_blocks + 2});
+  lists->for_each([&](const Four& /*at*/, std::int32_t& block) {
+    block = static_cast<std::int32_t>(choices.bits() % choice_count) - 1;
+  });
+  return {BlockSparse(lists->pairs(), {choices.number(size.q), size.kv}),
+          [=](const Pair& pair) {
+            bool listed = false;
+            for (Index n = 0; n < sizes[3]; ++n) {
+              listed |= pair.key / size.kv ==
+                        *lists->pairs().address(pair.batch, pair.head * heads / extent.heads,
+                                                pair.query / size.q, n);
+            }
+            return listed;
+          },
+          "BlockSparse " + std::to_string(size.q) + " " + std::to_string(size.kv),
+          {ListsRecipe{lists->pairs(), size}}};
+}
+
+/// NATTEN's rule for one axis: a query's window is centred, as far as its own strand allows.
+bool in_window(Index query, Index key, Index size, Index window, Index dilation) {
+  const Index strand = size / dilation + Index{query % dilation < size % dilation};
+  const Index first = std::clamp<Index>(query / dilation - window / 2, 0, strand - window);
+  return key % dilation == query % dilation && first <= key / dilation &&
+         key / dilation < first + window;
+}
+
+RandomMask draw_neighborhood(Choices& choices) {
+  const auto rank = to_size(choices.between(1, 3));
+  Neighborhood mask;
+  for (std::size_t axis = 0; axis < rank; ++axis) {
+    const Index size = choices.between(1, std::array<Index, 3>{300, 24, 9}[rank - 1]);
+    const Index dilation = choices.between(1, choices.one_in(2) ? 1 : std::max<Index>(1, size / 2));
+    mask.grid[axis] = choices.number(size);
+    mask.window[axis] = choices.number(choices.between(1, size / dilation));
+    mask.dilation[axis] = choices.number(dilation);
+  }
+  return {mask,
+          [=](const Pair& pair) {
+            Index query = pair.query_position;
+            Index key = pair.key_position;
+            bool visible = query >= 0 && key >= 0;
+            for (std::size_t axis = rank; visible && axis-- > 0;) {
+              const Index size = mask.grid[axis];
+              visible =
+                  in_window(query % size, key % size, size, mask.window[axis], mask.dilation[axis]);
+              query /= size;
+              key /= size;
+            }
+            return visible && query == 0 && key == 0;
+          },
+          "Neighborhood",
+          {mask}};
+}
+
 RandomMask draw_predicate() {
   const auto rule = [](Index sequence, Index head, Index query, Index key) {
     return (sequence + head + query % 5 + 2 * (key % 7)) % 3 != 0;
@@ -175,7 +239,7 @@ Ints IntLists::keep(Choices& choices, std::vector<Index> values) {
 
 RandomMask draw_mask(Choices& choices, const MaskExtent& extent, IntLists& lists, int depth) {
   if (depth > 0 && choices.one_in(3)) return draw_combination(choices, extent, lists, depth);
-  switch (choices.between(0, 11)) {
+  switch (choices.between(0, 14)) {
     case 0:
     case 1:
       return {Full{}, [](const Pair& /*pair*/) { return true; }, "Full", {Full{}}};
@@ -197,6 +261,11 @@ RandomMask draw_mask(Choices& choices, const MaskExtent& extent, IntLists& lists
       return draw_segments(choices, extent, lists);
     case 9:
       return draw_dense<std::uint8_t>(choices, extent);
+    case 11:
+    case 12:
+      return draw_block_sparse(choices, extent);
+    case 13:
+      return draw_neighborhood(choices);
     case 10:
       return draw_dense<bool>(choices, extent);
     default:

@@ -36,11 +36,17 @@ struct DenseRecipe {
   PairAxes shape, strides;
   bool keep_dense;
 };
+struct ListsRecipe {
+  PairView<const std::int32_t> lists;
+  BlockSizes size;
+};
 using Rule = bool (*)(Index sequence, Index head, Index query, Index key);
 enum class Operation { both, either, complement, even_and_odd_heads };
 
 struct MaskRecipe {
-  std::variant<Full, Causal, Window, Chunked, Prefix, Segments, DenseRecipe, Rule, Operation> kind;
+  std::variant<Full, Causal, Window, Chunked, Prefix, Segments, DenseRecipe, ListsRecipe,
+               Neighborhood, Rule, Operation>
+      kind;
   std::vector<MaskRecipe> operands{};
 };
 

@@ -102,12 +102,14 @@ class Problem final : public RandomProblem {
     in_.lengths = geometry_.lengths;
     const Index rows = extent_.batch * extent_.heads * extent_.queries;
     const bool has_backward = std::same_as<T, KV> && !paged;
-    if (has_backward || choices.one_in(2)) lse_.resize(to_size(choices.size(rows)));
+    const bool has_weights = choices.one_in(3);
+    if (has_backward || has_weights || choices.one_in(2)) lse_.resize(to_size(choices.size(rows)));
     result_ = {make(out_, out_shape).view(), lse_};
     mask_ = draw_mask(choices, extent_, lists_);
     draw_bias_and_sinks();
     draw_options();
     if (has_backward) draw_gradients(out_shape, rows);
+    if (has_weights) make(weights_, draw_pair_sizes());
     if (choices.one_in(16)) plant_nan(*q_);
     if (choices.one_in(16)) plant_nan(*k_);
     if (choices.one_in(16)) plant_nan(*v_);
@@ -118,22 +120,27 @@ class Problem final : public RandomProblem {
   void run(Executor* executor) override {
     options_.executor = executor;
     poison_results();
-    forward_done_ = false;
+    forward_done_ = backward_done_ = false;
     forward(in_, result_, mask_.mask, options_, forward_blocks_);
     forward_done_ = true;
     if constexpr (std::same_as<T, KV>) {
       if (d_out_) backward(in_, result_, d_, mask_.mask, options_, backward_blocks_);
     }
+    backward_done_ = true;
+    if (weights_) weights(in_, lse_, weights_->pairs(), mask_.mask, options_, backward_blocks_);
   }
 
   void run_through(const Binding& binding) override {
     poison_results();
-    binding(detail::describe(in_, result_, mask_.mask, options_, forward_blocks_), nullptr,
+    binding(detail::describe(in_, result_, mask_.mask, options_, forward_blocks_), {},
             mask_.recipe);
-    if (!d_out_) return;
-    const detail::GradientCall d = detail::describe(d_);
-    binding(detail::describe(in_, result_, mask_.mask, options_, backward_blocks_), &d,
-            mask_.recipe);
+    const detail::Call call =
+        detail::describe(in_, result_, mask_.mask, options_, backward_blocks_);
+    if (const detail::GradientCall d = detail::describe(d_); d_out_)
+      binding(call, {.d = &d}, mask_.recipe);
+    if (!weights_) return;
+    const detail::PairTensor pairs = detail::erase(weights_->pairs());
+    binding(call, {.weights = &pairs}, mask_.recipe);
   }
 
   std::string faults() const override {
@@ -145,6 +152,8 @@ class Problem final : public RandomProblem {
     if constexpr (std::same_as<T, KV>) {
       if (d_out_) note(reference::check_backward(in_, result_, d_, mask_.mask, options_));
     }
+    if (weights_)
+      note(reference::check_weights(in_, lse_, weights_->pairs(), mask_.mask, options_));
     for_each_result([&](const auto& tensor) {
       if (!tensor.gaps_untouched()) faults << "a gap in a result was written\n";
     });
@@ -152,6 +161,7 @@ class Problem final : public RandomProblem {
   }
 
   bool refused_cleanly() const override {
+    if (backward_done_) return weights_->untouched();
     const auto is_nan = [](float value) { return std::isnan(value); };
     bool clean = std::ranges::all_of(d_sinks_, is_nan) &&
                  (forward_done_ || std::ranges::all_of(lse_, is_nan));
@@ -177,7 +187,9 @@ class Problem final : public RandomProblem {
          << static_cast<int>(detail::element_type<KV>) << "/"
          << static_cast<int>(detail::element_type<Out>) << ", q " << in_.q.shape() << ", v "
          << in_.v.shape() << ", " << mask_.name << ", bias "
-         << detail::Access::state(in_.bias).shape << " order "
+         << detail::Access::state(in_.bias).shape
+         << (detail::Access::state(in_.bias).before ? " relative" : "")
+         << (options_.score != nullptr ? ", scored" : "") << " order "
          << static_cast<int>(options_.bias_order) << ", scale " << options_.scale.value_or(NAN)
          << ", cap " << options_.soft_cap << ", dropout " << options_.dropout.rate << ", slopes "
          << slopes_.size() << ", sinks " << sinks_.size() << ", precision "
@@ -272,10 +284,17 @@ class Problem final : public RandomProblem {
     in_.pages = {lists_.keep(choices_, table), choices_.number(has_spare_rows ? per_row : 0)};
   }
 
-  template <class E>
-  void draw_bias(Slot<E>& slot) {
+  Four draw_pair_sizes() {
     Four sizes{extent_.batch, extent_.heads, extent_.queries, extent_.keys};
     for (Index& size : sizes) size = choices_.one_in(3) ? 1 : size;
+    return sizes;
+  }
+
+  template <class E>
+  void draw_bias(Slot<E>& slot) {
+    Four sizes = draw_pair_sizes();
+    const bool relative = choices_.one_in(3);
+    if (relative) sizes = {sizes[0], sizes[1], 1, choices_.among<Index>({1, 2, 33, 257, 2000})};
     const bool hides = choices_.one_in(3);
     const auto hiding =
         choices_.among<float>({-INFINITY, hwy::ConvertScalarTo<float>(hwy::LowestValue<E>())});
@@ -283,6 +302,8 @@ class Problem final : public RandomProblem {
       detail::store_float(hides && choices_.bits() % 3 == 0 ? hiding : choices_.normal(), &element);
     });
     in_.bias = slot->pairs();
+    if (relative)
+      in_.bias = Bias::relative(slot->pairs(), choices_.number(choices_.between(-5, sizes[3] + 5)));
     bias_sizes_ = slot->sizes();
   }
 
@@ -330,6 +351,7 @@ class Problem final : public RandomProblem {
     options_.alibi_slopes = slopes_;
     if (choices_.one_in(4))
       options_.dropout = {real(choices_.among({0.1f, 0.5f})), choices_.bits()};
+    if (choices_.one_in(5)) options_.score = &score_;
     options_.positions = draw_positions();
     if (choices_.one_in(6)) options_.precision = Precision::bf16;
     if (choices_.one_in(2)) options_.workspace = &workspace_;
@@ -366,6 +388,7 @@ class Problem final : public RandomProblem {
       if (*slot) visit(**slot);
     }
     if (d_bias_) visit(*d_bias_);
+    if (weights_) visit(*weights_);
   }
 
   Choices& choices_;
@@ -375,12 +398,13 @@ class Problem final : public RandomProblem {
   Slot<Out> out_;
   Slot<T> q_, d_out_, d_q_, d_k_, d_v_;
   Slot<KV> k_, v_;
-  Slot<float> float_bias_, d_bias_;
+  Slot<float> float_bias_, d_bias_, weights_;
   Slot<bf16> bf16_bias_;
   Slot<f16> f16_bias_;
   std::optional<Four> bias_sizes_;
   std::vector<float> lse_, d_lse_, sinks_, d_sinks_, slopes_;
   Workspace workspace_;
+  ScoreFunction score_{&wavy_score, &wavy_slope};
 
   Inputs<T, KV> in_;
   Outputs<Out> result_;
@@ -390,9 +414,23 @@ class Problem final : public RandomProblem {
   BlockSizes forward_blocks_, backward_blocks_;
   float v_size_ = 1;
   bool forward_done_ = false;
+  bool backward_done_ = false;
 };
 
+double factor_of(Index sequence, Index head, Index query, Index key) {
+  return std::array{1.0, 0.5, -0.75, 1.25}[to_size((sequence + head + query % 5 + key % 3) & 3)];
+}
+
 }  // namespace
+
+float wavy_score(float logit, Index sequence, Index head, Index query, Index key) {
+  return static_cast<float>(factor_of(sequence, head, query, key) * logit +
+                            std::sin(double{logit}) / 4);
+}
+
+float wavy_slope(float logit, Index sequence, Index head, Index query, Index key) {
+  return static_cast<float>(factor_of(sequence, head, query, key) + std::cos(double{logit}) / 4);
+}
 
 std::unique_ptr<RandomProblem> draw_problem(Choices& choices, const ProblemSizes& sizes) {
   const Index types = choices.between(0, 12);

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "flashway/reference/entry.h"
 #include "support/random_mask.h"
 
 namespace flashway::test {
@@ -21,12 +22,12 @@ class RandomProblem {
  public:
   virtual ~RandomProblem() = default;
 
-  /// Poisons the results, then runs forward and, if the problem has one, backward.
+  /// Poisons the results, then runs forward and, if the problem has them, backward and weights.
   virtual void run(Executor* executor) = 0;
 
-  /// The same through a binding, which is called for each pass. `d` is null for forward.
+  /// The same through a binding, which is called for each pass.
   using Binding =
-      std::function<void(const detail::Call&, const detail::GradientCall* d, const MaskRecipe&)>;
+      std::function<void(const detail::Call&, const detail::Extras&, const MaskRecipe&)>;
   virtual void run_through(const Binding& binding) = 0;
 
   /// After run(): what differs from the reference or was written outside a result. Empty if right.
@@ -38,6 +39,10 @@ class RandomProblem {
   virtual std::vector<std::byte> result_bytes() const = 0;
   virtual std::string description() const = 0;
 };
+
+/// The score function of the problems that have one, and its derivative, which changes its sign.
+float wavy_score(float logit, Index sequence, Index head, Index query, Index key);
+float wavy_slope(float logit, Index sequence, Index head, Index query, Index key);
 
 /// How many random problems a test runs.
 inline std::uint64_t case_count() {

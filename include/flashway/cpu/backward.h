@@ -9,11 +9,11 @@
 
 #include <utility>
 
-#include "flashway/cpu/backward/bias_sums.h"
 #include "flashway/cpu/backward/key_sums.h"
 #include "flashway/cpu/backward/products.h"
 #include "flashway/cpu/backward/row_states.h"
 #include "flashway/cpu/backward/sink_sums.h"
+#include "flashway/cpu/backward/table_sums.h"
 #include "flashway/cpu/schedule/backward_plan.h"
 #include "flashway/cpu/schedule/workers.h"
 #include "flashway/cpu/tile/logits.h"
@@ -42,14 +42,15 @@ class BackwardWorker {
         v_(plan, arena, call_.v, {.over_channels = true}),
         lookahead_(plan, arena, k_, v_),
         tiles_(plan, arena, lookahead_),
-        logits_(plan, arena),
+        logits_(plan, arena, /*keeps_slopes=*/true),
         products_(plan, arena, d_, k_, v_),
         rows_(plan, arena, d_),
-        d_bias_(plan, arena, d_.bias, shared.turnstile),
+        d_bias_(plan, arena, call_.bias_before ? PairTensor() : d_.bias, shared.turnstile),
+        d_table_(plan, arena, call_.bias_before ? d_.bias : PairTensor(), shared.turnstile),
         weights_(arena.tile(plan.key_block)),
         d_scores_(arena.tile(plan.key_block)),
         spare_(arena.tile(plan.key_block)),
-        cap_slope_(arena.tile(logits_.has_cap() ? plan.key_block : 0)),
+        d_bias_tile_(arena.tile(d_.bias.given() ? plan.key_block : 0)),
         shares_(arena.tile(products_.corrects_d_queries() ? plan.key_block : 0)),
         softmax_(arena.take<RunningSoftmax>(plan.panels)),
         corrections_(arena.take<PerLane<float>>(plan.panels)) {}
@@ -57,6 +58,8 @@ class BackwardWorker {
   void run(Index number) {
     const Task& task = plan_.task(number);
     shared_.keys.begin_task(number);
+    d_bias_.begin_task(number);
+    d_table_.begin_task(number);
     logits_.begin(task);
 
     // Δ = dO · O - d_lse. Where forward's rounding would show, lse and Δ come from the keys
@@ -74,18 +77,21 @@ class BackwardWorker {
     lookahead_.expect_task_end(task, d_.q, {&call_.q, &d_.out, &call_.out});
     const Tokens keys = needs_d_scores() || d_.v.given() ? task.keys : Tokens();
     for_each_key_block(plan_, task, keys, [&](const KeyBlock& block) {
-      // Tasks add to the shared sums in order, so begin_block and add_block may wait for others.
+      // Tasks add to the shared sums in order, so add_block and end_block may wait for others.
       shared_.turnstile.advance(number, block.keys.index);
-      d_bias_.begin_block(number, block.keys);
-      lookahead_.expect_block_after(task, block.keys);
-      if (for_each_tile(task, block, [&](const VisibleTile& at) { differentiate(task, at); })) {
+      lookahead_.expect_block_after(task, block);
+      if (for_each_tile(task, block, [&](const VisibleTile& at) { differentiate(at); })) {
         shared_.keys.add_block(number, block.keys, products_.d_keys(), products_.d_values());
+        d_bias_.end_block(block.keys);
       }
     });
 
     shared_.turnstile.advance(number, Turnstile::past_all_keys);
     shared_.keys.end_task(task);
     finish_queries(task);
+    d_bias_.end_task();
+    d_table_.end_task();
+    shared_.turnstile.advance(number, Turnstile::finished);
   }
 
  private:
@@ -99,15 +105,15 @@ class BackwardWorker {
     bool any = false;
     tiles_.for_each(task, block, [&](const VisibleTile& at) {
       if (!std::exchange(any, true)) products_.begin_block(block.keys);
-      // S = scale · K Qᵀ, then bias, soft cap and ALiBi.
+      // S = scale · K Qᵀ, then bias, soft cap, ALiBi and the score function.
       products_.scores(at, weights_);
-      logits_.apply_options(at, weights_, cap_slope_);
+      logits_.apply_options(at, weights_);
       visit(at);
     });
     return any;
   }
 
-  void differentiate(const Task& task, const VisibleTile& at) {
+  void differentiate(const VisibleTile& at) {
     // dP = V dOᵀ
     if (needs_d_scores()) {
       products_.d_weights(at, d_scores_);
@@ -119,15 +125,18 @@ class BackwardWorker {
         shares_ != nullptr || !d_.sinks.empty() ? &rows_.sums(at.panel_number) : nullptr;
     const float* const d_scores_by_keys = simd_.softmax_gradient(
         at.tile, rows_[at.panel_number],
-        {weights_, d_scores_, spare_, logits_.draw_dropout(at), cap_slope_, d_bias_.tile(),
-         logits_.bias_before_cap(), at.tile.visible != nullptr ? shares_ : nullptr},
+        {weights_, d_scores_, spare_, logits_.draw_dropout(at), logits_.slope(), d_bias_tile_,
+         logits_.bias_slope(), at.tile.visible != nullptr ? shares_ : nullptr},
         sums);
     // dV += P dO, dK += dS Q and dQ += dSᵀ K. They are scaled when they are written.
     if (d_.v.given()) products_.add_d_values(at, weights_);
     if (d_.k.given()) products_.add_d_keys(at, d_scores_);
     if (d_.q.given()) products_.add_d_queries(at, d_scores_by_keys);
     // dBias += dS
-    if (d_bias_.tile() != nullptr) d_bias_.add_tile(task, at, logits_.bias_factor());
+    if (d_.bias.given()) {
+      call_.bias_before ? d_table_.add_tile(at, d_bias_tile_, logits_.bias_factor())
+                        : d_bias_.add_tile(at, d_bias_tile_, logits_.bias_factor());
+    }
     // K̄ += Pᵀ K, or near enough: the direction in which an error in Δ moves dQ.
     if (shares_ != nullptr) products_.add_weighted_keys(at, shares_, *sums);
   }
@@ -154,11 +163,7 @@ class BackwardWorker {
     for (Index panel = 0; panel < task.panels(); ++panel) softmax_[panel].reset();
     for_each_key_block(plan_, task, task.keys, [&](const KeyBlock& block) {
       for_each_tile(task, block, [&](const VisibleTile& at) {
-        RunningSoftmax& softmax = softmax_[at.panel_number];
-        SoftmaxState& state = softmax.state_for(at.tile);
-        simd_.raise_max(at.tile, state, weights_);
-        simd_.weigh(at.tile, nullptr, state, weights_);
-        if (softmax.is_due_to_settle()) softmax.settle(at.tile.lanes);
+        softmax_[at.panel_number].add(simd_, at.tile, weights_);
       });
     });
     rows_.for_each_row([&](const TaskRow& row) {
@@ -194,11 +199,12 @@ class BackwardWorker {
   Logits logits_;
   BackwardProducts products_;
   RowStates rows_;
-  BiasSums d_bias_;
+  PairSums d_bias_;
+  TableSums d_table_;
   float* weights_;
   float* d_scores_;
   float* spare_;
-  float* cap_slope_;
+  float* d_bias_tile_;
   float* shares_;  ///< Null unless dQ is corrected.
   RunningSoftmax* softmax_;
   PerLane<float>* corrections_;
@@ -214,7 +220,7 @@ FLASHWAY_ENTRY void run_backward(const Call& call, const GradientCall& d, const 
   const SharedGradients shared{d, turnstile, key_sums, sink_sums};
   Workers<BackwardWorker> workers(plan, arena, shared);
 
-  BiasSums::zero_all(d.bias);
+  zero(d.bias);
   for (const Tensor* tensor : {&d.q, &d.k, &d.v}) {
     for_each_unused(call, *tensor, tensor == &d.q ? &Sequence::queries : &Sequence::keys,
                     [&](Index batch, Range tokens) { zero(*tensor, batch, tokens); });

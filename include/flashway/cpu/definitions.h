@@ -6,6 +6,7 @@
 #include "flashway/cpu/forward.h"
 #include "flashway/cpu/merge.h"
 #include "flashway/cpu/simd/dispatch.h"
+#include "flashway/cpu/weights.h"
 #include "flashway/detail/validate.h"
 
 namespace flashway::detail {

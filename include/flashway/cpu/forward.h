@@ -55,7 +55,7 @@ class ForwardWorker {
     for_each_key_block(plan_, task, task.keys, [&](const KeyBlock& block) {
       tiles_.for_each(task, block, [&](const VisibleTile& at) {
         SoftmaxState& rows = softmax_[at.panel_number].state_for(at.tile);
-        // S = scale · K Qᵀ, then bias, soft cap and ALiBi.
+        // S = scale · K Qᵀ, then bias, soft cap, ALiBi and the score function.
         products.scores(task, block, at, scores_);
         logits_.apply_options(at, scores_);
         // m' = max(m, the visible S), and rescale = exp(m - m')

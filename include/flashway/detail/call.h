@@ -1,6 +1,7 @@
 // One call's arguments with their element types erased, so that the loops are compiled once.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <functional>
 #include <optional>
@@ -74,12 +75,25 @@ struct Call {
   Ints head_numbers{};
   /// If set, forward reads its keys and values there.
   const CachedKeys* cache = nullptr;
+  /// If set, the bias is a table by distance, and this entry is for a distance of 0.
+  std::optional<Index> bias_before{};
 
   Index heads() const { return q.shape.heads; }
   Index group() const { return q.shape.heads / k.shape.heads; }
   Index dim() const { return q.shape.dim; }
   Index v_dim() const { return v.shape.dim; }
   Index sequences() const { return lengths.packed ? lengths.q.begins.size() - 1 : q.shape.batch; }
+
+  /// How many heads in a row get the same answers from the mask.
+  Index heads_alike() const {
+    const Index runs = mask_traits.reads_head ? mask_traits.distinct_heads : 1;
+    return runs > 0 && heads() > 0 && heads() % runs == 0 ? heads() / runs : 1;
+  }
+
+  /// A relative bias's entry for key position - query position.
+  Index bias_entry(Index distance) const {
+    return std::clamp<Index>(distance + bias_before.value_or(0), 0, bias.shape.keys - 1);
+  }
 
   /// An empty table stands for none, unless there is no sequence that would need an entry.
   bool paged() const {
@@ -148,7 +162,16 @@ Call describe(const Inputs<T, KV>& in, const Outputs<Out>& result, const M& mask
           .lse = {const_cast<float*>(result.lse.data()), result.lse.size()},
           .options = options,
           .blocks = blocks,
-          .mask_traits = traits_of(mask)};
+          .mask_traits = traits_of(mask),
+          .bias_before = bias.before};
+}
+
+/// For the weights, which do not depend on V.
+template <class T, class KV, Mask M>
+Call describe_logits(Inputs<T, KV> in, Span<const float> lse, const M& mask, const Options& options,
+                     BlockSizes blocks) {
+  if (!erase(in.v).given()) in.v = in.k;
+  return describe(in, Outputs<const T>{.lse = lse}, mask, options, blocks);
 }
 
 template <class T>

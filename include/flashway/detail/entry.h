@@ -17,12 +17,14 @@ namespace flashway::detail {
 FLASHWAY_ENTRY MaskExtent validate_inputs(const Call& call);
 FLASHWAY_ENTRY MaskExtent validate_forward(const Call& call);
 FLASHWAY_ENTRY MaskExtent validate_backward(const Call& call, const GradientCall& d);
+FLASHWAY_ENTRY MaskExtent validate_weights(const Call& call, const PairTensor& result);
 /// What depends on the mask: no query may see a key whose entry in the table names no page.
 FLASHWAY_ENTRY void validate_pages(const Call& call, const TileOracle& mask);
 
-/// These take a call that validate_forward() or validate_backward() has passed.
+/// These take a call that their own validation has passed.
 FLASHWAY_ENTRY void run_forward(const Call& call, const TileOracle& mask);
 FLASHWAY_ENTRY void run_backward(const Call& call, const GradientCall& d, const TileOracle& mask);
+FLASHWAY_ENTRY void run_weights(const Call& call, const PairTensor& result, const TileOracle& mask);
 
 /// Converts `from` into `to`, which has its shape, or adds it to that. It allocates nothing.
 FLASHWAY_ENTRY void run_copy(const Tensor& from, const Tensor& to, bool add = false);

@@ -58,11 +58,9 @@ inline Visibility exact_visibility(const TileOracle& mask, const MaskTile& tile)
     std::array<std::uint64_t, word_bits> words{};
     const KeyBits bits(words.data(), to_size(part.keys.count));
     mask.fill(part, bits);
-    const std::uint64_t queries = low_bits(part.queries.count);
-    for (const std::uint64_t word : bits) {
-      none &= (word & queries) == 0;
-      all &= (word & queries) == queries;
-    }
+    const Visibility found = visibility_of(bits, part.queries.count);
+    none &= found == Visibility::hidden;
+    all &= found == Visibility::full;
   });
   return visibility(none, all);
 }

@@ -59,4 +59,8 @@ inline MaskExtent extent_of(const Call& call) {
   return {call.q.shape.batch, call.sequences(), call.heads(), call.q.shape.seq, key_axis(call)};
 }
 
+inline PairAxes pairs_of(const MaskExtent& extent) {
+  return {extent.batch, extent.heads, extent.queries, extent.keys};
+}
+
 }  // namespace flashway::detail

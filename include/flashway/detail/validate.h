@@ -178,7 +178,8 @@ inline void check_sequences(const Call& call) {
   };
   const bool needs_positions =
       Access::state(call.options.positions).kind == PositionsState::Kind::unstated &&
-      (call.mask_traits.reads_query_positions || !call.options.alibi_slopes.empty());
+      (call.mask_traits.reads_query_positions || !call.options.alibi_slopes.empty() ||
+       call.bias_before || call.options.score != nullptr);
   // Without lists all sequences are alike, and there may be any number of them.
   const bool alike = !call.paged() && !lengths.given();
   const Index distinct = alike ? std::min<Index>(call.sequences(), 1) : call.sequences();
@@ -196,7 +197,8 @@ inline void check_sequences(const Call& call) {
     const Index queries = sequence.queries.count;
     const Index keys = sequence.keys.count;
     require(!needs_positions || queries == keys || queries == 0 || keys == 0, "sequence ", number,
-            " has ", queries, " queries and ", keys, " keys, so the mask or ALiBi needs ",
+            " has ", queries, " queries and ", keys,
+            " keys, so the mask, ALiBi, a relative bias or a score function needs ",
             "Options::positions: Positions::bottom_right() if the queries are the last tokens, ",
             "or Positions::top_left() if they are the first");
   }
@@ -216,6 +218,8 @@ inline void check_options(const Call& call) {
       "bias_order is ", static_cast<int>(options.bias_order), "; expected a BiasOrder");
   require(options.precision == Precision::tensor || options.precision == Precision::bf16,
           "precision is ", static_cast<int>(options.precision), "; expected a Precision");
+  require(options.score == nullptr || Access::state(*options.score).loop != nullptr,
+          "the ScoreFunction was moved from");
   require(call.blocks.q >= 0 && call.blocks.kv >= 0, "the block sizes are q ", call.blocks.q,
           " and kv ", call.blocks.kv, "; expected positive sizes, or 0 for automatic");
   if (const Index slopes = options.alibi_slopes.size(); slopes != 0) {
@@ -229,6 +233,21 @@ inline void check_options(const Call& call) {
   }
 }
 
+inline void check_bias(const Call& call, const MaskExtent& extent) {
+  if (call.bias_before) {
+    const Index entries = call.bias.shape.keys;
+    require(entries >= 1 && entries <= max_position, "the table of a relative bias has ", entries,
+            " entries; expected 1 or more");
+    check_broadcast("the table of a relative bias", call.bias.shape,
+                    {extent.batch, extent.heads, 1, entries});
+    check_values("`before`, of a relative bias,", *call.bias_before, 1, -max_position,
+                 max_position);
+  } else if (call.bias.given()) {
+    check_broadcast("the bias", call.bias.shape, pairs_of(extent));
+  }
+  if (call.bias.given()) check_input("the bias", call.bias);
+}
+
 FLASHWAY_ENTRY MaskExtent validate_inputs(const Call& call) {
   const FloatMode mode;
   check_tensors(call);
@@ -236,11 +255,7 @@ FLASHWAY_ENTRY MaskExtent validate_inputs(const Call& call) {
   check_list_sizes(call);
   check_sequences(call);
   const MaskExtent extent = extent_of(call);
-  if (call.bias.given()) {
-    check_broadcast("the bias", call.bias.shape,
-                    {extent.batch, extent.heads, extent.queries, extent.keys});
-    check_input("the bias", call.bias);
-  }
+  check_bias(call, extent);
   const Index sinks = call.sinks.logits.size();
   require(sinks == 0 || (sinks > 0 && call.sinks.logits.data() != nullptr), "Sinks has ", sinks,
           " logits; expected a size from 0 up and a pointer that is not null");
@@ -272,6 +287,8 @@ FLASHWAY_ENTRY MaskExtent validate_forward(const Call& call) {
 FLASHWAY_ENTRY MaskExtent validate_backward(const Call& call, const GradientCall& d) {
   require(!call.paged(), "backward was given Pages; expected plain K and V, as pages may repeat");
   const MaskExtent extent = validate_inputs(call);
+  require(call.options.score == nullptr || Access::state(*call.options.score).has_derivative,
+          "backward was given a ScoreFunction without a derivative");
   check_type("k, in backward,", call.k.type, call.q.type, false);
   check_type("out", call.out.type, call.q.type, true);
   for (const Tensor* gradient : {&d.out, &d.q, &d.k, &d.v}) {
@@ -307,6 +324,22 @@ FLASHWAY_ENTRY MaskExtent validate_backward(const Call& call, const GradientCall
                {"lse", call.lse},
                {"Gradients::out", d.out},
                {"Gradients::lse", d.lse}});
+  return extent;
+}
+
+FLASHWAY_ENTRY MaskExtent validate_weights(const Call& call, const PairTensor& result) {
+  const MaskExtent extent = validate_inputs(call);
+  check_per_row("lse, which weights needs from forward,", call.lse, call.q.shape);
+  check_type("the tensor of weights", result.type, ElementType::f32, false);
+  check_broadcast("the tensor of weights", result.shape, pairs_of(extent));
+  check_output("the tensor of weights", result, result.shape);
+  check_apart({{"the tensor of weights", result}}, {{"q", call.q},
+                                                    {"k", call.k},
+                                                    {"v", call.v},
+                                                    {"the bias", call.bias},
+                                                    {"the sinks", call.sinks.logits},
+                                                    {"alibi_slopes", call.options.alibi_slopes},
+                                                    {"lse", call.lse}});
   return extent;
 }
 

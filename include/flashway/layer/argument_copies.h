@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstring>
+#include <list>
 #include <vector>
 
 #include "flashway/detail/call.h"
@@ -45,7 +46,11 @@ class ArgumentCopies {
     const auto [batch, heads, queries, keys] = from.shape;
     const Index size = size_of(from.type);
     std::byte* next = bytes_.emplace_back(to_size(batch * heads * queries * keys * size)).data();
-    state = {next, from.type, from.shape, {heads * queries * keys, queries * keys, keys, 1}};
+    state = {next,
+             from.type,
+             from.shape,
+             {heads * queries * keys, queries * keys, keys, 1},
+             state.before};
     const Index run = from.strides.keys == 1 ? keys : 1;
     for (Index row = 0; row < batch * heads * queries; ++row) {
       for (Index key = 0; key < keys; key += run, next += run * size) {
@@ -57,6 +62,10 @@ class ArgumentCopies {
     return bias;
   }
 
+  const ScoreFunction* copy(const ScoreFunction* score) {
+    return score != nullptr ? &scores_.emplace_back(*score) : nullptr;
+  }
+
  private:
   Ints copy_ints(Ints list) {
     std::vector<Index>& values = ints_.emplace_back();
@@ -64,6 +73,7 @@ class ArgumentCopies {
     return values;
   }
 
+  std::list<ScoreFunction> scores_;
   std::vector<std::vector<float>> floats_;
   std::vector<std::vector<Index>> ints_;
   std::vector<std::vector<std::byte>> bytes_;

@@ -1,11 +1,13 @@
 // What a mask is: a type that answers two questions about a tile of queries and keys.
 #pragma once
 
+#include <algorithm>
 #include <concepts>
 #include <cstdint>
+#include <numeric>
 #include <span>
 
-#include "flashway/index.h"
+#include "flashway/blocks.h"
 
 namespace flashway {
 
@@ -42,6 +44,10 @@ using KeyBits = std::span<std::uint64_t>;
 struct MaskTraits {
   bool reads_query_positions = true;  ///< Then unequal lengths need Options::positions.
   bool reads_head = true;             ///< If not, the heads of a group share its answers.
+  /// If not 0: the heads are this many equal runs, and those of a run share its answers.
+  Index distinct_heads = 0;
+  /// If not 0: it shows and hides whole blocks of this size, so tiles are best cut to match.
+  BlockSizes blocks{};
 };
 
 /// The sizes of a call, for a mask to check its own data against.
@@ -98,8 +104,33 @@ constexpr Visibility visibility(bool none, bool all) {
   return all ? Visibility::full : Visibility::partial;
 }
 
+/// Of the words that `fill` wrote for so many queries.
+inline Visibility visibility_of(KeyBits bits, Index queries) {
+  std::uint64_t any = 0;
+  std::uint64_t every = all_bits;
+  for (const std::uint64_t word : bits) {
+    any |= word;
+    every &= word;
+  }
+  return visibility((any & low_bits(queries)) == 0, (~every & low_bits(queries)) == 0);
+}
+
 /// The visibility of two tiles taken together.
 constexpr Visibility joined(Visibility a, Visibility b) { return a == b ? a : Visibility::partial; }
+
+/// The traits of a mask that asks two others.
+constexpr MaskTraits joined(const MaskTraits& a, const MaskTraits& b) {
+  const auto runs = [](const MaskTraits& of) { return of.reads_head ? of.distinct_heads : 1; };
+  // Runs that do not nest count as unknown.
+  const auto [fewer, more] = std::minmax({runs(a), runs(b)});
+  const auto common = [](Index x, Index y) {
+    return std::gcd(std::max<Index>(x, 0), std::max<Index>(y, 0));
+  };
+  return {a.reads_query_positions || b.reads_query_positions,
+          a.reads_head || b.reads_head,
+          fewer > 0 && more % fewer == 0 ? more : 0,
+          {common(a.blocks.q, b.blocks.q), common(a.blocks.kv, b.blocks.kv)}};
+}
 
 template <class M>
 MaskTraits traits_of(const M& mask) {

@@ -99,7 +99,12 @@ class DenseMask {
                       ", key ", pair.key, ") of batch row ", pair.batch, ", head ", pair.head,
                       " along with its other pairs");
     }
-    hold(detail::BlockBits(rows));
+    hold(detail::BlockBits(stored_, rows));
+  }
+
+  /// For stored().
+  explicit DenseMask(detail::BlockBits bits) : shape_(bits.shape()), stored_(shape_) {
+    hold(std::move(bits));
   }
 
   /// Whether the mask is held as segment ids.

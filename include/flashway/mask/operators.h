@@ -40,12 +40,7 @@ struct Combination {
     }
   }
 
-  MaskTraits traits() const {
-    const MaskTraits first = traits_of(a);
-    const MaskTraits second = traits_of(b);
-    return {first.reads_query_positions || second.reads_query_positions,
-            first.reads_head || second.reads_head};
-  }
+  MaskTraits traits() const { return joined(traits_of(a), traits_of(b)); }
 
   void check(const MaskExtent& extent) const
     requires(!NeedsPreparing<A> && !NeedsPreparing<B>)

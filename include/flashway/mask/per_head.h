@@ -25,9 +25,7 @@ class PerHead {
 
   MaskTraits traits() const {
     MaskTraits all{.reads_query_positions = false};
-    for (const AnyMask& mask : masks_) {
-      all.reads_query_positions |= mask.traits().reads_query_positions;
-    }
+    for (const AnyMask& mask : masks_) all = detail::joined(all, mask.traits());
     return all;
   }
 

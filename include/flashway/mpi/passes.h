@@ -63,6 +63,14 @@ inline void ring_forward(Ring& ring, const Call& local, const OracleFactory& mak
 
 inline void add_to(const Tensor& terms, const Tensor& sums) { run_copy(terms, sums, /*add=*/true); }
 
+/// A table as a tensor of tokens, which run_copy() takes.
+inline Tensor as_tokens(const PairTensor& table) {
+  const auto axes = [](const PairAxes& of) {
+    return Axes{of.batch, of.heads, of.queries, of.keys};
+  };
+  return {table.data, table.type, axes(table.shape), axes(table.strides)};
+}
+
 /// See GradientCall::Part. Both tensors are float, with adjacent channels.
 inline void correct_d_queries(const Tensor& d_q, const Tensor& weighted_keys,
                               Span<const float> delta_errors, Span<const float> d_lse) {
@@ -88,7 +96,12 @@ inline void ring_backward(Ring& ring, const Call& local, const GradientCall& d,
   Parcel d_q, d_q_part;  // With the weighted keys second, if dQ is to be corrected.
   std::vector<float> delta_errors, part_errors;
   Parcel d_kv, d_kv_sent, d_kv_part;
-  std::vector<float> d_sinks, d_sinks_part;
+  std::vector<float> d_sinks, d_sinks_part, d_table, d_table_part;
+  const auto table_in = [&](std::vector<float>& values) {
+    const PairAxes& shape = d.bias.shape;
+    return d.bias.given() ? erase(bhqk(values.data(), shape.batch, shape.heads, 1, shape.keys))
+                          : PairTensor();
+  };
   const auto prepare = [&] {
     validate_backward(local, d);
     d_q = {ElementType::f32, tokens, d.q.shape, corrects ? d.q.shape : Axes()};
@@ -103,9 +116,12 @@ inline void ring_backward(Ring& ring, const Call& local, const GradientCall& d,
     d_kv_part = {ElementType::f32, ring.longest_chunk(), d.k.shape, d.v.shape};
     d_sinks.resize(to_size(d.sinks.size()));
     d_sinks_part = d_sinks;
+    d_table.resize(to_size(d.bias.shape.batch * d.bias.shape.heads * d.bias.shape.keys));
+    d_table_part = d_table;
   };
   ring.begin(make_mask, prepare,
-             1 + 2 * Index{d.k.given()} + 4 * Index{d.v.given()} + 8 * Index{d.sinks.empty()});
+             1 + 2 * Index{d.k.given()} + 4 * Index{d.v.given()} + 8 * Index{d.sinks.empty()} +
+                 16 * Index{d.bias.given()});
 
   for (int step = 0; step < ring.link.ranks(); ++step) {
     ring.step(step, [&](Call call, std::size_t own, const mpi::Chunk& keys, bool first) {
@@ -120,7 +136,7 @@ inline void ring_backward(Ring& ring, const Call& local, const GradientCall& d,
           .q = d.q.given() ? d_q_part.tensor(0, queries.count) : Tensor(),
           .k = d.k.given() ? d_kv_part.tensor(0, keys.count) : Tensor(),
           .v = d.v.given() ? d_kv_part.tensor(1, keys.count) : Tensor(),
-          .bias = {},
+          .bias = table_in(d_table_part),
           .sinks = first ? Span<float>(d_sinks_part) : Span<float>(),
           .part = GradientCall::Part{part_errors,
                                      corrects ? d_q_part.tensor(1, queries.count) : Tensor()}};
@@ -134,6 +150,7 @@ inline void ring_backward(Ring& ring, const Call& local, const GradientCall& d,
       }
       std::transform(these.sinks.begin(), these.sinks.end(), d_sinks.begin(), d_sinks.begin(),
                      std::plus());
+      add_to(as_tokens(these.bias), as_tokens(table_in(d_table)));
       ring.link.finish(Link::gradients);
       add_to(these.k, slice(d_kv.tensor(0, ring.tokens(step)), keys));
       add_to(these.v, slice(d_kv.tensor(1, ring.tokens(step)), keys));
@@ -146,7 +163,9 @@ inline void ring_backward(Ring& ring, const Call& local, const GradientCall& d,
   ring.link.finish(Link::gradients);  // The last hop brings them home.
   ring.link.share_failure();
   ring.link.sum(d_sinks);
+  ring.link.sum(d_table);
 
+  run_copy(as_tokens(table_in(d_table)), as_tokens(d.bias));
   std::copy(d_sinks.begin(), d_sinks.end(), d.sinks.begin());
   if (corrects)
     correct_d_queries(d_q.tensor(0, tokens), d_q.tensor(1, tokens), delta_errors, d.lse);

@@ -87,8 +87,10 @@ class Ring {
   void begin(const OracleFactory& make_mask, const std::function<void()>& prepare, Index pass) {
     link.attempt([&] {
       require(
-          !local_.bias.given() && !local_.paged() && !local_.lengths.given(),
-          "a bias, Lengths and Pages cannot be sharded; expected none (Segments can mask padding)");
+          (!local_.bias.given() || local_.bias_before) && !local_.paged() &&
+              !local_.lengths.given(),
+          "a bias, Lengths and Pages cannot be sharded; expected none (a relative bias can, and "
+          "Segments can mask padding)");
       MaskExtent whole = validate_inputs(local_);
       require(sharding_.ranks() == link.ranks(), "the Sharding has ", sharding_.ranks(),
               " ranks; expected the communicator's ", link.ranks());
@@ -160,7 +162,20 @@ class Ring {
     };
     // All of them by name, so that a new option does not compile until it is compared or left out.
     [[maybe_unused]] const auto& [scale, soft_cap, bias_order, alibi_slopes, dropout,
-                                  given_positions, precision, executor, workspace] = local_.options;
+                                  given_positions, precision, executor, workspace, score] =
+        local_.options;
+    const PairTensor& table = local_.bias;
+    std::uint64_t bias = table.given()
+                             ? digest(bias_order, local_.bias_before.value_or(0), table.shape.batch,
+                                      table.shape.heads, table.shape.keys)
+                             : 0;
+    for (Index row = 0; row < table.shape.batch * table.shape.heads; ++row) {
+      for (Index entry = 0; entry < table.shape.keys; ++entry) {
+        const std::byte* const value =
+            table.address(row / table.shape.heads, row % table.shape.heads, 0, entry);
+        bias = digest(bias, bits(load_float(value, table.type)));
+      }
+    }
     std::uint64_t positions = 0;
     for (Index row = 0; row < local_.q.shape.batch; ++row) {
       positions = digest(positions, first_positions(row).first, first_positions(row).second);
@@ -177,6 +192,7 @@ class Ring {
         Setting{"the dropout", dropout.rate > 0 ? digest(bits(dropout.rate), dropout.seed) : 0},
         Setting{"the ALiBi slopes or sinks",
                 digest(list(alibi_slopes), list(local_.sinks.logits), local_.sinks.per_head)},
+        Setting{"the relative bias, or having a score function", digest(bias, score != nullptr)},
         Setting{"the positions", positions}});
   }
 

@@ -73,9 +73,11 @@ inline void read_tokens(const HeldSequences& held, Index id, Index from, const T
   PageCopier(held.layout(), k, v, 0, nullptr).load(runs);
 }
 
-/// Completes a call that has its queries, results and options, and runs it.
+/// Completes a call that has its queries, results and options, and runs it: forward, or else for
+/// these `weights`.
 template <Mask M>
-void attend_to_cache(const HeldSequences& held, Ints ids, Ints counts, Call call, const M& given) {
+void attend_to_cache(const HeldSequences& held, Ints ids, Ints counts, Call call, const M& given,
+                     const PairTensor* weights = nullptr) {
   const PagedCacheConfig& config = held.config();
   require(
       Access::state(call.options.positions).kind == PositionsState::Kind::unstated,
@@ -115,10 +117,12 @@ void attend_to_cache(const HeldSequences& held, Ints ids, Ints counts, Call call
   call.lengths = {{packed ? Ints(query_starts) : Ints()}, {key_begins, key_ends}, packed};
   call.options.positions = Positions::bottom_right(key_begins);
 
-  const MaskExtent extent = validate_forward(call);
+  const MaskExtent extent =
+      weights != nullptr ? validate_weights(call, *weights) : validate_forward(call);
   const Window window{.left = config.window > 0 ? config.window - 1 : Window::unbounded};
   using Both = Combination<Visibility::hidden, Window, decltype(prepared(given, extent))>;
-  run_forward(call, OracleFor<Both>({window, prepared(given, extent)}));
+  const OracleFor<Both> mask({window, prepared(given, extent)});
+  weights != nullptr ? run_weights(call, *weights, mask) : run_forward(call, mask);
 }
 
 }  // namespace flashway::detail

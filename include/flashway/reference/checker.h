@@ -53,11 +53,11 @@ reference::Difference worst_of(const std::string& name, const std::array<Index, 
 /// Holds each element of a call's results to its own tolerance.
 class Checker {
  public:
-  Checker(const Call& call, const GradientCall* d, const TileOracle& mask) {
-    expectations_.emplace_back(call, d, mask, ElementType::f32);
+  Checker(const Call& call, const Extras& extras, const TileOracle& mask) {
+    expectations_.emplace_back(call, extras, mask, ElementType::f32);
     // The operands may have been rounded or not, and either is right.
     if (call.options.precision == Precision::bf16 && call.q.type != ElementType::bf16) {
-      expectations_.emplace_back(call, d, mask, ElementType::bf16);
+      expectations_.emplace_back(call, extras, mask, ElementType::bf16);
     }
   }
 
@@ -77,10 +77,10 @@ class Checker {
 
  private:
   struct Expectation {
-    Expectation(const Call& call, const GradientCall* d, const TileOracle& mask,
+    Expectation(const Call& call, const Extras& extras, const TileOracle& mask,
                 ElementType operands)
-        : tolerances(call, d != nullptr, operands != ElementType::f32),
-          exact(NaiveAttention(call, d, mask, operands).run([this](const NaiveHead& head) {
+        : tolerances(call, extras, operands != ElementType::f32),
+          exact(NaiveAttention(call, extras, mask, operands).run([this](const NaiveHead& head) {
             tolerances.add(head);
           })) {}
 

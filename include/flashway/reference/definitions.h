@@ -6,25 +6,26 @@
 
 namespace flashway::detail {
 
-FLASHWAY_REFERENCE_ENTRY void run_reference(const Call& call, const GradientCall* d,
+FLASHWAY_REFERENCE_ENTRY void run_reference(const Call& call, const Extras& extras,
                                             const TileOracle& mask) {
   const WholeFloatMode mode;
   validate_pages(call, mask);
-  const NaiveResults exact = NaiveAttention(call, d, mask).run();
-  for_each_result(call, d, exact, [&](const char* /*name*/, const auto& tensor, auto result) {
+  const NaiveResults exact = NaiveAttention(call, extras, mask).run();
+  for_each_result(call, extras, exact, [&](const char* /*name*/, const auto& tensor, auto result) {
     write_all(exact.*result, tensor);
   });
 }
 
-FLASHWAY_REFERENCE_ENTRY reference::Report check_results(const Call& call, const GradientCall* d,
+FLASHWAY_REFERENCE_ENTRY reference::Report check_results(const Call& call, const Extras& extras,
                                                          const TileOracle& mask) {
   const WholeFloatMode mode;
   validate_pages(call, mask);
-  const Checker checker(call, d, mask);
+  const Checker checker(call, extras, mask);
   reference::Report report;
-  for_each_result(call, d, checker.exact(), [&](const char* name, const auto& tensor, auto result) {
-    report.tensors.push_back(checker.check(name, read_all(tensor), tensor.type, result));
-  });
+  for_each_result(
+      call, extras, checker.exact(), [&](const char* name, const auto& tensor, auto result) {
+        report.tensors.push_back(checker.check(name, read_all(tensor), tensor.type, result));
+      });
   return report;
 }
 

@@ -13,10 +13,16 @@
 
 namespace flashway::detail {
 
-/// Writes forward's results, or with `d` backward's. These two take a valid call.
-FLASHWAY_REFERENCE_ENTRY void run_reference(const Call& call, const GradientCall* d,
+/// What the reference computes besides the output and lse.
+struct Extras {
+  const GradientCall* d = nullptr;
+  const PairTensor* weights = nullptr;
+};
+
+/// Writes forward's results, or else the extras. These two take a valid call.
+FLASHWAY_REFERENCE_ENTRY void run_reference(const Call& call, const Extras& extras,
                                             const TileOracle& mask);
-FLASHWAY_REFERENCE_ENTRY reference::Report check_results(const Call& call, const GradientCall* d,
+FLASHWAY_REFERENCE_ENTRY reference::Report check_results(const Call& call, const Extras& extras,
                                                          const TileOracle& mask);
 
 FLASHWAY_REFERENCE_ENTRY reference::Difference compare_tensors(const Tensor& got,

@@ -9,6 +9,7 @@
 
 #include "flashway/detail/sequences.h"
 #include "flashway/reference/eigen_core.h"
+#include "flashway/reference/entry.h"
 #include "flashway/reference/tensors.h"
 
 namespace flashway::detail {
@@ -35,28 +36,57 @@ struct NaiveHead {
   Numbers q{}, k{}, v{};
   Flags visible{};
   Numbers logits{}, cap_slope{};
+  Numbers unscored{}, score_slope{};  ///< The score function's argument and its derivative there.
   Numbers addends{};  ///< The sizes of the bias and of ALiBi's term, as they reach the logit.
   Numbers weights{}, sink_weights{}, dropout{}, lse{}, out{};
   Numbers d_out{}, d_weights{}, delta{}, d_logits{};  ///< Empty for forward alone.
 
+  /// The derivative of each logit by its scaled product.
+  Numbers slope() const { return cap_slope * score_slope; }
+
   /// The derivative of each logit by its bias.
   Numbers bias_slope(BiasOrder order) const {
-    if (order == BiasOrder::after_cap) return Numbers::Ones(logits.rows(), logits.cols());
-    return cap_slope * (order == BiasOrder::before_scale ? scale : 1);
+    if (order == BiasOrder::after_cap) return score_slope;
+    return slope() * (order == BiasOrder::before_scale ? scale : 1);
   }
 };
+
+/// Where the bias of query i and key j of a sequence lies along its last axis.
+inline Index bias_column(const Call& call, const Sequence& sequence, Index i, Index j) {
+  if (!call.bias_before) return sequence.keys.index + j;
+  const Index distance = (sequence.keys.position + j) - (sequence.queries.position + i);
+  return std::clamp<Index>(distance + *call.bias_before, 0, call.bias.shape.keys - 1);
+}
+
+struct Scored {
+  double value;
+  double slope;
+};
+
+/// What the call's score function, if it has one, makes of a pair's logit.
+inline Scored score_of(const Call& call, const NaiveHead& h, Index i, Index j, double logit) {
+  if (call.options.score == nullptr) return {logit, 1};
+  auto value = static_cast<float>(logit);
+  float slope = 1;
+  Access::state(*call.options.score)
+      .loop->apply({&value, &slope, 1, h.sequence.number, h.head, h.sequence.queries.slice(i, 1),
+                    h.sequence.keys.slice(j, 1)},
+                   /*vector_lanes=*/1);
+  return {value, slope};
+}
 
 /// A number for each element of each result of a call. Heads add their parts to it.
 class NaiveResults {
  public:
-  Doubles out, lse;
+  Doubles out, lse, weights;
   Doubles d_q, d_k, d_v, d_bias, d_sinks;
 
-  NaiveResults(const Call& call, bool backward) : call_(&call) {
+  NaiveResults(const Call& call, const Extras& extras) : call_(&call) {
     const Axes& q = call.q.shape;
     out = Doubles({q.batch, q.seq, q.heads, call.v_dim()});
     lse = Doubles({q.batch, q.heads, q.seq, 1});
-    if (!backward) return;
+    if (extras.weights != nullptr) weights = Doubles(as_array(extras.weights->shape));
+    if (extras.d == nullptr) return;
     d_q = Doubles(as_array(q));
     d_k = Doubles(as_array(call.k.shape));
     d_v = Doubles(as_array(call.v.shape));
@@ -75,7 +105,9 @@ class NaiveResults {
       for (Index j = 0; j < part.cols(); ++j) {
         if (&to == &out || &to == &d_q) to(batch, query + i, h.head, j) += part(i, j);
         if (&to == &d_k || &to == &d_v) to(batch, key + i, h.kv_head, j) += part(i, j);
-        if (&to == &lse || &to == &d_bias) to(batch, h.head, query + i, key + j) += part(i, j);
+        if (&to == &lse || &to == &weights) to(batch, h.head, query + i, key + j) += part(i, j);
+        if (&to == &d_bias)
+          to(batch, h.head, query + i, bias_column(*call_, h.sequence, i, j)) += part(i, j);
         if (&to == &d_sinks) to(sink + j, 0, 0, 0) += part(i, j);
       }
     }
@@ -87,11 +119,14 @@ class NaiveResults {
 
 /// Calls visit(name, tensor, its member of NaiveResults) for each result that a call asks for.
 template <class Visit>
-void for_each_result(const Call& call, const GradientCall* d, const NaiveResults& shapes,
+void for_each_result(const Call& call, const Extras& extras, const NaiveResults& shapes,
                      const Visit& visit) {
   const auto if_given = [&](const char* name, const auto& tensor, Doubles NaiveResults::* result) {
     if (tensor.given()) visit(name, tensor, result);
   };
+  const GradientCall* const d = extras.d;
+  if (extras.weights != nullptr)
+    return if_given("weights", *extras.weights, &NaiveResults::weights);
   if (d == nullptr) {
     if_given("out", call.out, &NaiveResults::out);
     if_given("lse", as_tensor(call.lse, shapes.lse.sizes), &NaiveResults::lse);
@@ -106,10 +141,10 @@ void for_each_result(const Call& call, const GradientCall* d, const NaiveResults
 
 class NaiveAttention {
  public:
-  /// `d` is null for forward alone. Q, K, V and dO are rounded to `operands` first.
-  NaiveAttention(const Call& call, const GradientCall* d, const TileOracle& mask,
+  /// Q, K, V and dO are rounded to `operands` first.
+  NaiveAttention(const Call& call, const Extras& extras, const TileOracle& mask,
                  ElementType operands = ElementType::f32)
-      : call_(call), d_(d), mask_(mask), operands_(operands), results_(call, d != nullptr) {}
+      : call_(call), d_(extras.d), mask_(mask), operands_(operands), results_(call, extras) {}
 
   NaiveResults run(const std::function<void(const NaiveHead&)>& observe = {}) && {
     const Axes& q = call_.q.shape;
@@ -137,7 +172,8 @@ class NaiveAttention {
                 call_.options.scale ? double{*call_.options.scale} : 1 / std::sqrt(dim)};
     const Index queries = sequence.queries.count;
     h.visible.resize(queries, sequence.keys.count);
-    for (Numbers* pairs : {&h.logits, &h.cap_slope, &h.addends, &h.weights, &h.dropout}) {
+    for (Numbers* pairs : {&h.logits, &h.cap_slope, &h.unscored, &h.score_slope, &h.addends,
+                           &h.weights, &h.dropout}) {
       pairs->setZero(queries, sequence.keys.count);
     }
     h.sink_weights.setZero(queries, call_.sinks_of(head).size());
@@ -184,11 +220,11 @@ class NaiveAttention {
     const Tokens key = h.sequence.keys.slice(j, 1);
     std::uint64_t word = 0;
     mask_.fill({h.sequence.batch, h.sequence.number, h.head, query, key}, KeyBits(&word, 1));
-    const float bias =
-        call_.bias.given()
-            ? load_float(call_.bias.address(h.sequence.batch, h.head, query.index, key.index),
-                         call_.bias.type)
-            : 0.0f;
+    const float bias = call_.bias.given()
+                           ? load_float(call_.bias.address(h.sequence.batch, h.head, query.index,
+                                                           bias_column(call_, h.sequence, i, j)),
+                                        call_.bias.type)
+                           : 0.0f;
     h.visible(i, j) = (word & 1) != 0 && !(bias <= hiding_bias(call_.bias.type));
     if (!h.visible(i, j)) return;
     const bool kept =
@@ -205,7 +241,10 @@ class NaiveAttention {
     double z = h.scale * x + early;
     const double ratio = options.soft_cap > 0 ? std::tanh(z / options.soft_cap) : 0;
     if (options.soft_cap > 0) z = options.soft_cap * ratio;
-    h.logits(i, j) = z + late - alibi;
+    h.unscored(i, j) = z + late - alibi;
+    const Scored scored = score_of(call_, h, i, j, h.unscored(i, j));
+    h.logits(i, j) = scored.value;
+    h.score_slope(i, j) = scored.slope;
     h.cap_slope(i, j) = 1 - ratio * ratio;
     h.addends(i, j) = std::abs(early) * h.cap_slope(i, j) + std::abs(late) + std::abs(alibi);
   }
@@ -243,6 +282,7 @@ class NaiveAttention {
     }
     h.out = visible_product(h.weights * h.dropout, h.visible, h.v);
     results_.add(&NaiveResults::out, h, h.out);
+    results_.add(&NaiveResults::weights, h, h.weights);
   }
 
   void differentiate(NaiveHead& h) {
@@ -255,7 +295,7 @@ class NaiveAttention {
     }
     h.d_logits = h.visible.select(h.weights * (h.d_weights.colwise() - h.delta.col(0)), 0);
 
-    const Numbers d_products = h.d_logits * h.cap_slope * h.scale;
+    const Numbers d_products = h.d_logits * h.slope() * h.scale;
     const Flags seen_by = h.visible.transpose();
     results_.add(&NaiveResults::d_q, h, visible_product(d_products, h.visible, h.k));
     results_.add(&NaiveResults::d_k, h, visible_product(d_products.transpose(), seen_by, h.q));

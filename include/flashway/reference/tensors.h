@@ -8,12 +8,6 @@
 
 namespace flashway::detail {
 
-inline float load_float(const std::byte* address, ElementType type) {
-  if (type == ElementType::bf16) return load_float(reinterpret_cast<const bf16*>(address));
-  if (type == ElementType::f16) return load_float(reinterpret_cast<const f16*>(address));
-  return load_float(reinterpret_cast<const float*>(address));
-}
-
 inline void store_float(float value, std::byte* address, ElementType type) {
   if (type == ElementType::bf16) return store_float(value, reinterpret_cast<bf16*>(address));
   if (type == ElementType::f16) return store_float(value, reinterpret_cast<f16*>(address));

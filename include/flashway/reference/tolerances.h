@@ -21,15 +21,15 @@ constexpr double roundoff(ElementType type) {
 class Tolerances {
  public:
   /// `rounded` says that the heads' operands are rounded copies of the call's.
-  Tolerances(const Call& call, bool backward, bool rounded)
+  Tolerances(const Call& call, const Extras& extras, bool rounded)
       : call_(call),
-        backward_(backward),
+        backward_(extras.d != nullptr),
         rounded_(rounded),
         narrow_(call.options.precision == Precision::bf16 ? ElementType::bf16 : call.q.type),
         term_(std::max(float_sum, roundoff(narrow_))),
-        squares_(call, backward),
-        sums_(call, backward),
-        shifts_(call, backward) {}
+        squares_(call, extras),
+        sums_(call, extras),
+        shifts_(call, extras) {}
 
   void add(const NaiveHead& h) {
     const Numbers p = finite_part(h.weights);
@@ -40,9 +40,11 @@ class Tolerances {
 
     // A logit's error moves its own weight, and through the denominator all others.
     const Numbers x_error = std::abs(h.scale) * dot_error(h.q, h.k);
+    const Numbers unscored_error =
+        finite_part(x_error * h.cap_slope + unit * (2 * h.unscored.abs() + 2 * h.addends));
+    const ScoreErrors scored = through_score_function(h, unscored_error);
     const Numbers logit_error =
-        finite_part(x_error * h.cap_slope + unit * (2 * h.logits.abs() + 2 * h.addends +
-                                                    (h.logits.colwise() - h.lse.col(0)).abs()));
+        finite_part(scored.value + unit * (h.logits.colwise() - h.lse.col(0)).abs());
     const Numbers moved = (p * logit_error).square();
     const Numbers lse_variance = moved.rowwise().sum();
     const Numbers by_others = ((-moved).colwise() + lse_variance.col(0)).max(0);
@@ -53,12 +55,17 @@ class Tolerances {
                       (float_drift * p + flushed_weight) * h.dropout};
     const Errors out = kept.times(h.v);
     add(&NaiveResults::out, h, out);
+    const Numbers p_error = p * lse_error.replicate(1, p.cols());
+    // The weights are never rounded to 16 bits.
+    add(&NaiveResults::weights, h,
+        {p_variance + p_error.square() + (float_sum * p).square(),
+         float_drift * p + flushed_weight});
     if (!backward_) return;
 
-    const Numbers p_error = p * lse_error.replicate(1, p.cols());
     const Errors kept_again{kept.squares + (p_error * h.dropout).square(), kept.sums};
     add(&NaiveResults::d_v, h, kept_again.transposed().times(h.d_out));
-    add_score_gradients(h, p_variance + p_error.square(), x_error, delta_shift(h, out));
+    add_score_gradients(h, p_variance + p_error.square(), x_error, scored.slope,
+                        delta_shift(h, out));
     const Numbers sink_error = term_ + lse_variance.sqrt() + 128 * unit;
     squares_.add(&NaiveResults::d_sinks, h,
                  finite_part(h.sink_weights.colwise() * (h.delta * sink_error).col(0)).square());
@@ -69,6 +76,9 @@ class Tolerances {
     const double size = hwy::ScalarIsFinite(want) ? std::abs(want) : 0;
     const double spread = deviations * std::sqrt((squares_.*result).values[flat]);
     if (result == &NaiveResults::lse) return spread + 4 * unit * size + 4 * float_sum;
+    if (result == &NaiveResults::weights) {
+      return spread + sums_.weights.values[flat] + size * (4 * float_sum + largest_lse_error_);
+    }
     return spread + (sums_.*result).values[flat] + 2 * std::abs((shifts_.*result).values[flat]) +
            size * relative(type) + (type == ElementType::f16 ? 0x1p-24 : 0x1p-120);
   }
@@ -100,6 +110,30 @@ class Tolerances {
   void add(Doubles NaiveResults::* result, const NaiveHead& h, const Errors& errors) {
     squares_.add(result, h, errors.squares);
     sums_.add(result, h, errors.sums);
+  }
+
+  struct ScoreErrors {
+    Numbers value;
+    Numbers slope;
+  };
+
+  /// The function and its derivative are tried at both ends of their argument's error, and may
+  /// round a few times themselves.
+  ScoreErrors through_score_function(const NaiveHead& h, const Numbers& error) const {
+    ScoreErrors found{error, 0 * error};
+    for (Index at = 0; call_.options.score != nullptr && at < error.size(); ++at) {
+      if (!h.visible(at)) continue;
+      const auto scored = [&](double sign) {
+        return score_of(call_, h, at % error.rows(), at / error.rows(),
+                        h.unscored(at) + sign * error(at));
+      };
+      const Scored low = scored(-1);
+      const Scored high = scored(1);
+      found.value(at) = error(at) * std::max(std::abs(low.slope), std::abs(high.slope)) +
+                        std::abs(high.value - low.value) / 2 + 4 * unit * std::abs(h.logits(at));
+      found.slope(at) = std::abs(high.slope - low.slope) + 4 * unit * std::abs(h.score_slope(at));
+    }
+    return {finite_part(found.value), finite_part(found.slope)};
   }
 
   /// Equal weights all round the same way, and then the result is rounded.
@@ -145,7 +179,7 @@ class Tolerances {
 
   /// All that follows from dS = P ∘ (dP - Δ).
   void add_score_gradients(const NaiveHead& h, const Numbers& p_variance, const Numbers& x_error,
-                           const Numbers& shift) {
+                           const Numbers& score_slope_error, const Numbers& shift) {
     const Numbers p = finite_part(h.weights);
     const Numbers d_p = finite_part(h.d_weights);
     const Numbers delta = finite_part(h.delta);
@@ -173,20 +207,24 @@ class Tolerances {
     shifts_.add(&NaiveResults::d_sinks, h, sinks.colwise() * shift.col(0));
     if (p.size() == 0) return;
 
-    const Numbers slope = finite_part(h.cap_slope);
+    const Numbers slope = finite_part(h.slope());
+    const Numbers score_slope = finite_part(h.score_slope).abs();
     const double cap = call_.options.soft_cap;
-    const Errors by_slope{cap > 0 ? Numbers((p * gap * slope * 2 * x_error / cap).square()) : 0 * p,
-                          p * gap * (cap > 0 ? flushed_cap_slope : 0)};
+    const Errors by_slope{(p * gap * (slope * x_error * (cap > 0 ? 2 / cap : 0))).square() +
+                              (p * gap * score_slope_error * finite_part(h.cap_slope)).square(),
+                          p * gap * score_slope * (cap > 0 ? flushed_cap_slope : 0)};
     const auto through_cap = [&](const Errors& errors, double factor) {
       const Errors part = errors.scaled(slope);
       return Errors{(part.squares + by_slope.squares) * factor * factor,
                     (part.sums + by_slope.sums) * std::abs(factor)};
     };
+    Errors after_cap = with_delta.scaled(score_slope);
+    after_cap.squares += (p * gap * score_slope_error).square();
     const BiasOrder order = call_.options.bias_order;
     if (call_.bias.given()) {
       add(&NaiveResults::d_bias, h,
           order == BiasOrder::after_cap
-              ? with_delta
+              ? after_cap
               : through_cap(with_delta, order == BiasOrder::before_scale ? h.scale : 1));
       shifts_.add(&NaiveResults::d_bias, h, shifted * finite_part(h.bias_slope(order)));
     }
@@ -197,7 +235,7 @@ class Tolerances {
     // An error in Δ moves dQ along the weighted mean of the keys. With 16-bit operands, a mean of
     // the visible keys has to be taken off that, or a direction that all keys share would swamp dQ.
     const Errors d_products = through_cap(d_logits, h.scale);
-    const Numbers mass = (p * slope).rowwise().sum();
+    const Numbers mass = (p * slope.abs()).rowwise().sum();
     const Numbers shares = finite_part((p * slope).colwise() / mass.col(0));
     const Numbers weighted = product(shares, finite_part(h.k));
     const Numbers distance = distance_to_a_mean(h, shares, weighted);

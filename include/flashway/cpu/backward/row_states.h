@@ -1,6 +1,7 @@
 // What backward knows of each query: how to turn a logit into a weight, and Δ.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 
@@ -63,14 +64,14 @@ class RowStates {
   bool is_inexact(const TaskRow& row) const {
     const float lse = call_.lse[row.index];
     if (d_.part || !std::isfinite(lse)) return false;
-    // A large float has lost too much of the log of the sum.
-    const bool large = std::abs(lse) > 256.0f;
     // The decode products round their logits differently, so these weights would not sum to 1.
     const bool decoded = forward_decodes(call_, task_->sequence);
     // Where dS cancels, the rounding is what is left, and no scale shrinks it on its way into
     // dBias. It adds up along a bias that is constant over the keys, and over a wide O.
-    const bool shows_in_bias = d_.bias.given() && (d_.bias.shape.keys == 1 || call_.v_dim() > 64);
-    return large || decoded || shows_in_bias;
+    // An entry of a relative bias sums many rows, whose gradients outweigh it.
+    const bool shows_in_bias =
+        d_.bias.given() && (d_.bias.shape.keys == 1 || (call_.v_dim() > 64 && !call_.bias_before));
+    return is_coarse(lse) || decoded || shows_in_bias;
   }
 
   /// `keys` is the denominator of the row's keys, without its sinks.
@@ -99,7 +100,10 @@ class RowStates {
   /// How much of its weighted keys a row's dQ has too much, by Δ's error and by dS's rounding.
   float d_query_error(const TaskRow& row) const {
     const RowSums& sums = sums_[row.panel];
-    const float error = delta_error(row) + sums.rounding[row.lane] / sums.shares[row.lane];
+    // A score function's slopes may cancel, and their sum must then not blow the rounding up.
+    const float shares = sums.shares[row.lane];
+    const float size = std::max(std::abs(shares), sums.share_sizes[row.lane]);
+    const float error = delta_error(row) + sums.rounding[row.lane] / size * (shares / size);
     return std::isfinite(error) ? error : 0;
   }
 

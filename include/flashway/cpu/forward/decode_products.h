@@ -33,15 +33,16 @@ class DecodeProducts {
   }
 
   /// The tile's values arrive while its keys are read.
-  void scores(const Task& task, const KeyBlock& /*block*/, const VisibleTile& at, float* scores) {
-    expect(v_, at.keys);
+  void scores(const Task& task, const KeyBlock& block, const VisibleTile& at, float* scores) {
+    next_keys_ = block.next;
+    plan_.reads_values ? expect(v_, at.keys) : expect(k_, next_keys_);
     const auto dot = in_pairs() ? plan_.simd.decode_dot_bf16 : k_.decode_routines(plan_.engine).dot;
     dot(at.tile, k_.cache_rows(task, at.keys), queries_, plan_.scale, scores, *lookahead_.queue());
   }
 
   /// The next keys arrive while the values are read.
   void accumulate(const VisibleTile& at, const float* weights, const float* rescale) {
-    expect(k_, Lookahead::block_after(*task_, at.keys));
+    expect(k_, next_keys_);
     v_.decode_routines(plan_.engine)
         .sum(at.tile, weights, v_.cache_rows(*task_, at.keys), rescale, output_,
              *lookahead_.queue());
@@ -70,6 +71,7 @@ class DecodeProducts {
   const KeyReader& v_;
   Lookahead& lookahead_;
   const Task* task_ = nullptr;
+  Tokens next_keys_{};
   bool prefetches_ = false;
   Matrix queries_{};
   Matrix output_{};

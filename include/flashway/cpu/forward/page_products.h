@@ -52,8 +52,8 @@ class PageProducts {
     zero_output(number, panel.lanes());
   }
 
-  void scores(const Task& /*task*/, const KeyBlock& /*block*/, const VisibleTile& at,
-              float* scores) {
+  void scores(const Task& /*task*/, const KeyBlock& block, const VisibleTile& at, float* scores) {
+    next_keys_ = block.next;
     for_each_slab(cache_->keys, at, [&](const SlabTile& slab) {
       for_keys_.products->dot(slab, queries_[at.panel_number], query_scales_[at.panel_number],
                               plan_.scale, by_lane_);
@@ -109,11 +109,10 @@ class PageProducts {
     const Index lanes = at.tile.lanes / heads.size();
     const Index first = at.keys.index % page_tokens;
     // After the keys come the page's values, and after those the next page's keys.
-    const Index next_key = at.keys.index - first + page_tokens;
-    const bool is_last = next_key >= task_->keys.index + task_->keys.count;
-    const std::byte* const after =
-        layout.of_keys ? cache_->values.slab(page, heads.begin)
-                       : cache_->keys.slab(is_last ? page : pages.of_token(next_key), heads.begin);
+    std::byte* const next_page = next_keys_.count > 0 ? pages.of_token(next_keys_.index) : page;
+    const std::byte* const after = layout.of_keys && plan_.reads_values
+                                       ? cache_->values.slab(page, heads.begin)
+                                       : cache_->keys.slab(next_page, heads.begin);
     for (Index head = heads.begin, lane = 0; head < heads.end; ++head, lane += lanes) {
       visit(SlabTile{layout,
                      layout.slab(page, head),
@@ -147,6 +146,7 @@ class PageProducts {
   const Call& call_;
   const CachedKeys* cache_;
   const Task* task_ = nullptr;
+  Tokens next_keys_{};
   Side for_keys_, for_values_;
   Matrices queries_{};
   Matrix columns_{};

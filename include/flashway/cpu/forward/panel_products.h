@@ -29,11 +29,11 @@ class PanelProducts {
     simd_.transpose(staging_, panel.lanes(), simd_.cells(call_.dim()), queries_[number]);
     zero_output(number, panel.lanes());
     first_key_read_ = -1;
-    if (number == 0) lookahead_.expect_task_end(task, call_.out, {&call_.q});
+    if (number == 0 && plan_.reads_values) lookahead_.expect_task_end(task, call_.out, {&call_.q});
   }
 
   void scores(const Task& task, const KeyBlock& block, const VisibleTile& at, float* scores) {
-    if (first_key_read_ != block.keys.index) read(task, block.keys, at.tile);
+    if (first_key_read_ != block.keys.index) read(task, block, at.tile);
     simd_.dot(at.tile, simd_.after(at.skip, keys_).by_channels, call_.dim(),
               queries_[at.panel_number].data, plan_.scale, scores);
   }
@@ -53,14 +53,15 @@ class PanelProducts {
 
  private:
   /// Once for all panels, and only if one of them sees the block.
-  void read(const Task& task, const Tokens& keys, const Tile& first_tile) {
+  void read(const Task& task, const KeyBlock& block, const Tile& first_tile) {
+    const Tokens& keys = block.keys;
     // A copy pays if several panels share it. A partial tile needs one too, to look for NaN.
     const bool may_stay = task.panels() == 1 && task.keys.count <= tuning::most_keys_in_place &&
                           first_tile.visible == nullptr;
     keys_ = k_.operand(task, keys, may_stay);
-    values_ = v_.operand(task, keys, may_stay);
+    if (plan_.reads_values) values_ = v_.operand(task, keys, may_stay);
     first_key_read_ = keys.index;
-    lookahead_.expect_block_after(task, keys);
+    lookahead_.expect_block_after(task, block);
   }
 
   const Plan& plan_;

@@ -14,7 +14,7 @@ inline Plan plan_backward(const Call& call, const TileOracle& mask, Arena& arena
   // Q and dO are each packed twice, and dQ is float.
   const Index row_bytes = 4 * (2 * plan.simd.cells(call.dim() + call.v_dim()) + call.dim());
   list_tasks(plan, arena, [&](const Sequence& sequence) {
-    const Index share = sequence.queries.count * call.heads() / tuning::least_backward_tasks;
+    const Index share = sequence.queries.count * call.heads() / 8;
     return panel_tiling(call, sequence, plan.simd,
                         std::clamp(share, panel_lanes, tuning::rows_per_task(row_bytes)));
   });

@@ -1,4 +1,4 @@
-// How forward cuts a call into tasks.
+// How forward, and the call for its weights, are cut into tasks.
 #pragma once
 
 #include <algorithm>
@@ -11,28 +11,50 @@
 
 namespace flashway::detail {
 
-/// Few rows make few tasks, so their keys are split too.
-inline Tiling with_splits(Tiling tiling, const Call& call, const Sequence& sequence) {
-  if (sequence.queries.count > panel_lanes) return tiling;
-  const Index rows = sequence.queries.count * call.heads();
-  const Index wanted = tuning::most_splits / (tiling.decode ? 1 : ceil_div(rows, 4 * panel_lanes));
-  const Index splits =
-      std::max<Index>(1, std::min(wanted, tiling.task_keys / tuning::shortest_split));
-  tiling.task_keys = round_up(ceil_div(tiling.task_keys, splits), tiling.key_block);
+/// Few rows make few tasks, so the keys that they see are split too.
+inline Tiling with_splits(Tiling tiling, const Plan& plan, const Sequence& sequence) {
+  const Index queries = sequence.queries.count;
+  if (sequence.keys.count < 2 * tuning::shortest_split(queries)) return tiling;
+  const bool is_one_step = tiling.decode && tiling.task_queries == queries;
+  const Index wanted = tuning::most_splits /
+                       (is_one_step ? 1 : ceil_div(queries * plan.call.heads(), 4 * panel_lanes));
+  const Index keys = wanted > 1 ? visible_keys(plan, sequence, tiling.key_block) : 0;
+  const Index splits = std::min(wanted, keys / tuning::shortest_split(queries));
+  if (splits > 1) tiling.task_keys = round_up(ceil_div(keys, splits), tiling.key_block);
   return tiling;
 }
 
 /// A key block is a page. Splits have a power of two of pages, so that they start at the same page
 /// in sequences that share a prefix.
-inline Tiling page_tiling(Call call, const Sequence& sequence, const Routines& simd,
-                          Index most_rows) {
+inline Tiling page_tiling(const Plan& plan, const Sequence& sequence, Index most_rows) {
+  Call call = plan.call;
   call.blocks.kv = page_tokens;
-  const bool fits_a_panel = call.group() * sequence.queries.count <= panel_lanes;
-  Tiling tiling = with_splits(
-      fits_a_panel ? decode_tiling(call, sequence) : panel_tiling(call, sequence, simd, most_rows),
-      call, sequence);
+  const bool fits_a_panel =
+      call.group() * within_a_block(call, sequence.queries.count, max_seq) <= panel_lanes;
+  Tiling tiling = with_splits(fits_a_panel ? decode_tiling(call, sequence)
+                                           : panel_tiling(call, sequence, plan.simd, most_rows),
+                              plan, sequence);
   tiling.task_keys = static_cast<Index>(std::bit_ceil(to_size(tiling.task_keys)));
   return tiling;
+}
+
+/// A task has about `share` rows, or as many as stay in the cache.
+inline Tiling forward_tiling(const Plan& plan, const Sequence& sequence, Index share) {
+  const Call& call = plan.call;
+  const Index row_bytes = 4 * (plan.simd.cells(call.dim()) + call.v_dim());
+  const Index most_rows = std::clamp(share, panel_lanes, tuning::rows_per_task(row_bytes));
+  if (call.cache != nullptr) return page_tiling(plan, sequence, most_rows);
+  return with_splits(forward_decodes(call, sequence)
+                         ? decode_tiling(call, sequence)
+                         : panel_tiling(call, sequence, plan.simd, most_rows),
+                     plan, sequence);
+}
+
+inline void order_by_rows(Plan& plan) {
+  const auto rows_of = [](const Task& task) {
+    return std::pair(-task.queries.index, task.heads.begin);
+  };
+  order_tasks(plan.tasks, rows_of, &Task::splits);
 }
 
 /// Tasks that start at the same page run one after another, so it comes from memory once for all.
@@ -60,25 +82,25 @@ inline Plan plan_forward(const Call& call, const TileOracle& mask, Arena& arena)
   // A task's size may follow the threads, because a row's result does not depend on the other rows.
   const Index rows = call.q.shape.batch * call.q.shape.seq * call.heads();
   const Index share = plan.workers == 1 ? rows : rows / (tuning::tasks_per_worker * plan.workers);
-  const Index row_bytes = 4 * (plan.simd.cells(call.dim()) + call.v_dim());
-  const Index most_rows = std::clamp(share, panel_lanes, tuning::rows_per_task(row_bytes));
-  list_tasks(plan, arena, [&](const Sequence& sequence) {
-    if (call.cache != nullptr) return page_tiling(call, sequence, plan.simd, most_rows);
-    return with_splits(forward_decodes(call, sequence)
-                           ? decode_tiling(call, sequence)
-                           : panel_tiling(call, sequence, plan.simd, most_rows),
-                       call, sequence);
-  });
-
-  const auto rows_of = [](const Task& task) {
-    return std::pair(-task.queries.index, task.heads.begin);
-  };
-  order_tasks(plan.tasks, rows_of, &Task::splits);
+  list_tasks(plan, arena,
+             [&](const Sequence& sequence) { return forward_tiling(plan, sequence, share); });
+  order_by_rows(plan);
   for (Task& task : plan.tasks) {
     task.first_part = plan.split_rows;
     if (task.splits.size() > 1) plan.split_rows += task.rows();
   }
   if (call.cache != nullptr && call.sequences() > 1) plan.turns = turns_by_page(plan, arena);
+  return plan;
+}
+
+inline Plan plan_weights(const Call& call, const TileOracle& mask, Arena& arena) {
+  Plan plan{.call = call, .mask = mask, .reads_values = false};
+  choose_workers(plan, /*products=*/1);
+  list_tasks(plan, arena, [&](const Sequence& sequence) {
+    return forward_tiling(plan, sequence,
+                          sequence.queries.count * call.heads() / tuning::least_summing_tasks);
+  });
+  order_by_rows(plan);
   return plan;
 }
 

@@ -10,6 +10,7 @@
 #include "flashway/cpu/engine.h"
 #include "flashway/cpu/schedule/scratch.h"
 #include "flashway/cpu/schedule/tiling.h"
+#include "flashway/cpu/schedule/visible_keys.h"
 #include "flashway/executor.h"
 
 namespace flashway::detail {
@@ -22,6 +23,8 @@ struct Plan {
   const Routines& simd = panel_routines(call, engine);
   float scale = call.options.scale.value_or(
       static_cast<float>(1 / std::sqrt(static_cast<double>(call.dim()))));
+
+  bool reads_values = true;
 
   Executor* executor = nullptr;  ///< Null if the calling thread works alone.
   Index workers = 1;
@@ -51,21 +54,59 @@ void for_each_sequence(const Call& call, const Visit& visit) {
   }
 }
 
+inline Viewers viewers_of(const Plan& plan, const Sequence& sequence) {
+  return {plan.call, plan.mask, sequence, {0, plan.call.heads()}, sequence.queries};
+}
+
+/// How many keys any query may see, in whole blocks. Only where they are enough to split is it
+/// worth asking the mask.
+inline Index visible_keys(const Plan& plan, const Sequence& sequence, Index block) {
+  if (sequence.keys.count < 2 * tuning::shortest_split(sequence.queries.count))
+    return sequence.keys.count;
+  Index count = 0;
+  viewers_of(plan, sequence)
+      .for_each_run(sequence.keys, block,
+                    [&](const Tokens& run, bool /*all*/) { count += run.count; });
+  return count;
+}
+
+/// Calls visit(keys) at least once, for splits that each have `task_keys` that may be visible.
 template <class Visit>
-void for_each_task(const Call& call, const Sequence& sequence, const Tiling& tiling,
+void for_each_split(const Viewers& viewers, const Tiling& tiling, const Visit& visit) {
+  const Tokens& all = viewers.sequence.keys;
+  if (tiling.task_keys >= all.count) return visit(all);
+  Tokens split = all.slice(0, 0);
+  Index held = 0;
+  viewers.for_each_run(all, tiling.key_block, [&](Tokens run, bool /*all*/) {
+    while (run.count > 0) {
+      if (held == tiling.task_keys) visit(split);
+      if (held % tiling.task_keys == 0) {
+        split = run;
+        held = 0;
+      }
+      const Index taken = std::min(run.count, tiling.task_keys - held);
+      held += taken;
+      run = run.slice(taken, run.count - taken);
+      split.count = run.index - split.index;
+    }
+  });
+  visit(split);
+}
+
+template <class Visit>
+void for_each_task(const Plan& plan, const Sequence& sequence, const Tiling& tiling,
                    const Visit& visit) {
-  const auto part = [](const Tokens& all, Index skip, Index most) {
-    return all.slice(skip, std::min(most, all.count - skip));
-  };
+  const Call& call = plan.call;
   // Only a decode task takes the heads of more than one group.
   const Index together = tiling.decode ? call.heads() : call.group();
   for (Index head = 0; head < call.heads();) {
     const Range heads{head, std::min(head + tiling.task_heads, (head / together + 1) * together)};
     for (Index query = 0; query < sequence.queries.count; query += tiling.task_queries) {
-      for (Index key = 0; key == 0 || key < sequence.keys.count; key += tiling.task_keys) {
-        visit(Task{sequence, tiling, heads, part(sequence.queries, query, tiling.task_queries),
-                   part(sequence.keys, key, tiling.task_keys)});
-      }
+      const Tokens queries = sequence.queries.slice(
+          query, std::min(tiling.task_queries, sequence.queries.count - query));
+      for_each_split({call, plan.mask, sequence, heads, queries}, tiling, [&](const Tokens& keys) {
+        visit(Task{sequence, tiling, heads, queries, keys});
+      });
     }
     head = heads.end;
   }
@@ -79,7 +120,7 @@ inline void choose_workers(Plan& plan, double products) {
     const Index rows =
         sequence.queries.count * call.heads() + tuning::rows_per_read * call.k.shape.heads;
     pairs += static_cast<double>(rows) *
-             static_cast<double>(sequence.keys.count + tuning::rows_per_read);
+             static_cast<double>(visible_keys(plan, sequence, word_bits) + tuning::rows_per_read);
   });
   const double worthwhile = pairs * static_cast<double>(call.dim() + call.v_dim()) / 2 * products /
                             tuning::multiply_adds_per_worker;
@@ -137,7 +178,7 @@ void list_tasks(Plan& plan, Arena& arena, const TilingOf& tiling_of) {
   const Call& call = plan.call;
   const auto for_all_tasks = [&](const auto& visit) {
     for_each_sequence(call, [&](const Sequence& sequence) {
-      for_each_task(call, sequence, tiling_of(sequence), visit);
+      for_each_task(plan, sequence, tiling_of(sequence), visit);
     });
   };
   Index count = 0;

@@ -71,8 +71,10 @@ class Arena {
     return panels_of(count, simd.cells(padded_head_dim(dim)));
   }
 
-  /// A [key][lane] tile. Routines write whole groups of rows.
-  float* tile(Index keys) { return take<float>(round_up(keys, widest_vector), panel_lanes); }
+  /// A [key][lane] tile. Routines write whole groups of rows, and may spill over by a vector.
+  float* tile(Index keys) {
+    return take<float>(keys > 0 ? round_up(keys, widest_vector) * panel_lanes + widest_vector : 0);
+  }
 
  private:
   Matrices panels_of(Index count, Index rows) {

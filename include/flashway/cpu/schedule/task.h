@@ -7,6 +7,10 @@
 
 namespace flashway::detail {
 
+inline Range indices_of(const Tokens& tokens) {
+  return {tokens.index, tokens.index + tokens.count};
+}
+
 /// Up to 64 rows of the output: the same queries of one or more heads, head by head.
 struct Panel {
   Range heads;

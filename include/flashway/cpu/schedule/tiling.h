@@ -5,26 +5,47 @@
 #pragma once
 
 #include <algorithm>
+#include <numeric>
 
 #include "flashway/cpu/schedule/task.h"
 #include "flashway/cpu/schedule/tuning.h"
 
 namespace flashway::detail {
 
+/// The largest part that `size` can be cut into evenly, if that is over half of `most`.
+inline Index even_part(Index size, Index most) {
+  for (Index part = std::min(size, most); 2 * part > std::min(size, most); --part) {
+    if (size % part == 0) return part;
+  }
+  return most;
+}
+
+/// How many of `queries` may share a panel without lying across the mask's blocks.
+inline Index within_a_block(const Call& call, Index queries, Index most) {
+  const Index block = call.mask_traits.blocks.q;
+  return std::min(queries, block > 0 && block < queries ? even_part(block, most) : most);
+}
+
 /// Heads that share a panel make it narrower in queries, so less of it lies across a causal
 /// diagonal or a window's edge. With few queries they fill the lanes.
 inline Index heads_per_panel(const Call& call, Index queries) {
-  if (queries < panel_lanes || !call.mask_traits.reads_head) {
-    for (const Index heads : {4, 2}) {
-      if (call.group() % heads == 0 && queries * heads >= panel_lanes) return heads;
-    }
+  const Index alike = std::gcd(call.group(), call.heads_alike());
+  Index most = queries < panel_lanes ? call.group() : alike;
+  if (const Index block = call.mask_traits.blocks.q; block > 0 && block < queries) {
+    // Heads with lists of their own share no more than a vector.
+    queries = block;
+    most = std::max(alike, std::min(call.group(), widest_vector / block));
   }
-  return std::clamp<Index>(panel_lanes / queries, 1, call.group());
+  for (const Index heads : {4, 2}) {
+    if (most % heads == 0 && queries * heads >= panel_lanes) return heads;
+  }
+  return std::clamp<Index>(panel_lanes / queries, 1, most);
 }
 
 /// Backward has no decode products, and so has to recompute the lse of such a sequence.
 inline bool forward_decodes(const Call& call, const Sequence& sequence) {
-  return call.may_decode && call.group() * sequence.queries.count <= tuning::most_decode_rows;
+  const Index queries = within_a_block(call, sequence.queries.count, panel_lanes);
+  return call.may_decode && call.group() * queries <= tuning::most_decode_rows;
 }
 
 inline Index query_block(const Call& call, const Sequence& sequence) {
@@ -34,14 +55,22 @@ inline Index query_block(const Call& call, const Sequence& sequence) {
 /// With all of the sequence's keys in a task, in blocks of the caller's size or else of `usual`.
 inline Tiling with_key_block(Tiling tiling, const Call& call, const Sequence& sequence,
                              Index usual) {
+  if (const Index block = call.mask_traits.blocks.kv; block > 0) {
+    usual =
+        std::max(even_part(block, usual),
+                 block < tuning::least_key_block ? round_up(tuning::least_key_block, block) : 0);
+  }
   tiling.task_keys = std::max<Index>(1, sequence.keys.count);
   tiling.key_block = std::min(tiling.task_keys, call.blocks.kv > 0 ? call.blocks.kv : usual);
   return tiling;
 }
 
 inline Tiling decode_tiling(const Call& call, const Sequence& sequence) {
-  const Index queries = query_block(call, sequence);
-  const Index kv_heads = std::min(call.k.shape.heads, panel_lanes / (call.group() * queries));
+  const Index queries = within_a_block(call, query_block(call, sequence), panel_lanes);
+  Index kv_heads = std::min(call.k.shape.heads, panel_lanes / (call.group() * queries));
+  if (call.mask_traits.blocks.kv > 0) {  // Or each would read the keys of the others' lists.
+    kv_heads = std::clamp<Index>(call.heads_alike() / call.group(), 1, kv_heads);
+  }
   const Index heads = call.group() * kv_heads;
   return with_key_block({.decode = true,
                          .task_heads = heads,
@@ -60,7 +89,10 @@ inline Tiling panel_tiling(const Call& call, const Sequence& sequence, const Rou
                            Index most_rows) {
   const Index queries = query_block(call, sequence);
   const Index panel_heads = heads_per_panel(call, queries);
-  const Index panel_queries = std::min(queries, panel_lanes / panel_heads);
+  const Index panel_queries = within_a_block(call, queries, panel_lanes / panel_heads);
+  if (call.mask_traits.blocks.q > 0) {  // A narrow panel takes the room of a whole one.
+    most_rows = most_rows / panel_lanes * panel_heads * panel_queries;
+  }
   const Index most_heads = std::max(call.blocks.q > 0 ? tuning::usual_group : 1,
                                     most_rows / (call.blocks.q > 0 ? queries : panel_queries));
   const Index panels_across =

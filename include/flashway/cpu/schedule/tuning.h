@@ -36,6 +36,9 @@ inline Index rows_per_task(Index bytes_per_row) {
          panel_lanes;
 }
 
+/// Under a mask of smaller blocks: each tile rescales its output, which fewer keys do not pay for.
+inline constexpr Index least_key_block = 32;
+
 /// With a given query block, a task takes at least this many heads of a group, which few models
 /// pass.
 inline constexpr Index usual_group = 8;
@@ -53,7 +56,8 @@ constexpr Index keys_per_decode_block(Index channels) { return channels >= 1024 
 
 /// Enough for a large socket. Each split costs a row of scratch and a merge.
 inline constexpr Index most_splits = 32;
-inline constexpr Index shortest_split = 256;
+/// With more keys than this for each query, that cost does not show.
+constexpr Index shortest_split(Index queries) { return std::max<Index>(256, 4 * queries); }
 
 // Threads
 
@@ -69,8 +73,9 @@ inline constexpr Index rows_per_read = 8;
 /// The last task then idles the other threads for a small part of the call.
 inline constexpr Index tasks_per_worker = 4;
 
-/// Backward's tasks affect its bits, so their number cannot follow the threads.
-inline constexpr Index least_backward_tasks = 8;
+/// Tasks affect the bits of what they sum together, so there their number cannot follow the
+/// threads.
+inline constexpr Index least_summing_tasks = 64;
 
 // Prefetching: lines for each register tile
 

@@ -3,6 +3,45 @@
 HWY_BEFORE_NAMESPACE();
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
+inline void spread_diagonals(const Tile& tile, Index queries, Matrix strips, float* to) {
+  const Index keys = tile.keys;
+  const Index lanes = tile.lanes;
+  // Each run's last vector may spill, but only into what is written next.
+  for (Index key = 0; key < keys; ++key, to += panel_lanes) {
+    const float* strip = strips.data + (keys - 1 - key);
+    for (Index lane = 0; lane < lanes; lane += queries, strip += strips.pitch) {
+      for (Index i = 0; i < queries; i += vector_lanes) narrow(widen(strip + i), to + lane + i);
+    }
+    if (lanes % vector_lanes != 0) narrow(hn::Zero(df), to + lanes);
+  }
+}
+
+inline void add_diagonals(const Tile& tile, Index queries, const float* from, Matrix strips) {
+  const Index keys = tile.keys;
+  for (Index lane = 0; lane < tile.lanes; lane += queries, strips = strips.from(1)) {
+    // Keys that are a vector apart take turns, since a load stalls on a store that it half
+    // overlaps.
+    for (Index first = 0; first < vector_lanes; ++first) {
+      for (Index key = first; key < keys; key += vector_lanes) {
+        float* const sums = strips.data + (keys - 1 - key);
+        for (Index i = 0; i < queries; i += vector_lanes) {
+          const Vector terms = hn::IfThenElseZero(hn::FirstN(df, to_size(queries - i)),
+                                                  widen(from + key * panel_lanes + lane + i));
+          narrow(hn::Add(widen(sums + i), terms), sums + i);
+        }
+      }
+    }
+  }
+}
+
+inline void multiply_tile(const Tile& tile, const float* factors, float* to) {
+  for (Index row = 0; row < tile.keys * panel_lanes; row += panel_lanes) {
+    for (Index at = row; at < row + tile.lanes; at += vector_lanes) {
+      store(hn::Mul(load(to + at), load(factors + at)), to + at);
+    }
+  }
+}
+
 inline bool hide_by_bias(const Tile& tile, const float* bias, float limit, std::uint64_t* visible) {
   Lanes any = hn::MaskFalse(df);
   for (Index key = 0; key < tile.keys; ++key) {

@@ -110,5 +110,19 @@ void write_rows(Matrix from, const float* factors, Index factor_step, const Rows
   }
 }
 
+inline void add_to_tensor(Matrix from, float factor, const Rows& to) {
+  const Rows rows = to;
+  const Index whole = whole_vector_width(rows);
+  for (Index row = 0; row < rows.count; ++row) {
+    prefetch_row<float>(rows, row);
+    const float* const source = from.row(row);
+    auto* const target = reinterpret_cast<float*>(rows.starts[row]);
+    for (Index i = 0; i < whole; i += vector_lanes) {
+      narrow(hn::MulAdd(load(source + i), splat(factor), widen(target + i)), target + i);
+    }
+    for (Index i = whole; i < rows.width; ++i) target[i * rows.stride] += factor * source[i];
+  }
+}
+
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -99,7 +99,8 @@ struct alignas(64) GradientState {
 struct alignas(64) RowSums {
   PerLane<float> probabilities;
   PerLane<float> d_logits;
-  PerLane<float> shares;       ///< Probabilities times the cap's slope: how Δ enters each dS.
+  PerLane<float> shares;       ///< Probabilities times the logits' slopes: how Δ enters each dS.
+  PerLane<float> share_sizes;  ///< The sum of their sizes, where there are slopes.
   PerLane<float> tile_shares;  ///< Those of the last tile alone.
   PerLane<float> rounding;     ///< What rounding dS for the products has added to it.
 };
@@ -110,9 +111,9 @@ struct GradientTiles {
   float* d_scores;  ///< The weights' gradient in; the scaled products' out, paired likewise.
   float* spare;     ///< Room for those again, paired along keys.
   const float* keep = nullptr;
-  const float* cap_slope = nullptr;
+  const float* slope = nullptr;  ///< Of each logit by its scaled product, if that is not 1.
   float* d_bias = nullptr;  ///< Receives the gradient at the point where a bias enters, as floats.
-  bool bias_before_cap = false;
+  const float* bias_slope = nullptr;  ///< The part of `slope` that comes after that point.
   float* shares = nullptr;  ///< With RowSums, receives each pair's share, paired along keys.
 };
 
@@ -154,6 +155,8 @@ struct Routines {
   void (*transpose)(Matrix from, Index rows, Index columns, Matrix to);
   /// to[i] += factors[i] · from[i]. Null factors are ones.
   void (*add_rows)(Matrix from, const float* factors, Index rows, Index width, Matrix to);
+  /// to[i] += factor · from[i], one row after another, in a tensor of floats.
+  void (*add_to_tensor)(Matrix from, float factor, const Rows& to);
   /// sums[i] = a[i] · b[i], where a zero in `b` adds nothing.
   void (*dot_rows)(Matrix a, Matrix b, Index rows, Index width, float* sums);
 
@@ -173,6 +176,13 @@ struct Routines {
   void (*add_mean_of_keys)(const Tile& tile, const float* weights, Matrix terms, Index channels,
                            bool mean_is_known, float* mean, float* panel);
 
+  /// Writes a tile whose lanes are runs of `queries`, each of which has a row of `strips`:
+  /// tile[key][query] = strip[keys - 1 - key + query]. Both need room for one more vector.
+  void (*spread_diagonals)(const Tile& tile, Index queries, Matrix strips, float* to);
+  /// The reverse: adds each diagonal of the tile to its place in the strips.
+  void (*add_diagonals)(const Tile& tile, Index queries, const float* from, Matrix strips);
+  /// to[key][lane] *= factors[key][lane]
+  void (*multiply_tile)(const Tile& tile, const float* factors, float* to);
   /// If the bias hides any pair, writes the tile's bits without those pairs and returns true.
   bool (*hide_by_bias)(const Tile& tile, const float* bias, float limit, std::uint64_t* visible);
   void (*apply_options)(const Tile& tile, const LogitOptions& options, float* scores);
@@ -185,6 +195,8 @@ struct Routines {
   /// Then replaces the logits by exp(logit - max) · keep, as cells paired along the keys, and
   /// brings `sum` up to date. `keep` may be null.
   void (*weigh)(const Tile& tile, const float* keep, SoftmaxState& state, float* logits);
+  /// Replaces the logits by exp(logit - shift - log_sum), as floats, and the hidden ones by 0.
+  void (*normalise)(const Tile& tile, const GradientState& state, float* logits);
   /// P = exp(logit - shift - log_sum) and dS = P ∘ (dP - Δ). `sums` may be null. Returns where dS
   /// lies paired along the keys.
   const float* (*softmax_gradient)(const Tile& tile, const GradientState& state,
@@ -214,6 +226,7 @@ struct Routines {
 /// What a call runs on.
 struct Engine {
   const char* target;
+  Index vector_lanes;
   const Routines* floats;
   const Routines* bf16_pairs;  ///< The same as `floats` unless the CPU is faster in bf16.
   const std::array<DecodeRoutines, 3>* decode;  ///< For each type of K and V.

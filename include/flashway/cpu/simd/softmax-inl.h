@@ -77,11 +77,42 @@ void weigh(const Tile& whole_tile, const float* keep, SoftmaxState& state, float
   }
 }
 
+/// exp(logit - shift - log_sum) for a group of keys. Past the tile's end, its last key repeats.
+template <int Degree>
+HWY_INLINE void recompute_weights(const Tile& tile, Index first, const float* column, Vector shift,
+                                  Vector log_sum, Vector (&weights)[key_group]) {
+  HWY_UNROLL(4)
+  for (int k = 0; k < key_group; ++k) {
+    const Index key = std::min(first + k, tile.keys - 1);
+    weights[k] = hn::Sub(hn::Sub(load(column + key * panel_lanes), shift), log_sum);
+  }
+  exponentiate<Degree>(weights);
+}
+
+inline void normalise(const Tile& whole_tile, const GradientState& state, float* logits) {
+  const Tile tile = whole_tile;
+  for (Index lane = 0; lane < tile.lanes; lane += vector_lanes) {
+    const Vector shift = load(state.shift.data() + lane);
+    const Vector log_sum = load(state.log_sum.data() + lane);
+    for (Index first = 0; first < tile.keys; first += key_group) {
+      Vector weights[key_group];
+      recompute_weights<5>(tile, first, logits + lane, shift, log_sum, weights);
+      HWY_UNROLL(4)
+      for (int k = 0; k < key_group; ++k) {
+        if (tile.visible != nullptr && first + k < tile.keys) {
+          weights[k] = hn::IfThenElseZero(lanes_of(tile.visible[first + k], lane), weights[k]);
+        }
+        store(weights[k], logits + (first + k) * panel_lanes + lane);
+      }
+    }
+  }
+}
+
 /// The softmax's derivative for one key and one vector of lanes. All are 0 for a hidden pair.
 struct Derivative {
   Vector probability;
   Vector weight;  ///< After dropout.
-  Vector share;   ///< The probability times the cap's slope.
+  Vector share;   ///< The probability times the logit's slope.
   Vector d_logit;
   Vector d_score;  ///< The gradient of the scaled product.
 };
@@ -100,9 +131,9 @@ HWY_INLINE Derivative differentiate(const Tile& tile, const GradientTiles& tiles
   Vector d_logit = hn::Mul(probability, hn::Sub(d_probability, delta));
   Vector d_score = d_logit;
   Vector share = probability;
-  if (HWY_UNLIKELY(tiles.cap_slope != nullptr)) {
-    d_score = hn::Mul(d_logit, load(tiles.cap_slope + at));
-    share = hn::Mul(probability, load(tiles.cap_slope + at));
+  if (HWY_UNLIKELY(tiles.slope != nullptr)) {
+    d_score = hn::Mul(d_logit, load(tiles.slope + at));
+    share = hn::Mul(probability, load(tiles.slope + at));
   }
   // Last, and as a selection: a hidden pair may hold anything.
   if (HWY_UNLIKELY(tile.visible != nullptr)) {
@@ -113,8 +144,15 @@ HWY_INLINE Derivative differentiate(const Tile& tile, const GradientTiles& tiles
     d_logit = hn::IfThenElseZero(visible, d_logit);
     d_score = hn::IfThenElseZero(visible, d_score);
   }
-  if (HWY_UNLIKELY(tiles.d_bias != nullptr))
-    store(tiles.bias_before_cap ? d_score : d_logit, tiles.d_bias + at);
+  if (HWY_UNLIKELY(tiles.d_bias != nullptr)) {
+    Vector d_bias = d_logit;
+    if (tiles.bias_slope != nullptr) {
+      d_bias = hn::Mul(d_logit, load(tiles.bias_slope + at));
+      if (tile.visible != nullptr)
+        d_bias = hn::IfThenElseZero(lanes_of(tile.visible[key], lane), d_bias);
+    }
+    store(d_bias, tiles.d_bias + at);
+  }
   return {probability, weight, share, d_logit, d_score};
 }
 
@@ -142,13 +180,8 @@ HWY_INLINE void softmax_gradient_of(const Tile& tile, const GradientState& state
   Vector rounded_d_scores = hn::Zero(df);
   for (Index first = 0; first < tile.keys; first += key_group) {
     Vector probabilities[key_group];
-    HWY_UNROLL(4)
-    for (int k = 0; k < key_group; ++k) {
-      const Index key = std::min(first + k, tile.keys - 1);
-      probabilities[k] =
-          hn::Sub(hn::Sub(load(tiles.weights + key * panel_lanes + lane), shift), log_sum);
-    }
-    exponentiate<Cell::gradient_exp_degree>(probabilities);
+    recompute_weights<Cell::gradient_exp_degree>(tile, first, tiles.weights + lane, shift, log_sum,
+                                                 probabilities);
 
     HWY_UNROLL(4)
     for (int k = 0; k < key_group; k += Cell::size) {
@@ -165,7 +198,8 @@ HWY_INLINE void softmax_gradient_of(const Tile& tile, const GradientState& state
         d_scores[i] = pair.d_score;
         total.share = hn::Add(total.share, pair.share);
         total.d_score = hn::Add(total.d_score, pair.d_score);
-        if (HWY_LIKELY(tiles.cap_slope == nullptr)) continue;
+        if (!Summed || HWY_LIKELY(tiles.slope == nullptr)) continue;
+        add_to(hn::Abs(pair.share), sums->share_sizes.data() + lane);
         total.probability = hn::Add(total.probability, pair.probability);
         total.d_logit = hn::Add(total.d_logit, pair.d_logit);
       }
@@ -185,9 +219,9 @@ HWY_INLINE void softmax_gradient_of(const Tile& tile, const GradientState& state
   }
 
   if constexpr (Summed) {
-    const bool capped = tiles.cap_slope != nullptr;
-    add_to(capped ? total.probability : total.share, sums->probabilities.data() + lane);
-    add_to(capped ? total.d_logit : total.d_score, sums->d_logits.data() + lane);
+    const bool sloped = tiles.slope != nullptr;
+    add_to(sloped ? total.probability : total.share, sums->probabilities.data() + lane);
+    add_to(sloped ? total.d_logit : total.d_score, sums->d_logits.data() + lane);
     add_to(total.share, sums->shares.data() + lane);
     store(total.share, sums->tile_shares.data() + lane);
     if constexpr (Cell::size > 1) {

@@ -29,16 +29,21 @@ inline constexpr Routines routines{
                  element_routines<Cell, f16>},
     .transpose = &transpose,
     .add_rows = &add_rows,
+    .add_to_tensor = &add_to_tensor,
     .dot_rows = &dot_rows,
     .dot = &dot<Cell>,
     .sum_over_keys = &sum_over_keys<Cell>,
     .sum_over_lanes = &sum_over_lanes<Cell>,
     .add_mean_of_keys = &add_mean_of_keys<Cell>,
+    .spread_diagonals = &spread_diagonals,
+    .add_diagonals = &add_diagonals,
+    .multiply_tile = &multiply_tile,
     .hide_by_bias = &hide_by_bias,
     .apply_options = &apply_options,
     .draw_dropout = &draw_dropout,
     .raise_max = &raise_max,
     .weigh = &weigh<Cell>,
+    .normalise = &normalise,
     .softmax_gradient = &softmax_gradient<Cell>,
     .decode_dot_bf16 = &decode_dot<Cell, bf16>,
 };
@@ -62,6 +67,7 @@ Engine engine_of(Target /*target*/) {
     if (uses_bf16_product(HWY_NATIVE_DOT_BF16 != 0)) for_bf16 = &routines<PairCell>;
   }
   return {.target = hwy::TargetName(HWY_TARGET),
+          .vector_lanes = vector_lanes,
           .floats = &routines<FloatCell>,
           .bf16_pairs = for_bf16,
           .decode = &decode_routines};

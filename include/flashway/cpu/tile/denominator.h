@@ -9,6 +9,9 @@
 
 namespace flashway::detail {
 
+/// Whether an lse is so large that a float has lost too much of the log of the sum.
+inline bool is_coarse(float lse) { return std::isfinite(lse) && std::abs(lse) > 256.0f; }
+
 /// Stands for sum · exp(max). Starts as that of no logit at all.
 struct Denominator {
   float max = std::numeric_limits<float>::lowest();

@@ -8,44 +8,33 @@
 namespace flashway::detail {
 
 struct KeyBlock {
-  Tokens keys;
-  bool all_visible;  ///< To every query of the task.
+  Tokens keys{};
+  bool all_visible = false;  ///< To every query of the task.
+  Tokens next{};             ///< The block after it, to prefetch. Empty after the last.
 };
 
-inline MaskTile mask_tile(const Task& task, Index head, const Tokens& queries, const Tokens& keys) {
-  return {task.sequence.batch, task.sequence.number, head, queries, keys};
-}
-
-inline Visibility classify(const Plan& plan, const Task& task, Range heads, const Tokens& queries,
-                           const Tokens& keys) {
-  Visibility all = plan.mask.classify(mask_tile(task, heads.begin, queries, keys));
-  if (!plan.call.mask_traits.reads_head) return all;
-  for (Index head = heads.begin + 1; head < heads.end && all != Visibility::partial; ++head) {
-    all = joined(all, plan.mask.classify(mask_tile(task, head, queries, keys)));
-  }
-  return all;
+inline Viewers viewers_of(const Plan& plan, const Task& task) {
+  return {plan.call, plan.mask, task.sequence, task.heads, task.queries};
 }
 
 /// Calls visit(KeyBlock), in order, for each block of `keys` that may hold a visible pair.
-/// Bisection keeps a narrow window over a long sequence from costing quadratic time.
 template <class Visit>
 void for_each_key_block(const Plan& plan, const Task& task, const Tokens& keys,
                         const Visit& visit) {
-  if (keys.count == 0) return;
-  const Visibility visibility = classify(plan, task, task.heads, task.queries, keys);
-  if (visibility == Visibility::hidden) return;
-  const Index block = task.tiling.key_block;
-  if (visibility == Visibility::partial && keys.count > block) {
-    const Index half = ceil_div(keys.count, block) / 2 * block;
-    for_each_key_block(plan, task, keys.slice(0, half), visit);
-    for_each_key_block(plan, task, keys.slice(half, keys.count - half), visit);
-    return;
-  }
-  for (Index skip = 0; skip < keys.count; skip += block) {
+  const Index size = task.tiling.key_block;
+  KeyBlock waiting;
+  const auto move_on = [&](const Tokens& next, bool all_visible) {
     if (plan.call.heartbeat != nullptr) (*plan.call.heartbeat)();
-    visit(KeyBlock{keys.slice(skip, std::min(block, keys.count - skip)),
-                   visibility == Visibility::full});
-  }
+    waiting.next = next;
+    if (waiting.keys.count > 0) visit(waiting);
+    waiting = {next, all_visible};
+  };
+  viewers_of(plan, task).for_each_run(keys, size, [&](const Tokens& run, bool all_visible) {
+    for (Index skip = 0; skip < run.count; skip += size) {
+      move_on(run.slice(skip, std::min(size, run.count - skip)), all_visible);
+    }
+  });
+  move_on({}, false);
 }
 
 }  // namespace flashway::detail

@@ -2,40 +2,40 @@
 // which is why every option works with every other.
 #pragma once
 
+#include <algorithm>
+
 #include "flashway/cpu/tile/visibility.h"
 
 namespace flashway::detail {
 
 class Logits {
  public:
-  Logits(const Plan& plan, Arena& arena)
+  /// Only backward needs the slopes.
+  Logits(const Plan& plan, Arena& arena, bool keeps_slopes = false)
       : plan_(plan),
         options_(plan.call.options),
         lanes_(arena.take<LaneOptions>(has_alibi() || has_dropout() ? plan.panels : 0)),
-        keep_(arena.tile(has_dropout() ? plan.key_block : 0)) {}
+        keep_(arena.tile(has_dropout() ? plan.key_block : 0)),
+        cap_slope_(arena.tile(keeps_slopes && has_cap() ? plan.key_block : 0)),
+        score_slope_(arena.tile(keeps_slopes && options_.score != nullptr ? plan.key_block : 0)) {}
 
   void begin(const Task& task) {
+    sequence_ = task.sequence.number;
     for (Index number = 0; lanes_ != nullptr && number < task.panels(); ++number) {
       describe(task, task.panel(number), lanes_[number]);
     }
   }
 
-  /// Turns scaled products into logits: bias, soft cap and ALiBi. If there is a `cap_slope`, that
-  /// tile gets the cap's derivative.
-  void apply_options(const VisibleTile& at, float* scores, float* cap_slope = nullptr) const {
-    if (at.bias == nullptr && !has_cap() && !has_alibi()) return;
-    LogitOptions options{.bias = at.bias,
-                         .bias_factor = bias_factor(),
-                         .bias_before_cap = bias_before_cap(),
-                         .soft_cap = options_.soft_cap};
-    options.cap_slope = cap_slope;
-    if (has_alibi()) {
-      options.alibi_slopes = lanes_[at.panel_number].slopes.data();
-      options.query_steps = lanes_[at.panel_number].steps.data();
-      options.first_distance = at.panel.queries.position - at.keys.position;
-    }
-    plan_.simd.apply_options(at.tile, options, scores);
+  /// Turns scaled products into logits: bias, soft cap, ALiBi and the score function.
+  void apply_options(const VisibleTile& at, float* scores) const {
+    if (at.bias != nullptr || has_cap() || has_alibi()) apply_built_in(at, scores);
+    if (options_.score != nullptr) apply_score_function(at, scores);
   }
+
+  /// The derivative of the last tile's logits by the scaled products; null if it is 1.
+  const float* slope() const { return cap_slope_ != nullptr ? cap_slope_ : score_slope_; }
+  /// The same by the bias, but for bias_factor().
+  const float* bias_slope() const { return bias_before_cap() ? slope() : score_slope_; }
 
   /// Returns dropout's factor for each pair, or null without dropout.
   const float* draw_dropout(const VisibleTile& at) {
@@ -45,8 +45,6 @@ class Logits {
     return keep_;
   }
 
-  bool has_cap() const { return options_.soft_cap > 0; }
-  bool bias_before_cap() const { return options_.bias_order != BiasOrder::after_cap; }
   float bias_factor() const {
     return options_.bias_order == BiasOrder::before_scale ? plan_.scale : 1.0f;
   }
@@ -58,8 +56,43 @@ class Logits {
     PerLane<float> steps;
   };
 
+  bool has_cap() const { return options_.soft_cap > 0; }
+  bool bias_before_cap() const { return options_.bias_order != BiasOrder::after_cap; }
   bool has_alibi() const { return !options_.alibi_slopes.empty(); }
   bool has_dropout() const { return options_.dropout.rate > 0; }
+
+  void apply_built_in(const VisibleTile& at, float* scores) const {
+    LogitOptions options{.bias = at.bias,
+                         .bias_factor = bias_factor(),
+                         .bias_before_cap = bias_before_cap(),
+                         .soft_cap = options_.soft_cap,
+                         .cap_slope = cap_slope_};
+    if (has_alibi()) {
+      options.alibi_slopes = lanes_[at.panel_number].slopes.data();
+      options.query_steps = lanes_[at.panel_number].steps.data();
+      options.first_distance = at.panel.queries.position - at.keys.position;
+    }
+    plan_.simd.apply_options(at.tile, options, scores);
+  }
+
+  void apply_score_function(const VisibleTile& at, float* scores) const {
+    const ScoreLoop& loop = *Access::state(*options_.score).loop;
+    const Tokens& queries = at.panel.queries;
+    Index lane = 0;
+    for (Index head = at.panel.heads.begin; head < at.panel.heads.end;
+         ++head, lane += queries.count) {
+      loop.apply({scores + lane, score_slope_ != nullptr ? score_slope_ + lane : nullptr,
+                  panel_lanes, sequence_, head, queries, at.keys},
+                 plan_.engine.vector_lanes);
+    }
+    if (score_slope_ == nullptr) return;
+    // The lanes that fill the last vector weigh 0, which a stale NaN would undo.
+    for (Index key = 0; lane % widest_vector != 0 && key < at.keys.count; ++key) {
+      std::fill_n(score_slope_ + key * panel_lanes + lane, round_up(lane, widest_vector) - lane,
+                  0.0f);
+    }
+    if (cap_slope_ != nullptr) plan_.simd.multiply_tile(at.tile, score_slope_, cap_slope_);
+  }
 
   void describe(const Task& task, const Panel& panel, LaneOptions& lanes) const {
     lanes = {};
@@ -77,6 +110,9 @@ class Logits {
   const Options& options_;
   LaneOptions* lanes_;
   float* keep_;
+  float* cap_slope_;  ///< With a score function, times that one's slope.
+  float* score_slope_;
+  Index sequence_ = 0;
 };
 
 }  // namespace flashway::detail

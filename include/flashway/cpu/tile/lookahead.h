@@ -6,6 +6,7 @@
 #include <initializer_list>
 
 #include "flashway/cpu/tile/key_reader.h"
+#include "flashway/cpu/tile/key_walk.h"
 
 namespace flashway::detail {
 
@@ -31,8 +32,9 @@ class Lookahead {
     for (const KeyReader* reader : readers) reader->prefetch(task, keys, soon_);
   }
 
-  void expect_block_after(const Task& task, const Tokens& keys) {
-    expect_keys(task, block_after(task, keys), {&k_, &v_});
+  void expect_block_after(const Task& task, const KeyBlock& block) {
+    expect_keys(task, block.next, {&k_});
+    if (plan_.reads_values) v_.prefetch(task, block.next, soon_);
   }
 
   /// When there is time: a task's rows of `result`, then what the thread's next task starts with.
@@ -54,14 +56,12 @@ class Lookahead {
       add_queries(guess, result);
     }
     for (const Tensor* tensor : next_inputs) add_queries(guess, *tensor);
-    const Tokens first_block = block_after(guess, guess.keys.slice(0, 0));
+    const Tokens first_block =
+        guess.keys.slice(0, std::min(guess.keys.count, guess.tiling.key_block));
+    if (first_block.count == 0 ||
+        viewers_of(plan_, guess).classify(first_block) == Visibility::hidden)
+      return;
     for (const KeyReader* reader : {&k_, &v_}) reader->prefetch(guess, first_block, later_);
-  }
-
-  /// The task's next block, which may be empty.
-  static Tokens block_after(const Task& task, const Tokens& keys) {
-    const Index left = task.keys.index + task.keys.count - (keys.index + keys.count);
-    return keys.slice(keys.count, std::min(task.tiling.key_block, left));
   }
 
  private:

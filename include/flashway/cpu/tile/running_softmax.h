@@ -35,6 +35,14 @@ class RunningSoftmax {
     return state_;
   }
 
+  /// Takes a tile into the denominators alone, and overwrites its logits.
+  void add(const Routines& simd, const Tile& tile, float* logits) {
+    SoftmaxState& state = state_for(tile);
+    simd.raise_max(tile, state, logits);
+    simd.weigh(tile, nullptr, state, logits);
+    if (is_due_to_settle()) settle(tile.lanes);
+  }
+
   bool is_due_to_settle() const { return tiles_ == tiles_between_settling; }
   Index settlings() const { return settlings_; }
 

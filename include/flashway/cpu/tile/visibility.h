@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "flashway/cpu/tile/key_walk.h"
+#include "flashway/cpu/tile/bias_reader.h"
 #include "flashway/cpu/tile/lookahead.h"
 #include "flashway/cpu/tile/rows.h"
 
@@ -26,8 +26,7 @@ class VisibleTiles {
         call_(plan.call),
         lookahead_(lookahead),
         bits_(arena.take<std::uint64_t>(plan.key_block)),
-        bias_rows_(arena.matrix(call_.bias.given() ? panel_lanes : 0, plan.key_block)),
-        bias_(arena.tile(call_.bias.given() ? plan.key_block : 0)) {}
+        bias_(plan, arena) {}
 
   /// Calls visit(VisibleTile) for each of the task's panels that sees something of the block.
   template <class Visit>
@@ -37,18 +36,18 @@ class VisibleTiles {
     for (Index number = 0; number < panels; ++number) {
       const Panel panel = task.panel(number);
       const Tile whole{block.keys.count, panel.lanes(), nullptr, lookahead_.queue()};
-      VisibleTile at{number, panel, block.keys, 0, whole, bias_};
-      if ((block.all_visible || apply_mask(at)) && (bias_ == nullptr || load_bias(at))) visit(at);
+      VisibleTile at{number, panel, block.keys, 0, whole, bias_.tile()};
+      if ((block.all_visible || apply_mask(at)) && (at.bias == nullptr || load_bias(at))) visit(at);
     }
   }
 
  private:
   /// Narrows the tile to the keys that some lane sees. Returns false if there are none.
   bool apply_mask(VisibleTile& at) {
-    const Visibility visibility =
-        classify(plan_, *task_, at.panel.heads, at.panel.queries, at.keys);
+    const Viewers viewers{call_, plan_.mask, task_->sequence, at.panel.heads, at.panel.queries};
+    const Visibility visibility = viewers.classify(at.keys);
     if (visibility != Visibility::partial) return visibility == Visibility::full;
-    read_bits(at.panel, at.keys);
+    read_bits(viewers, at.keys);
 
     Index begin = 0;
     Index end = at.keys.count;
@@ -66,33 +65,29 @@ class VisibleTiles {
   }
 
   /// Asks the mask 64 keys at a time, and lays its answers for the panel's heads side by side.
-  void read_bits(const Panel& panel, const Tokens& keys) {
-    const Index heads_asked = call_.mask_traits.reads_head ? panel.heads.size() : 1;
+  void read_bits(const Viewers& panel, const Tokens& keys) {
     const std::uint64_t queries = low_bits(panel.queries.count);
-    // Multiplying by this copies a word to each head that shares the answer.
-    const std::uint64_t copies = heads_asked > 1 ? 1 : low_bits(panel.lanes()) / queries;
     std::fill_n(bits_, keys.count, 0);
     std::uint64_t answer[word_bits];
-    for (Index head = 0; head < heads_asked; ++head) {
+    for (Index head = panel.heads.begin; head < panel.heads.end; head = panel.next_head(head)) {
+      // Multiplying by this copies a word to each head that shares the answer.
+      const std::uint64_t copies =
+          low_bits((panel.next_head(head) - head) * panel.queries.count) / queries
+          << (head - panel.heads.begin) * panel.queries.count;
       for (Index skip = 0; skip < keys.count; skip += word_bits) {
         const Tokens some = keys.slice(skip, std::min(word_bits, keys.count - skip));
-        plan_.mask.fill(mask_tile(*task_, panel.heads.begin + head, panel.queries, some),
-                        KeyBits(answer, to_size(some.count)));
-        for (Index key = 0; key < some.count; ++key) {
-          bits_[skip + key] |= (answer[key] & queries) * copies << (head * panel.queries.count);
-        }
+        plan_.mask.fill(panel.tile(head, some), KeyBits(answer, to_size(some.count)));
+        for (Index key = 0; key < some.count; ++key)
+          bits_[skip + key] |= (answer[key] & queries) * copies;
       }
     }
   }
 
   /// Loads the tile's bias, and hides what that hides. Returns false if nothing is left.
   bool load_bias(VisibleTile& at) {
-    const Routines& simd = plan_.simd;
-    simd.of(call_.bias.type)
-        .read(PanelRows(call_.bias, task_->sequence.batch, at.panel, at.keys), bias_rows_);
-    simd.transpose(bias_rows_, at.tile.lanes, at.keys.count, {bias_, panel_lanes});
+    if (!bias_.read(task_->sequence.batch, at.panel, at.keys)) return true;
     std::uint64_t* const bits = bits_ + at.skip;
-    if (!simd.hide_by_bias(at.tile, bias_, hiding_bias(call_.bias.type), bits)) return true;
+    if (!plan_.simd.hide_by_bias(at.tile, at.bias, hiding_bias(call_.bias.type), bits)) return true;
     at.tile.visible = bits;
     return std::any_of(bits, bits + at.keys.count, [](std::uint64_t word) { return word != 0; });
   }
@@ -102,8 +97,7 @@ class VisibleTiles {
   Lookahead& lookahead_;
   const Task* task_ = nullptr;
   std::uint64_t* bits_;
-  Matrix bias_rows_;
-  float* bias_;
+  BiasReader bias_;
 };
 
 }  // namespace flashway::detail

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <concepts>
+#include <cstdlib>
 #include <cstring>
 #include <span>
 #include <vector>
@@ -26,6 +28,24 @@ inline std::uint64_t nonzero_bytes(const void* bytes) {
   return (top_bits * 0x0002040810204081) >> 56;  // Moves bit 8i + 7 to bit 56 + i.
 }
 
+using BitSquare = std::array<std::uint64_t, word_bits>;
+
+/// Transposes a 64 × 64 bit matrix by swapping ever smaller off-diagonal blocks.
+inline void transpose_bits(BitSquare& words) {
+  std::uint64_t low_halves = low_bits(32);
+#pragma GCC unroll 6
+  for (std::size_t width = 32; width > 0; width /= 2) {
+    for (std::size_t block = 0; block < words.size(); block += 2 * width) {
+      for (std::size_t i = block; i < block + width; ++i) {
+        const std::uint64_t difference = ((words[i] >> width) ^ words[i + width]) & low_halves;
+        words[i] ^= difference << width;
+        words[i + width] ^= difference;
+      }
+    }
+    low_halves ^= low_halves << (width / 2);
+  }
+}
+
 /// [batch, heads, queries] rows of bits, in which bit j is key j.
 class BitRows {
  public:
@@ -35,13 +55,14 @@ class BitRows {
     require(shape_.queries <= max_seq && shape_.keys <= max_seq, "the dense mask has shape ",
             shape_, "; expected at most ", max_seq, " queries and keys");
     if (is_empty(shape_)) return;
-    bits_.reserve(to_size(shape_.batch * shape_.heads * shape_.queries * words()));
-    for (Index batch = 0; batch < shape_.batch; ++batch) {
-      for (Index head = 0; head < shape_.heads; ++head) {
-        for (Index query = 0; query < shape_.queries; ++query) {
-          append_row(view.address(batch, head, query, 0), view.strides().keys);
-        }
-      }
+    bits_.resize(to_size(shape_.batch * shape_.heads * shape_.queries * words()));
+    const PairAxes& strides = view.strides();
+    const bool by_columns = std::min(shape_.queries, shape_.keys) > 1 &&
+                            std::abs(strides.queries) < std::abs(strides.keys);
+    for (Index plane = 0; plane < shape_.batch * shape_.heads; ++plane) {
+      const T* const first = view.address(plane / shape_.heads, plane % shape_.heads, 0, 0);
+      std::uint64_t* const rows = bits_.data() + plane * shape_.queries * words();
+      by_columns ? read_columns(first, strides, rows) : read_rows(first, strides, rows);
     }
   }
 
@@ -53,21 +74,69 @@ class BitRows {
     return {bits_.data() + number * words(), to_size(words())};
   }
 
+  static Visibility classify(const MaskTile& /*tile*/) { return Visibility::partial; }
+
+  /// For a tile whose keys start at a multiple of 64.
+  void fill(const MaskTile& tile, KeyBits bits) const {
+    const std::uint64_t* word =
+        &row(tile.batch, tile.head, tile.queries.index)[to_size(tile.keys.index / word_bits)];
+    BitSquare square{};
+    std::uint64_t any = 0;
+    for (Index i = 0; i < tile.queries.count; ++i) any |= square[to_size(i)] = word[i * words()];
+    if (any != 0) transpose_bits(square);
+    std::copy_n(square.begin(), bits.size(), bits.begin());
+  }
+
  private:
+  /// A bit for each of up to 64 elements.
   template <class T>
-  void append_row(const T* row, Index stride) {
-    for (Index first = 0; first < shape_.keys; first += word_bits) {
-      const Index count = std::min(word_bits, shape_.keys - first);
-      std::uint64_t word = 0;
-      if (sizeof(T) == 1 && stride == 1 && count == word_bits) {
+  static std::uint64_t read_word(const T* first, Index stride, Index count) {
+    std::uint64_t word = 0;
+    if (sizeof(T) == 1 && stride == 1 && count >= word_bits) {
 #pragma GCC unroll 8
-        for (Index j = 0; j < word_bits; j += 8) word |= nonzero_bytes(row + first + j) << j;
-      } else {
-        for (Index j = 0; j < count; ++j) {
-          word |= std::uint64_t{row[(first + j) * stride] != T{}} << j;
+      for (Index j = 0; j < word_bits; j += 8) word |= nonzero_bytes(first + j) << j;
+      return word;
+    }
+    for (Index j = 0; j < std::min(count, word_bits); ++j) {
+      word |= std::uint64_t{first[j * stride] != T{}} << j;
+    }
+    return word;
+  }
+
+  template <class T>
+  void read_rows(const T* first, const PairAxes& strides, std::uint64_t* rows) const {
+    for (Index query = 0; query < shape_.queries; ++query) {
+      for (Index key = 0; key < shape_.keys; key += word_bits) {
+        *rows++ = read_word(first + query * strides.queries + key * strides.keys, strides.keys,
+                            shape_.keys - key);
+      }
+    }
+  }
+
+  /// Reads long runs of 64 columns as they lie in memory, and transposes their squares.
+  template <class T>
+  void read_columns(const T* first, const PairAxes& strides, std::uint64_t* rows) const {
+    std::vector<BitSquare> squares(to_size(ceil_div(shape_.queries, word_bits)));
+    for (Index word = 0; word < words(); ++word) {
+      for (Index j = 0; j < word_bits; ++j) {
+        const Index key = word * word_bits + j;
+        Index query = 0;
+        for (BitSquare& square : squares) {
+          square[to_size(j)] = key < shape_.keys
+                                   ? read_word(first + query * strides.queries + key * strides.keys,
+                                               strides.queries, shape_.queries - query)
+                                   : 0;
+          query += word_bits;
         }
       }
-      bits_.push_back(word);
+      for (Index query = 0; query < shape_.queries; query += word_bits) {
+        BitSquare& square = squares[to_size(query / word_bits)];
+        if (square == BitSquare{}) continue;
+        transpose_bits(square);
+        for (Index i = 0; i < std::min(word_bits, shape_.queries - query); ++i) {
+          rows[(query + i) * words() + word] = square[to_size(i)];
+        }
+      }
     }
   }
 

@@ -1,110 +1,125 @@
-// The compact form of a dense mask that no segment ids give.
+// The compact form of any mask: a bit for each pair, but only in the squares that need them.
 #pragma once
 
 #include <algorithm>
-#include <array>
+#include <span>
 #include <vector>
 
 #include "flashway/mask/detail/bit_rows.h"
 
 namespace flashway::detail {
 
-/// Transposes a 64 × 64 bit matrix by swapping ever smaller off-diagonal blocks.
-inline void transpose_bits(std::array<std::uint64_t, word_bits>& words) {
-  std::uint64_t low_halves = low_bits(32);
-#pragma GCC unroll 6
-  for (std::size_t width = 32; width > 0; width /= 2) {
-    for (std::size_t block = 0; block < words.size(); block += 2 * width) {
-      for (std::size_t i = block; i < block + width; ++i) {
-        const std::uint64_t difference = ((words[i] >> width) ^ words[i + width]) & low_halves;
-        words[i] ^= difference << width;
-        words[i + width] ^= difference;
-      }
-    }
-    low_halves ^= low_halves << (width / 2);
-  }
-}
-
-/// Holds, for each band of 64 queries, a word for each key, as the kernels want them. Running
-/// counts of the hidden and the full blocks classify any key range of a band in constant time.
+/// Cuts the pairs into squares of 64 × 64, and lists for each *band* of 64 queries those that are
+/// not hidden. A partial square has a word for each key, as the kernels want them.
 class BlockBits {
  public:
-  explicit BlockBits(const BitRows& rows)
-      : shape_(rows.shape()), bands_(ceil_div(shape_.queries, word_bits)), blocks_(rows.words()) {
-    if (is_empty(shape_)) return;
-    const Index all_bands = shape_.batch * shape_.heads * bands_;
-    words_.reserve(to_size(all_bands * blocks_ * word_bits));
-    counts_.reserve(to_size(all_bands * blocks_ + 1));
-    counts_.emplace_back();
-    for (Index band = 0; band < all_bands; ++band) {
-      const Index plane = band / bands_;
-      for (Index block = 0; block < blocks_; ++block) {
-        append_block(rows, plane / shape_.heads, plane % shape_.heads, band % bands_, block);
+  /// `mask` is asked by index, about whole squares.
+  template <AnswersTiles M>
+  BlockBits(const PairAxes& shape, const M& mask)
+      : shape_(shape), bands_(ceil_div(shape.queries, word_bits)) {
+    for (Index plane = 0; !is_empty(shape) && plane < shape.batch * shape.heads; ++plane) {
+      const Index batch = plane / shape.heads;
+      for (Index query = 0; query < shape.queries; query += word_bits) {
+        const Tokens queries{query, query, std::min(word_bits, shape.queries - query)};
+        append(mask, {batch, batch, plane % shape.heads, queries, {0, 0, shape.keys}});
+        band_starts_.push_back(std::ssize(runs_));
       }
     }
   }
 
+  const PairAxes& shape() const { return shape_; }
+
   Visibility classify(const MaskTile& tile) const {
-    const Index first_block = tile.keys.index / word_bits;
-    const Index end_block = ceil_div(tile.keys.index + tile.keys.count, word_bits);
+    const Index end = tile.keys.index + tile.keys.count;
     const Index end_band = ceil_div(tile.queries.index + tile.queries.count, word_bits);
     bool none = true;
     bool all = true;
-    for (Index band = tile.queries.index / word_bits; band < end_band; ++band) {
-      const Counts& before = counts_[to_size(band_start(tile, band) + first_block)];
-      const Counts& after = counts_[to_size(band_start(tile, band) + end_block)];
-      none &= after.hidden - before.hidden == end_block - first_block;
-      all &= after.full - before.full == end_block - first_block;
+    for (Index band = tile.queries.index / word_bits; band < end_band && (none || all); ++band) {
+      const std::span<const Run> runs = runs_from(tile, band);
+      none &= runs.empty() || runs[0].keys.begin >= end;
+      all &= !runs.empty() && runs[0].square == full && runs[0].keys.begin <= tile.keys.index &&
+             runs[0].keys.end >= end;
     }
     return visibility(none, all);
   }
 
   void fill(const MaskTile& tile, KeyBits bits) const {
-    const Index shift = tile.queries.index % word_bits;
-    const std::uint64_t* word = &words_[to_size(
-        band_start(tile, tile.queries.index / word_bits) * word_bits + tile.keys.index)];
-    const bool straddles = shift + tile.queries.count > word_bits;
-    for (std::uint64_t& result : bits) {
-      result = *word >> shift;
-      if (straddles) result |= word[blocks_ * word_bits] << (word_bits - shift);
-      ++word;
+    std::fill(bits.begin(), bits.end(), 0);
+    const Index end = tile.keys.index + tile.keys.count;
+    const Index end_band = ceil_div(tile.queries.index + tile.queries.count, word_bits);
+    for (Index band = tile.queries.index / word_bits; band < end_band; ++band) {
+      const Index shift = band * word_bits - tile.queries.index;
+      for (const Run& run : runs_from(tile, band)) {
+        if (run.keys.begin >= end) break;
+        const Index last = std::min(end, run.keys.end) - 1;
+        for (Index key = std::max(tile.keys.index, run.keys.begin); key <= last; ++key) {
+          const std::uint64_t word =
+              run.square == full ? all_bits : squares_[run.square][to_size(key - run.keys.begin)];
+          bits[to_size(key - tile.keys.index)] |= shift > 0 ? word << shift : word >> -shift;
+        }
+      }
     }
   }
 
  private:
-  struct Counts {
-    Index hidden = 0;
-    Index full = 0;
+  static constexpr std::size_t full = ~std::size_t{0};
+
+  /// One partial square, or all the full ones that lie side by side.
+  struct Run {
+    Range keys;
+    std::size_t square;
   };
 
-  /// The number of a band's first 64 × 64 block.
-  Index band_start(const MaskTile& tile, Index band) const {
-    return ((tile.batch * shape_.heads + tile.head) * bands_ + band) * blocks_;
+  /// A band's runs, from the first that ends after the tile's first key.
+  std::span<const Run> runs_from(const MaskTile& tile, Index band) const {
+    const auto number = to_size((tile.batch * shape_.heads + tile.head) * bands_ + band);
+    const auto end = runs_.begin() + band_starts_[number + 1];
+    return {std::partition_point(runs_.begin() + band_starts_[number], end,
+                                 [&](const Run& run) { return run.keys.end <= tile.keys.index; }),
+            end};
   }
 
-  void append_block(const BitRows& rows, Index batch, Index head, Index band, Index block) {
-    const std::uint64_t real_keys = low_bits(shape_.keys - block * word_bits);
-    const Index queries = std::min(word_bits, shape_.queries - band * word_bits);
-    std::array<std::uint64_t, word_bits> square{};
-    std::uint64_t any = 0;
-    std::uint64_t every = real_keys;
-    for (Index i = 0; i < queries; ++i) {
-      const std::uint64_t keys = rows.row(batch, head, band * word_bits + i)[to_size(block)];
-      square[to_size(i)] = keys;
-      any |= keys;
-      every &= keys;
+  template <class M>
+  void append(const M& mask, const MaskTile& tile) {
+    const Visibility claimed = mask.classify(tile);
+    if (claimed == Visibility::hidden) return;
+    const Range keys{tile.keys.index, tile.keys.index + tile.keys.count};
+    if (claimed == Visibility::full) return append_full(keys);
+    if (keys.size() > word_bits) {
+      const Index half = ceil_div(keys.size(), word_bits) / 2 * word_bits;
+      MaskTile part = tile;
+      for (const Tokens& some :
+           {tile.keys.slice(0, half), tile.keys.slice(half, keys.size() - half)}) {
+        part.keys = some;
+        append(mask, part);
+      }
+      return;
     }
-    if (any != 0) transpose_bits(square);
-    words_.insert(words_.end(), square.begin(), square.end());
-    counts_.push_back(
-        {counts_.back().hidden + Index{any == 0}, counts_.back().full + Index{every == real_keys}});
+
+    BitSquare square{};
+    const KeyBits words = KeyBits(square).first(to_size(keys.size()));
+    mask.fill(tile, words);
+    const Visibility found = visibility_of(words, tile.queries.count);
+    if (found == Visibility::full) append_full(keys);
+    if (found != Visibility::partial) return;
+    runs_.push_back({keys, squares_.size()});
+    squares_.push_back(square);
+  }
+
+  void append_full(Range keys) {
+    if (std::ssize(runs_) > band_starts_.back() && runs_.back().square == full &&
+        runs_.back().keys.end == keys.begin) {
+      runs_.back().keys.end = keys.end;
+    } else {
+      runs_.push_back({keys, full});
+    }
   }
 
   PairAxes shape_;
   Index bands_;
-  Index blocks_;
-  std::vector<std::uint64_t> words_;
-  std::vector<Counts> counts_;  ///< Entry n counts the blocks before block n.
+  std::vector<Index> band_starts_{0};  ///< Where each band's runs begin.
+  std::vector<Run> runs_;
+  std::vector<BitSquare> squares_;
 };
 
 }  // namespace flashway::detail

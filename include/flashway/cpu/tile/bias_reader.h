@@ -1,0 +1,81 @@
+// Reads a tile's bias, from a tensor of pairs or from a table by distance.
+#pragma once
+
+#include <algorithm>
+
+#include "flashway/cpu/schedule/plan.h"
+#include "flashway/cpu/tile/rows.h"
+
+namespace flashway::detail {
+
+/// A head's pairs in a tile lie on this many diagonals, each of which has one distance. They count
+/// from the first query with the last key, where the distance is largest.
+struct Diagonals {
+  Index count;
+  Index largest_distance;
+
+  Diagonals(const Tokens& queries, const Tokens& keys)
+      : count(queries.count + keys.count - 1),
+        largest_distance(keys.last_position() - queries.position) {}
+
+  /// A row for each head of a panel, with room for any tile's diagonals.
+  static Matrix strips(const Plan& plan, Arena& arena) {
+    return arena.matrix(panel_lanes, plan.key_block + panel_lanes + widest_vector);
+  }
+};
+
+class BiasReader {
+ public:
+  BiasReader(const Plan& plan, Arena& arena)
+      : call_(plan.call),
+        simd_(plan.simd),
+        rows_(call_.bias_before
+                  ? Diagonals::strips(plan, arena)
+                  : arena.matrix(call_.bias.given() ? panel_lanes : 0, plan.key_block)),
+        tile_(arena.tile(call_.bias.given() ? plan.key_block : 0)) {}
+
+  /// Null if the call has no bias.
+  const float* tile() const { return tile_; }
+
+  /// Returns false if it is sure that the tile hides no pair.
+  bool read(Index batch, const Panel& panel, const Tokens& keys) const {
+    if (call_.bias_before) return read_table(batch, panel, keys);
+    simd_.of(call_.bias.type).read(PanelRows(call_.bias, batch, panel, keys), rows_);
+    simd_.transpose(rows_, panel.lanes(), keys.count, {tile_, panel_lanes});
+    return true;
+  }
+
+ private:
+  bool read_table(Index batch, const Panel& panel, const Tokens& keys) const {
+    const Diagonals diagonals(panel.queries, keys);
+    bool may_hide = false;
+    for (Index head = panel.heads.begin; head < panel.heads.end; ++head) {
+      may_hide |= read_strip(call_.bias.address(batch, head, 0), diagonals,
+                             rows_.row(head - panel.heads.begin));
+    }
+    simd_.spread_diagonals({keys.count, panel.lanes(), nullptr}, panel.queries.count, rows_, tile_);
+    return may_hide;
+  }
+
+  bool read_strip(const std::byte* table, const Diagonals& diagonals, float* strip) const {
+    const ElementType type = call_.bias.type;
+    const Index step = call_.bias.strides.keys * size_of(type);
+    const auto entry = [&](Index i) { return call_.bias_entry(diagonals.largest_distance - i); };
+    // Most tiles of a long sequence lie beyond one end of the table.
+    const Index distinct = entry(0) == entry(diagonals.count - 1) ? 1 : diagonals.count;
+    bool may_hide = false;
+    for (Index i = 0; i < distinct; ++i) {
+      strip[i] = load_float(table + entry(i) * step, type);
+      may_hide |= strip[i] <= hiding_bias(type);
+    }
+    std::fill(strip + distinct, strip + diagonals.count + widest_vector, strip[0]);
+    return may_hide;
+  }
+
+  const Call& call_;
+  const Routines& simd_;
+  Matrix rows_;
+  float* tile_;
+};
+
+}  // namespace flashway::detail

@@ -1,0 +1,147 @@
+// The attention weights themselves: P = exp(S - lse), a tile at a time, summed as the result asks.
+// S comes from forward's own products, so it has the bits that went into lse.
+#pragma once
+
+#include <cmath>
+
+#include "flashway/cpu/forward/decode_products.h"
+#include "flashway/cpu/forward/page_products.h"
+#include "flashway/cpu/forward/panel_products.h"
+#include "flashway/cpu/schedule/forward_plan.h"
+#include "flashway/cpu/schedule/workers.h"
+#include "flashway/cpu/tile/logits.h"
+#include "flashway/cpu/tile/pair_sums.h"
+#include "flashway/cpu/tile/running_softmax.h"
+
+namespace flashway::detail {
+
+/// What the threads of a call for the weights share.
+struct SharedWeights {
+  const PairTensor& result;
+  Turnstile& turnstile;
+};
+
+/// One thread's part of such a call.
+class WeightsWorker {
+ public:
+  WeightsWorker(const Plan& plan, Arena& arena, const SharedWeights& shared)
+      : plan_(plan),
+        call_(plan.call),
+        turnstile_(shared.turnstile),
+        k_(plan, arena, call_.k, {.over_channels = true}),
+        lookahead_(plan, arena, k_, k_),
+        tiles_(plan, arena, lookahead_),
+        logits_(plan, arena),
+        panel_products_(plan, arena, k_, k_, lookahead_),
+        decode_products_(plan, arena, k_, k_, lookahead_),
+        page_products_(plan, arena),
+        sums_(plan, arena, shared.result, shared.turnstile),
+        rows_(arena.take<GradientState>(plan.panels)),
+        softmax_(arena.take<RunningSoftmax>(plan.panels)),
+        scores_(arena.tile(plan.key_block)) {}
+
+  void run(Index number) {
+    if (call_.cache != nullptr) return weigh(number, page_products_);
+    plan_.task(number).tiling.decode ? weigh(number, decode_products_)
+                                     : weigh(number, panel_products_);
+  }
+
+ private:
+  template <class Products>
+  void weigh(Index number, Products& products) {
+    const Task& task = plan_.task(number);
+    logits_.begin(task);
+    sums_.begin_task(number);
+    for (Index panel = 0; panel < task.panels(); ++panel) products.begin(task, panel);
+    if (read_lse(task)) recompute_lse(task, products);
+
+    for_each_key_block(plan_, task, task.keys, [&](const KeyBlock& block) {
+      turnstile_.advance(number, block.keys.index);
+      for_each_tile(task, block, products, [&](const VisibleTile& at) {
+        plan_.simd.normalise(at.tile, rows_[at.panel_number], scores_);
+        sums_.add_tile(at, scores_, 1.0f);
+      });
+      sums_.end_block(block.keys);
+    });
+    sums_.end_task();
+    turnstile_.advance(number, Turnstile::finished);
+  }
+
+  /// Calls visit(VisibleTile) with the tile's logits in `scores_`.
+  template <class Products, class Visit>
+  void for_each_tile(const Task& task, const KeyBlock& block, Products& products,
+                     const Visit& visit) {
+    tiles_.for_each(task, block, [&](const VisibleTile& at) {
+      products.scores(task, block, at, scores_);
+      logits_.apply_options(at, scores_);
+      visit(at);
+    });
+  }
+
+  /// Returns whether any row's is too coarse to use.
+  bool read_lse(const Task& task) const {
+    bool any_coarse = false;
+    for (Index number = 0; number < task.panels(); ++number) {
+      const Panel panel = task.panel(number);
+      rows_[number] = {};
+      panel.for_each_lane([&](Index lane, Index head, Index query) {
+        const float lse =
+            call_.lse[call_.row_index(task.sequence.batch, head, panel.queries.index + query)];
+        rows_[number].shift[to_size(lane)] = lse;
+        any_coarse |= is_coarse(lse);
+      });
+    }
+    return any_coarse;
+  }
+
+  /// Takes the maximum and the sum of those rows from all of their keys.
+  template <class Products>
+  void recompute_lse(const Task& task, Products& products) {
+    for (Index panel = 0; panel < task.panels(); ++panel) softmax_[panel].reset();
+    for_each_key_block(plan_, task, task.sequence.keys, [&](const KeyBlock& block) {
+      for_each_tile(task, block, products, [&](const VisibleTile& at) {
+        softmax_[at.panel_number].add(*plan_.engine.floats, at.tile, scores_);
+      });
+    });
+    for (Index number = 0; number < task.panels(); ++number) {
+      GradientState& rows = rows_[number];
+      task.panel(number).for_each_lane([&](Index lane, Index head, Index /*query*/) {
+        if (!is_coarse(rows.shift[to_size(lane)])) return;
+        Denominator all = softmax_[number].denominator(to_size(lane));
+        all.merge(Denominator::of(call_.sinks_of(head)));
+        rows.shift[to_size(lane)] = all.max;
+        rows.log_sum[to_size(lane)] = std::log(all.sum);
+      });
+    }
+  }
+
+  const Plan& plan_;
+  const Call& call_;
+  Turnstile& turnstile_;
+  KeyReader k_;
+  Lookahead lookahead_;
+  VisibleTiles tiles_;
+  Logits logits_;
+  PanelProducts panel_products_;
+  DecodeProducts decode_products_;
+  PageProducts page_products_;
+  PairSums sums_;
+  GradientState* rows_;
+  RunningSoftmax* softmax_;
+  float* scores_;
+};
+
+FLASHWAY_ENTRY void run_weights(const Call& call, const PairTensor& result,
+                                const TileOracle& mask) {
+  const FloatMode mode;
+  validate_pages(call, mask);
+  Arena arena(call.options.workspace);
+  const Plan plan = plan_weights(call, mask, arena);
+  Turnstile turnstile(std::ssize(plan.tasks), arena);
+  const SharedWeights shared{result, turnstile};
+  Workers<WeightsWorker> workers(plan, arena, shared);
+  zero(result);
+  workers.run([&] { turnstile.abandon(); });
+}
+
+}  // namespace flashway::detail
