@@ -7,6 +7,8 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -c
 add_library(flashway_python MODULE native/entries.cc native/reference.cc native/steps.cc native/xla.cc)
 target_link_libraries(flashway_python PRIVATE flashway_compiled)
 target_include_directories(flashway_python SYSTEM PRIVATE "${jaxlib}/include")
+# The headers of some jaxlib releases name a member like its type, which g++ refuses.
+set_source_files_properties(native/xla.cc PROPERTIES COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU>:-fpermissive>)
 set_target_properties(flashway_python PROPERTIES PREFIX "" OUTPUT_NAME _kernels SUFFIX .so)
 # Nothing else is exported, so that another copy of Highway or Eigen in the process cannot clash.
 if(APPLE)

@@ -46,11 +46,15 @@ class Problem:
     make_options: object
     out: np.ndarray
     lse: np.ndarray
+    weights: np.ndarray
+    before: int | None  # If the bias is relative.
     d_out: np.ndarray
     d_lse: np.ndarray
 
     def call(self, function, convert, tensors, **more):
         options = self.make_options(convert)
+        if self.before is not None:
+            tensors = {**tensors, "bias": fw.Bias.relative(tensors["bias"], self.before)}
         return function(**tensors, mask=self.make_mask(convert), **options, **more)
 
     def gradients(self):
@@ -62,7 +66,7 @@ def _draw_mask(rng, places, sequences, depth=2):
     """A function that makes the mask, and its visible pairs."""
     sequence, head, p, j = places
     batch, heads, queries, keys = np.broadcast_shapes(*(x.shape for x in places))
-    kind = rng.integers(12 if depth else 8)
+    kind = rng.integers(14 if depth else 10)
     size = int(rng.integers(1, 30))
     if kind == 0:
         return lambda _: fw.Full(), True
@@ -89,6 +93,16 @@ def _draw_mask(rng, places, sequences, depth=2):
             return (sequence + head + p + 2 * j) % 5 != 0
 
         return lambda _: fw.Predicate(rule), rule(*places)
+    if kind == 8:
+        block, list_heads = int(rng.choice([1, 16])), rng.choice([1, heads])
+        lists = rng.integers(-1, -(-keys // size), (batch, list_heads, -(-queries // block), 4))
+        listed = lists[:, :, np.arange(queries) // block, :, None] == np.arange(keys) // size
+        return lambda to: fw.BlockSparse(to(lists), fw.BlockSizes(block, size)), listed.any(-2)
+    if kind == 9:
+        rows = np.abs(np.clip(p // 9, 1, 8) - j // 9) <= 1
+        columns = np.abs(np.clip(p % 9, 2, 6) - j % 9) <= 2
+        on_grid = (p >= 0) & (p < 90) & (j < 90)
+        return lambda _: fw.Neighborhood((10, 9), (3, 5)), rows & columns & on_grid
     (a, first), (b, second) = (_draw_mask(rng, places, sequences, depth - 1) for _ in range(2))
     return [
         (lambda to: a(to) & b(to), np.logical_and(first, second)),
@@ -98,7 +112,7 @@ def _draw_mask(rng, places, sequences, depth=2):
             lambda to: fw.PerHead([(a, b)[h % 2](to) for h in range(heads)]),
             np.where(head % 2 == 0, first, second),
         ),
-    ][kind - 8]
+    ][kind - 10]
 
 
 def _draw_places(rng, queries, keys):
@@ -163,7 +177,11 @@ def draw_problem(seed):
         "blocks": fw.BlockSizes(*rng.choice([0, 16], 2).tolist()),
     }
     bias, order = 0, str(rng.choice(["after_cap", "before_cap", "before_scale"]))
-    if rng.random() < 0.5:
+    before = int(rng.integers(20)) if rng.random() < 0.25 else None
+    if before is not None:
+        table = tensors["bias"] = realistic(rng, heads, 1, 25)
+        bias = table[head, 0, np.clip(j - p + before, 0, 24)]
+    elif rng.random() < 0.5:
         bias = tensors["bias"] = realistic(
             rng, *(rng.choice([1, n]) for n in (batch, heads)), queries, keys
         )
@@ -198,9 +216,8 @@ def draw_problem(seed):
 
     # Padding has the lse of the sinks, but no gradient by it.
     d_lse = 1e-4 * realistic(rng, *lse.shape) * (total > 0) * (sequence[..., 0] >= 0)
-    return Problem(
-        tensors, make_mask, make_options, out, lse, 1e-4 * realistic(rng, *out.shape), d_lse
-    )
+    d_out = 1e-4 * realistic(rng, *out.shape)
+    return Problem(tensors, make_mask, make_options, out, lse, weights, before, d_out, d_lse)
 
 
 def assert_gradients(got, want):

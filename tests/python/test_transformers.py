@@ -248,8 +248,28 @@ def test_a_model_compiles_whole(kernel_calls):
 
 
 def test_what_is_not_computed_is_refused():
-    with pytest.raises(NotImplementedError, match="output_attentions"):
-        models("llama")[1](IDS, output_attentions=True)
+    with pytest.raises(NotImplementedError, match="block_indices"):
+        models("llama")[1](IDS, block_indices=IDS)
     x = torch.ones(1, 1, 2, 4)
     with pytest.raises(NotImplementedError, match="indices"):
         fw.transformers._attention(None, x, x, x, None, indices=torch.zeros(1, 2, 1))
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "bert", "t5"])
+def test_output_attentions(family, kernel_calls):
+    inputs = {"input_ids": IDS, "attention_mask": LEFT.flip(1), "output_attentions": True}
+    name = "attentions"
+    if family in TRANSLATORS:
+        inputs["decoder_input_ids"], name = IDS, "cross_attentions"
+    with kernel_calls():
+        want, got = (torch.stack(model(**inputs)[name]) for model in models(family))
+    real = inputs["attention_mask"][:, None, :, None]
+    assert_near(got * real, want * real, 1e-4)
+
+
+def test_output_attentions_from_a_paged_cache():
+    eager, ours = models("llama")
+    paged = fw.transformers.PagedCache(keys="f32", values="f32")
+    with torch.no_grad():
+        got = ours(IDS, past_key_values=paged, output_attentions=True).attentions
+        assert_near(got[1], eager(IDS, output_attentions=True).attentions[1], 1e-4)

@@ -5,14 +5,16 @@
 """
 
 from . import reference
-from ._arguments import BlockSizes, Lengths, Pages, Positions, Sinks
-from ._attention import attention
+from ._arguments import Bias, BlockSizes, Lengths, Pages, Positions, Sinks
+from ._attention import attention, weights
 from ._masks import (
+    BlockSparse,
     Causal,
     Chunked,
     DenseMask,
     Full,
     Mask,
+    Neighborhood,
     PerHead,
     Predicate,
     Prefix,
@@ -22,11 +24,14 @@ from ._masks import (
 from ._native import CacheFull, active_target
 from ._paged_cache import PagedCache
 from ._stats import Stats, stats
+from ._stored import stored
 from ._tile_map import TileMap, tile_map
 from ._tune import BlockTiming, Tuning, tune
 
 __all__ = [
+    "Bias",
     "BlockSizes",
+    "BlockSparse",
     "BlockTiming",
     "CacheFull",
     "Causal",
@@ -35,6 +40,7 @@ __all__ = [
     "Full",
     "Lengths",
     "Mask",
+    "Neighborhood",
     "PagedCache",
     "Pages",
     "PerHead",
@@ -51,6 +57,8 @@ __all__ = [
     "attention",
     "reference",
     "stats",
+    "stored",
     "tile_map",
     "tune",
+    "weights",
 ]

@@ -72,6 +72,23 @@ class Positions(Node):
 
 
 @dataclass(frozen=True, eq=False)
+class Bias(Node):
+    """A bias by distance, which needs no memory for each pair. Any other is a bare array."""
+
+    table: Array
+    before: int
+    _static = ("before",)
+
+    @staticmethod
+    def relative(table: Array, before: int) -> "Bias":
+        """A pair gets `table[..., clip(key position - query position + before, 0, n - 1)]`.
+
+        The table broadcasts to [batch, heads, 1, n], and has a gradient.
+        """
+        return Bias(table, before)
+
+
+@dataclass(frozen=True, eq=False)
 class Sinks(Node):
     """Extra logits in the softmax's denominator, with no value. Not scaled and not capped."""
 

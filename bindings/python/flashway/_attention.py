@@ -1,12 +1,13 @@
-"""The call."""
+"""The calls."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
-from ._arguments import BlockSizes, Lengths, Pages, Positions, Sinks
+from ._arguments import Bias, BlockSizes, Lengths, Pages, Positions, Sinks
 from ._frontends import frontend_of
 from ._masks import Mask
 from ._native import Array
-from ._program import encode
+from ._program import encode, weights_shape, write_lse
 
 
 def attention(
@@ -18,7 +19,7 @@ def attention(
     layout: Literal["bshd", "bhsd"] = "bshd",
     scale: float | None = None,
     soft_cap: float | None = None,
-    bias: Array = None,
+    bias: Bias | Array = None,
     bias_order: Literal["after_cap", "before_cap", "before_scale"] = "after_cap",
     alibi_slopes: Array = None,
     sinks: Sinks | Array = None,
@@ -46,7 +47,8 @@ def attention(
         layout: "bhsd" puts the heads before the tokens, in q, k, v and the output.
         scale: 1 / sqrt(dim) unless given.
         soft_cap: c in c * tanh(logit / c).
-        bias: Added to the logits; broadcasts like a mask. -inf hides a pair.
+        bias: Added to the logits: an array that broadcasts like a mask, or `Bias.relative`.
+            -inf hides a pair.
         bias_order: Where the bias enters.
         alibi_slopes: [heads] or [sequences, heads]. Subtracts slope * distance. No gradient.
         sinks: `Sinks`, or their logits for each head.
@@ -54,8 +56,8 @@ def attention(
         seed: Decides which: an integer, or a JAX key. Left out, it is drawn from NumPy's or
             PyTorch's global generator. JAX has none.
         lengths: Which tokens are used.
-        positions: Needed where a sequence has more keys than queries, or fewer, and the mask or
-            ALiBi reads positions. "bottom_right" makes the queries the last tokens.
+        positions: Needed where a sequence has more keys than queries, or fewer, and the mask, the
+            bias or ALiBi reads positions. "bottom_right" makes the queries the last tokens.
         pages: `Pages`, or its table.
         precision: "bf16" lets the products round their operands where that is faster.
         blocks: The block sizes.
@@ -95,3 +97,25 @@ def attention(
     )
     out, lse = frontend.attend(program, return_lse)
     return (out, lse) if return_lse else out
+
+
+def weights(
+    q: Array,
+    k: Array,
+    lse: Array,
+    mask: Mask | Array = None,
+    *,
+    sum_over: str | Sequence[str] = (),
+    **options: Any,
+) -> Array:
+    """The attention weights before dropout, as float32 [batch, heads, queries, keys].
+
+    `lse` is what `attention` returned for the same arguments. Each axis that `sum_over` names, of
+    "batch", "heads", "queries" and "keys", is summed to size 1, and no more memory than that is
+    needed. Asking for a gradient through the weights raises an error.
+    """
+    frontend = frontend_of(q)
+    program = encode(frontend, q, k, k, mask, **{**options, "dropout": 0.0})
+    shape = weights_shape(program, sum_over)
+    write_lse(program, lse)
+    return frontend.weigh(program, shape)

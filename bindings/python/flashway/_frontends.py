@@ -29,3 +29,16 @@ def frontend_of(q: Array) -> Any:
 def eager_frontend_of(q: Array) -> Any:
     """For the tools, which read values at once. NumPy views a JAX array without a copy."""
     return frontend_of(q) if _numpy.is_tensor(q) else _numpy
+
+
+class AnyArrays:
+    """The NumPy frontend, for a mask that may hold tensors."""
+
+    SHARDS = False
+    arange = staticmethod(_numpy.arange)
+    autocast = staticmethod(_numpy.autocast)
+    is_integer = staticmethod(_numpy.is_integer)
+    seed_words = staticmethod(_numpy.seed_words)
+
+    def asarray(self, name: str, value: Array) -> Array:
+        return _numpy.asarray(name, value.numpy() if _numpy.is_tensor(value) else value)

@@ -1,7 +1,7 @@
 """The frontend for JAX."""
 
 import dataclasses
-import functools
+from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -119,15 +119,14 @@ def _check_shapes(program: Program) -> None:
     _native.run(_native.CHECK, _native.packed(program.code, program.reals, zeros))
 
 
-def _on_shard(step: Step, *operands: Array) -> tuple[Array, ...]:
-    # Within shard_map, an operand that is the same on all shards gets the sum of their gradients.
+def _varying_alike(operands: Sequence[Array]) -> list[Array]:
+    """Within shard_map, an operand that all shards share gets the sum of their gradients."""
     varying = [jax.typeof(x).manual_axis_type.varying for x in operands]
     everywhere = frozenset().union(*varying)
-    alike = [
+    return [
         jax.lax.pcast(x, tuple(everywhere - own), to="varying") if own != everywhere else x
         for x, own in zip(operands, varying, strict=True)
     ]
-    return tuple(_attention(_with_results(step, *operands), *alike))
 
 
 def _with_results(step: Step, *operands: Array) -> Step:
@@ -139,35 +138,71 @@ def _with_results(step: Step, *operands: Array) -> Step:
     )
 
 
-def attend(program: Program, return_lse: bool) -> tuple[Array, Array]:
+def _run(
+    program: Program,
+    kind: int,
+    result_axes: tuple[str, ...],
+    function: Callable[..., Any],
+    with_results: Callable[..., Step],
+) -> Any:
+    """`with_results(step, *operands)` gives the step the shapes that one shard's results have."""
     _check_shapes(program)
     operands = program.arrays
-    axes = (*program.axes, program.axes[0], "bh.")
     step = Step(
-        _native.FORWARD,
+        kind,
         tuple(map(int, program.code)),
         tuple(program.reals),
-        axes,
+        (*program.axes, *result_axes),
         program.heads_stay_whole,
         (),
     )
-    function: Any = functools.partial(_on_shard, step)
+
+    def on_shard(*shards: Array) -> Any:
+        return function(with_results(step, *shards), *_varying_alike(shards))
 
     # Shardings that are part of the types are known now. Others are met in _xla.py, when compiling.
     shardings = [jax.typeof(x).sharding for x in operands]
-    if mesh := next((sharding.mesh for sharding in shardings if any(sharding.spec)), None):
-        split = _with_results(step, *operands).split(operands)
-        *specs, out_spec, lse_spec = split.follow([sharding.spec for sharding in shardings], mesh)
-        operands = [
-            jax.reshard(x, jax.NamedSharding(mesh, spec))
-            for x, spec in zip(operands, specs, strict=True)
-        ]
-        function = jax.shard_map(
-            function,
-            mesh=mesh,
-            in_specs=tuple(specs),
-            out_specs=(out_spec, lse_spec),
-            axis_names=set(mesh.explicit_axes),
-        )
-    out, lse = function(*operands)
+    mesh = next((sharding.mesh for sharding in shardings if any(sharding.spec)), None)
+    if mesh is None:
+        return on_shard(*operands)
+    split = with_results(step, *operands).split(operands)
+    specs = split.follow([sharding.spec for sharding in shardings], mesh)
+    in_specs, out_specs = tuple(specs[: len(operands)]), tuple(specs[len(operands) :])
+    return jax.shard_map(
+        lambda *shards: tuple(map(split.summed, on_shard(*shards), out_specs)),
+        mesh=mesh,
+        in_specs=in_specs,
+        out_specs=out_specs,
+        axis_names=set(mesh.explicit_axes),
+    )(*map(jax.reshard, operands, (jax.NamedSharding(mesh, spec) for spec in in_specs)))
+
+
+def attend(program: Program, return_lse: bool) -> tuple[Array, Array]:
+    out, lse = _run(program, _native.FORWARD, (program.axes[0], "bh."), _attention, _with_results)
     return out, lse
+
+
+def _refuse_gradient(step: Step, saved: _Needed, incoming: Any) -> tuple[None, ...]:
+    if not isinstance(incoming[0], SymbolicZero):
+        raise NotImplementedError("flashway: the weights have no gradient; use stop_gradient")
+    return (None,) * len(saved.flags)
+
+
+_weights = jax.custom_vjp(_forward, nondiff_argnums=(0,))
+_weights.defvjp(
+    lambda step, *primals: (
+        _forward(step, *(x.value for x in primals)),
+        _Needed((False,) * len(primals)),
+    ),
+    _refuse_gradient,
+    symbolic_zeros=True,
+)
+
+
+def weigh(program: Program, shape: tuple[int, ...]) -> Array:
+    def with_results(step: Step, *operands: Array) -> Step:
+        batch, heads, _ = operands[-1].shape
+        own = (min(shape[0], batch) or shape[0], min(shape[1], heads) or shape[1], *shape[2:])
+        return dataclasses.replace(step, results=((own, jnp.dtype(jnp.float32)),))
+
+    return _run(program, _native.WEIGHTS, ("bh..",), _weights, with_results)[0]

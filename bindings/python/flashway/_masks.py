@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+from ._arguments import BlockSizes
 from ._native import Array
 from ._positions import token_places
 from ._pytrees import Node
@@ -152,11 +153,64 @@ class DenseMask(Mask):
 
 
 @dataclass(frozen=True, eq=False)
+class BlockSparse(Mask):
+    """Each block of `size.q` queries sees the blocks of `size.kv` keys that are in its list.
+
+    `lists` broadcasts to [batch, heads, query blocks, n], and its heads may be any divisor of the
+    call's. A list has any order, and -1 for an unused place. Blocks count along the seq axes.
+    """
+
+    lists: Array
+    size: BlockSizes
+    _static = ("size",)
+
+    def _write(self, program: "Program") -> None:
+        program.code.append(11)
+        for size in BlockSizes(*self.size):
+            program.number("a size of BlockSparse", size)
+        lists = program.frontend.asarray("the lists of BlockSparse", self.lists)
+        heads = lists.shape[-3] if lists.ndim >= 3 else 1
+        if program.frontend.SHARDS and heads not in (1, program.heads, program.kv_heads):
+            program.heads_stay_whole = True
+        axes = "bk.." if program.frontend.SHARDS and heads == program.kv_heads else "bh.."
+        program.integers("the lists of BlockSparse", lists, axes, least_rank=1)
+
+
+@dataclass(frozen=True, eq=False)
+class Neighborhood(Mask):
+    """Positions number the cells of a row-major grid, and a query sees a window around its own.
+
+    The grid has one to three axes. `window` and `dilation` are one number, or one for each axis.
+    As in NATTEN, a window shifts at an edge, and so keeps its size.
+    """
+
+    grid: int | tuple[int, ...]
+    window: int | tuple[int, ...]
+    dilation: int | tuple[int, ...] = 1
+    _static = ("grid", "window", "dilation")
+
+    def _write(self, program: "Program") -> None:
+        program.code.append(12)
+        rank = len(self.grid) if isinstance(self.grid, Sequence) else 1
+        for name in self._static:
+            given = getattr(self, name)
+            sizes = given if isinstance(given, Sequence) else (given,) * rank
+            for size in sizes:
+                program.number(f"the {name} of Neighborhood", size)
+            if not 1 <= len(sizes) == rank <= 3 or any(size < 1 for size in sizes):
+                raise ValueError(
+                    f"flashway: the {name} of Neighborhood is {given}; "
+                    "expected a positive number for each of one to three axes"
+                )
+            program.code += [0] * (3 - rank)
+
+
+@dataclass(frozen=True, eq=False)
 class Predicate(Mask):
     """A pair is visible where `function(sequence, head, p, j)` is true.
 
-    It is called once, with integer arrays that broadcast against each other, so it needs memory for
-    every pair. Use operators that work element by element.
+    Each call evaluates it on integer arrays that broadcast against each other, which needs memory
+    for every pair; `stored` does that once. Use operators that work element by element.
     """
 
     function: Callable[[Array, Array, Array, Array], Array]

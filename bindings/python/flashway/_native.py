@@ -12,8 +12,8 @@ Array = Any
 """A NumPy array, a PyTorch tensor or a JAX array."""
 
 # `Step` and `Wanted` in native/steps.h.
-FORWARD, BACKWARD, CHECK, REFERENCE = range(4)
-LSE, Q, K, V, BIAS, SINKS = 1, 2, 4, 8, 16, 32
+FORWARD, BACKWARD, CHECK, REFERENCE, WEIGHTS = range(5)
+LSE, Q, K, V, BIAS, SINKS, ONLY_WEIGHTS = 1, 2, 4, 8, 16, 32, 64
 
 # `Type` in native/array.h.
 _TYPES = {

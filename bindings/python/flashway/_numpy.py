@@ -54,3 +54,10 @@ def attend(program: Program, return_lse: bool) -> tuple[Array, Array]:
         _native.FORWARD, _native.packed(program.code, program.reals, program.arrays + results)
     )
     return out, results[-1]
+
+
+def weigh(program: Program, shape: tuple[int, ...]) -> Array:
+    result = np.empty(shape, np.float32)
+    request = _native.packed(program.code, program.reals, [*program.arrays, result])
+    _native.run(_native.WEIGHTS, request)
+    return result

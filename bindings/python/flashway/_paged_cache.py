@@ -4,6 +4,7 @@ import ctypes
 import sys
 import threading
 import weakref
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, Literal, NoReturn
 
@@ -14,7 +15,7 @@ from ._frontends import eager_frontend_of
 from ._masks import Mask
 from ._native import Array, library
 from ._positions import CachedSequences
-from ._program import FLOAT_OUT, Program, encode, result_shapes
+from ._program import FLOAT_OUT, Program, encode, result_shapes, weights_shape, write_lse
 
 CacheType = Literal["f32", "bf16", "f16", "int8", "int4"]
 _TYPES = ("f32", "bf16", "f16", "int8", "int4")
@@ -24,7 +25,7 @@ class _Action(IntEnum):
     """`CacheAction` in native/cache.h."""
 
     ADD_SEQUENCE, FORK, RELEASE, ROLL_BACK, KEEP, APPEND, ATTEND, READ = range(8)
-    LENGTH, FIRST_HELD, FREE_TOKENS, BYTES_USED = range(8, 12)
+    LENGTH, FIRST_HELD, FREE_TOKENS, BYTES_USED, WEIGHTS = range(8, 13)
 
 
 def _numbers(**numbers: int) -> Program:
@@ -155,13 +156,8 @@ class PagedCache:
         It takes the same options, but for `lengths`, `pages`, `positions` and the block sizes. The
         key axis of a mask or a bias counts positions, up to the longest of the sequences.
         """
-        if options.get("backward_blocks") is not None:
-            raise ValueError("flashway: a PagedCache has no backward, and so no backward_blocks")
-        cached = CachedSequences([self.length(x) for x in np.ravel(np.asarray(sequences))], counts)
+        program = self._encode(sequences, q, mask, counts, options)
         frontend = eager_frontend_of(q)
-        program = encode(frontend, q, q, q, mask, cached=cached, **options)
-        _write_batch(program, sequences, counts)
-        _refuse_gradients(program)
         q = program.arrays[0]
         shape, rows = result_shapes(program.code, q, q)
         out = frontend.empty(q, (*shape[:3], self._shapes[1][1]), bool(program.code[FLOAT_OUT]))
@@ -169,6 +165,36 @@ class PagedCache:
         program.arrays += (out, lse)
         self._act(_Action.ATTEND, program)
         return (out, lse) if return_lse else out
+
+    def weights(
+        self,
+        sequences: Array,
+        q: Array,
+        lse: Array,
+        mask: Mask | Array = None,
+        *,
+        counts: Array = None,
+        sum_over: str | Sequence[str] = (),
+        **options: Any,
+    ) -> Array:
+        """`flashway.weights` for an `attend` that returned this `lse`."""
+        program = self._encode(sequences, q, mask, counts, {**options, "dropout": 0.0})
+        write_lse(program, lse)
+        result = eager_frontend_of(q).empty(q, weights_shape(program, sum_over), True)
+        program.arrays.append(result)
+        self._act(_Action.WEIGHTS, program)
+        return result
+
+    def _encode(
+        self, sequences: Array, q: Array, mask: Mask | Array, counts: Array, options: dict[str, Any]
+    ) -> Program:
+        if options.get("backward_blocks") is not None:
+            raise ValueError("flashway: a PagedCache has no backward, and so no backward_blocks")
+        cached = CachedSequences([self.length(x) for x in np.ravel(np.asarray(sequences))], counts)
+        program = encode(eager_frontend_of(q), q, q, q, mask, cached=cached, **options)
+        _write_batch(program, sequences, counts)
+        _refuse_gradients(program)
+        return program
 
     def read(self, sequence: int) -> tuple[Array, Array]:
         """The keys and values that it holds, as float32 NumPy arrays of [tokens, KV heads, dim]."""

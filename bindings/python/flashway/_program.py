@@ -3,16 +3,18 @@
 native/request.h reads them in the same order. It also checks what needs the arrays' values.
 """
 
+from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any, Protocol
 
-from ._arguments import BlockSizes, Lengths, Pages, Positions, Sinks
+from ._arguments import Bias, BlockSizes, Lengths, Pages, Positions, Sinks
 from ._masks import Mask, as_mask
 from ._native import BIAS, SINKS, Array, K, Q, V, type_name
 from ._positions import CachedSequences
 
 # The places of the first flags in the code.
 HEADS_FIRST, FLOAT_OUT, _HAS_BIAS, _HAS_SINKS = range(4)
+_PAIR_AXES = ("batch", "heads", "queries", "keys")
 _ELEMENTS = ("float32", "bfloat16", "float16")
 
 
@@ -42,7 +44,7 @@ class Program:
         self.axes: list[str] = []
         """For each array, a letter for each axis: b(atch), h(eads), k (KV heads) or a dot."""
         self.heads_stay_whole = False
-        self.batch = self.heads = self.queries = 0
+        self.batch = self.heads = self.kv_heads = self.queries = 0
         self.keys: int | None = 0
         """None if it depends on the lengths."""
         self.lengths: Lengths | None = None
@@ -127,7 +129,7 @@ def encode(
     layout: str = "bshd",
     scale: float | None = None,
     soft_cap: float | None = None,
-    bias: Array = None,
+    bias: Bias | Array = None,
     bias_order: str = "after_cap",
     alibi_slopes: Array = None,
     sinks: Sinks | Array = None,
@@ -152,10 +154,15 @@ def encode(
     _write_tensors(program, *frontend.autocast(q, k, v), paged=pages is not None)
     if cached is not None:
         program.cached, program.keys = cached, max(cached.lengths, default=0)
-    if program.flag(bias is not None):
+    if isinstance(bias, Bias):
+        program.code.append(2)
+        program.tensor("the table of a relative bias", bias.table, "bh..", 1)
+    elif program.flag(bias is not None):
         program.tensor("the bias", bias, "bh..", 0)
     if program.flag(sinks is not None):
         _write_sinks(program, sinks if isinstance(sinks, Sinks) else Sinks.per_head(sinks))
+    if isinstance(bias, Bias):
+        program.number("`before`, of a relative bias,", bias.before)
 
     if program.flag(scale is not None):
         program.reals[0] = _real("scale", scale)
@@ -191,7 +198,7 @@ def _write_tensors(program: Program, q: Array, k: Array, v: Array, paged: bool) 
             "expected one type, or a float32 q with a 16-bit cache"
         )
     program.batch, program.queries, program.heads = q.shape[0], q.shape[seq], q.shape[3 - seq]
-    program.keys = k.shape[seq]
+    program.keys, program.kv_heads = k.shape[seq], k.shape[3 - seq]
 
 
 def _check_heads(program: Program, name: str, array: Array, axis: int) -> None:
@@ -278,6 +285,23 @@ def result_shapes(code: Any, q: Array, v: Array) -> tuple[tuple[int, ...], tuple
     batch, second, third, _ = q.shape
     rows = (batch, second, third) if code[HEADS_FIRST] else (batch, third, second)
     return (batch, second, third, v.shape[3]), rows
+
+
+def weights_shape(program: Program, sum_over: str | Sequence[str]) -> tuple[int, ...]:
+    """[batch, heads, queries, keys], with 1 for each axis that is summed."""
+    summed = (sum_over,) if isinstance(sum_over, str) else tuple(sum_over)
+    if any(axis not in _PAIR_AXES for axis in summed):
+        raise ValueError(f"flashway: sum_over is {sum_over!r}; expected some of {_PAIR_AXES}")
+    if program.keys is None:
+        raise NotImplementedError("flashway: weights cannot go with packed lengths and pages")
+    sizes = (program.batch, program.heads, program.queries, program.keys)
+    return tuple(1 if axis in summed else n for axis, n in zip(_PAIR_AXES, sizes, strict=True))
+
+
+def write_lse(program: Program, lse: Array) -> None:
+    rows = (program.batch, program.heads, program.queries)
+    if tuple(program.array("lse", lse, "bh.", 3).shape) != rows:
+        raise ValueError(f"flashway: lse has shape {tuple(lse.shape)}; expected {rows}")
 
 
 def gradient_bits(code: Any) -> list[int]:

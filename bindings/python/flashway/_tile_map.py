@@ -3,8 +3,9 @@
 import ctypes
 from dataclasses import dataclass
 
-from . import _native, _numpy
+from . import _native
 from ._arguments import BlockSizes, Positions
+from ._frontends import AnyArrays
 from ._masks import Mask, as_mask
 from ._native import Array
 from ._program import Program
@@ -25,19 +26,6 @@ class TileMap:
         return "\n".join([*self.tiles, f"{self.skipped:.0%} skipped"])
 
 
-class _AnyArrays:
-    """The NumPy frontend, for a mask that may hold tensors."""
-
-    SHARDS = False
-    arange = staticmethod(_numpy.arange)
-    autocast = staticmethod(_numpy.autocast)
-    is_integer = staticmethod(_numpy.is_integer)
-    seed_words = staticmethod(_numpy.seed_words)
-
-    def asarray(self, name: str, value: Array) -> Array:
-        return _numpy.asarray(name, value.numpy() if _numpy.is_tensor(value) else value)
-
-
 def tile_map(
     mask: Mask | Array,
     queries: int,
@@ -54,7 +42,7 @@ def tile_map(
 
     `query_offset` is the first query's position: `keys - queries` for bottom right.
     """
-    program = Program(_AnyArrays())
+    program = Program(AnyArrays())
     program.batch, program.heads, program.queries, program.keys = batch, heads, queries, keys
     program.positions = Positions.offset(query_offset)
     as_mask(mask)._write(program)

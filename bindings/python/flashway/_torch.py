@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 
 from ._program import Program, gradient_bits
 from ._torch_autograd import Attention, Settings
-from ._torch_operators import forward, forward_operator
+from ._torch_operators import forward, forward_operator, weights_operator
 
 SHARDS = False
 
@@ -102,3 +102,8 @@ def attend(program: Program, return_lse: bool) -> tuple[Tensor, Tensor]:
     else:
         out, lse = forward_operator(arrays, program.code, program.reals)
     return out, lse
+
+
+def weigh(program: Program, shape: tuple[int, ...]) -> Tensor:
+    result: Tensor = weights_operator(program.arrays, program.code, program.reals, shape)[0]
+    return result

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from . import _native
 from ._program import gradient_bits
-from ._torch_operators import backward_operator, forward_operator
+from ._torch_operators import backward_operator, forward_operator, weights_operator
 
 
 def _save(ctx: Any, inputs: Any, output: Sequence[Tensor]) -> None:
@@ -36,6 +36,10 @@ def _gradients(
     ]
 
 
+def _refuse_weights_gradient(*_: Any) -> NoReturn:
+    raise NotImplementedError("flashway: the weights have no gradient; detach q, k and lse")
+
+
 def _refuse_second_derivative(*_: Any) -> NoReturn:
     raise NotImplementedError("flashway: attention has no second derivative")
 
@@ -50,6 +54,7 @@ torch.library.register_autograd(
     setup_context=_save,
 )
 torch.library.register_autograd(backward_operator, _refuse_second_derivative)
+torch.library.register_autograd(weights_operator, _refuse_weights_gradient)
 
 
 class _Backward(torch.autograd.Function):

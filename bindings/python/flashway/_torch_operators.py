@@ -1,4 +1,4 @@
-"""The operators flashway::attention and flashway::attention_backward, on PyTorch's threads.
+"""The operators flashway::attention, attention_backward and weights, on PyTorch's threads.
 
 Each takes a program's arrays, code and reals. Saved graphs hold those, so they are a stored format.
 """
@@ -29,6 +29,11 @@ _library.define(
     "attention_backward(Tensor[] arrays, SymInt[] code, float[] reals, int wanted) -> Tensor[]",
     tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
 )
+_library.define(
+    "weights(Tensor[] arrays, SymInt[] code, float[] reals, SymInt[] shape) -> Tensor[]",
+    tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
+)
+weights_operator = torch.ops.flashway.weights.default
 forward_operator = torch.ops.flashway.attention.default
 backward_operator = torch.ops.flashway.attention_backward.default
 
@@ -80,6 +85,21 @@ def _backward(
     return gradients
 
 
+def _empty_weights(
+    arrays: Sequence[Tensor], code: Sequence[int], reals: Sequence[float], shape: Sequence[int]
+) -> list[Tensor]:
+    return [arrays[0].new_empty(shape, dtype=torch.float32)]
+
+
+def _weights(
+    arrays: Sequence[Tensor], code: Sequence[int], reals: Sequence[float], shape: Sequence[int]
+) -> list[Tensor]:
+    """After the program's own arrays comes `lse`."""
+    results = _empty_weights(arrays, code, reals, shape)
+    _native.run(_native.WEIGHTS, _native.packed(code, reals, [*arrays, *results], True))
+    return results
+
+
 def _slice_by_slice(operator: Callable[..., list[Tensor]]) -> Callable[..., Any]:
     def rule(info: Any, in_dims: Any, arrays: list[Tensor], *rest: Any) -> Any:
         slices = []
@@ -97,6 +117,7 @@ def _slice_by_slice(operator: Callable[..., list[Tensor]]) -> Callable[..., Any]
 for _operator, _kernel, _fake in (
     (forward_operator, forward, _empty_results),
     (backward_operator, _backward, _empty_gradients),
+    (weights_operator, _weights, _empty_weights),
 ):
     _library.impl(_operator, _kernel, "CPU")
     torch.library.register_fake(_operator, _fake, lib=_library)

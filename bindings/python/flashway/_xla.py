@@ -135,15 +135,8 @@ def _partition(step: Step, mesh: Any, operands: Sequence[Any], _results: Any) ->
             sharding.shard_shape(shape)
             for sharding, (shape, _) in zip(of_results, step.results, strict=True)
         ]
-        # What all shards along an axis share, such as a bias, gets the sum of their gradients.
-        return [
-            jax.lax.psum(result, axes)
-            if (axes := split.mesh_axes(outside=sharding.spec))
-            else result
-            for result, sharding in zip(
-                _call_handler(step, shapes, shards), of_results, strict=True
-            )
-        ]
+        results = _call_handler(step, shapes, shards)
+        return list(map(split.summed, results, specs[len(operands) :]))
 
     return mesh, on_shard, of_results, tuple(of_operands)
 

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 from jax.experimental.custom_partitioning import ArrayMapping, CompoundFactor, SdyShardingRule
 from jax.sharding import PartitionSpec
 
@@ -75,6 +76,11 @@ class Split:
         by_letter: dict[str | None, MeshAxes | None] = {"k": self._mesh_axes.get("h")}
         by_letter.update(self._mesh_axes.items())
         return [PartitionSpec(*map(by_letter.get, letters)) for letters in self._letters()]
+
+    def summed(self, result: Any, spec: PartitionSpec) -> Any:
+        """What all shards along an axis add to, such as a bias's gradient, gets their sum."""
+        axes = self.mesh_axes(outside=spec)
+        return jax.lax.psum(result, axes) if axes else result
 
     def mesh_axes(self, outside: PartitionSpec = PartitionSpec()) -> MeshAxes:  # noqa: B008
         """Those that `follow` split along, less those in a spec."""

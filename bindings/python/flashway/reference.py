@@ -1,9 +1,10 @@
 """Naive attention in float64, to test against. It needs memory for a head's whole score matrix.
 
-Both functions take the arguments of `flashway.attention`, as arrays or tensors with values, and
+The functions take the arguments of `flashway.attention`, as arrays or tensors with values, and
 return float64 NumPy arrays. With the same `seed`, they drop the same weights.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,9 @@ from . import _native
 from ._frontends import eager_frontend_of
 from ._masks import Mask
 from ._native import Array
-from ._program import HEADS_FIRST, Program, encode, gradient_bits, result_shapes
+from ._program import HEADS_FIRST, Program, encode, gradient_bits, result_shapes, weights_shape
 
-__all__ = ["attention", "gradients"]
+__all__ = ["attention", "gradients", "weights"]
 
 _NAMES = {
     _native.Q: "q",
@@ -76,6 +77,22 @@ def gradients(
     request = _native.packed(program.code, program.reals, [*program.arrays, *found.values()])
     _native.run(_native.REFERENCE, request, wanted)
     return found
+
+
+def weights(
+    q: Array,
+    k: Array,
+    mask: Mask | Array = None,
+    *,
+    sum_over: str | Sequence[str] = (),
+    **options: Any,
+) -> Array:
+    """As `flashway.weights`, which needs `lse` where this does not."""
+    program = encode(eager_frontend_of(q), q, k, k, mask, **{**options, "dropout": 0.0})
+    result = np.empty(weights_shape(program, sum_over))
+    request = _native.packed(program.code, program.reals, [*program.arrays, result])
+    _native.run(_native.REFERENCE, request, _native.ONLY_WEIGHTS)
+    return result
 
 
 def _token_major(program: Program, shape: tuple[int, ...]) -> Array:

@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from . import _torch
+from ._attention import weights
 from ._masks import Causal
 from ._program import encode
 from ._torch_lazy import plain, source_of
@@ -23,7 +24,7 @@ from ._transformers_masks import make_mask
 __all__ = ["PagedCache"]
 
 # Arguments by which some models change the result, in ways that flashway does not compute.
-_REFUSED = ("indices", "block_indices", "sinks", "head_mask", "output_attentions")
+_REFUSED = ("indices", "block_indices", "sinks", "head_mask")
 
 
 def _attention(
@@ -38,8 +39,9 @@ def _attention(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
+    output_attentions: bool | None = False,
     **extras: Any,
-) -> tuple[Tensor, None]:
+) -> tuple[Tensor, Tensor | None]:
     """The other extras, such as `sliding_window`, repeat what the mask says."""
     for name in _REFUSED:
         if extras.get(name) is not None and extras[name] is not False:
@@ -75,14 +77,18 @@ def _attention(
         "dropout": dropout,
     }
     keys, values = source_of(key), source_of(value)
+    found = None
     if keys and values and keys.cache is values.cache and (keys.side, values.side) == (0, 1):
-        out = keys.cache.attend(keys.sequences, query, mask, **options)
+        out, lse = keys.cache.attend(keys.sequences, query, mask, return_lse=True, **options)
+        if output_attentions:
+            found = keys.cache.weights(keys.sequences, query, lse, mask, **options)
     else:
-        program = encode(
-            _torch, query, plain(key), plain(value), mask, positions=positions, **options
-        )
-        out, _ = _torch.attend(program, False)
-    return out.transpose(1, 2).contiguous(), None
+        options["positions"] = positions
+        program = encode(_torch, query, plain(key), plain(value), mask, **options)
+        out, lse = _torch.attend(program, bool(output_attentions))
+        if output_attentions:
+            found = weights(query, plain(key), lse, mask, **options)
+    return out.transpose(1, 2).contiguous(), None if found is None else found.to(query.dtype)
 
 
 AttentionInterface.register("fw", _attention)

@@ -19,7 +19,8 @@ enum class CacheAction {
   length,
   first_held,
   free_tokens,
-  bytes_used
+  bytes_used,
+  weights
 };
 
 inline PagedCacheConfig read_cache_config(Program& program) {
@@ -28,16 +29,23 @@ inline PagedCacheConfig read_cache_config(Program& program) {
           next(), next(), next()};
 }
 
-inline void attend(const detail::HeldSequences& held, Program& program, Executor* threads) {
+inline void attend(const detail::HeldSequences& held, Program& program, Executor* threads,
+                   bool for_weights) {
   Request request(program);
   detail::Call& call = request.call;
   call.k = call.v = {};  // The program has q in their place.
   call.options.executor = threads;
   const Ints ids = program.ints();
   const Ints counts = program.optional_ints();
-  call.out = request.next_tensor(program);
-  call.lse = program.array().span<float>();
-  detail::attend_to_cache(held, ids, counts, call, request.mask);
+  if (for_weights) {
+    request.read_lse(program);
+    const detail::PairTensor result = program.array().pairs();
+    detail::attend_to_cache(held, ids, counts, call, request.mask, &result);
+  } else {
+    call.out = request.next_tensor(program);
+    call.lse = program.array().span<float>();
+    detail::attend_to_cache(held, ids, counts, call, request.mask);
+  }
   count_kernel_call();
 }
 
@@ -56,9 +64,9 @@ inline Index act_on_cache(detail::HeldSequences& held, CacheAction action, Progr
   if (action == add_sequence) return held.add({});
   if (action == free_tokens) return held.pool().free_tokens();
   if (action == bytes_used) return held.pool().bytes_used();
-  if (action == append || action == attend) {
+  if (action == append || action == attend || action == weights) {
     action == append ? python::append(held, program, threads)
-                     : python::attend(held, program, threads);
+                     : python::attend(held, program, threads, action == weights);
     return 0;
   }
   const Index id = program.number();

@@ -98,6 +98,18 @@ int flashway_python_tile_map(const Header* header,
   });
 }
 
+/// `report` gets the two arrays of StoredArrays.
+int flashway_python_store(const Header* header,
+                          void (*report)(const void* tiles, const void* squares,
+                                         Index square_count)) {
+  return unpack(header, [&](Program& program, Executor* /*threads*/) {
+    const Request request(program);
+    const StoredArrays arrays(detail::stored_for(request.call, request.mask),
+                              detail::pairs_of(detail::extent_of(request.call)));
+    report(arrays.tiles.data(), arrays.squares.data(), std::ssize(arrays.squares));
+  });
+}
+
 int flashway_python_cache_create(const Header* header, detail::HeldSequences** cache) {
   return unpack(header, [&](Program& program, Executor* /*threads*/) {
     *cache = new detail::HeldSequences(read_cache_config(program));

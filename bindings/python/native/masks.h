@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "program.h"
+#include "stored_mask.h"
 
 namespace flashway::python {
 
@@ -20,7 +21,10 @@ enum class MaskCode {
   per_head,
   both,
   either,
-  complement
+  complement,
+  block_sparse,
+  neighborhood,
+  stored
 };
 
 template <class T>
@@ -43,6 +47,20 @@ inline DenseMask read_dense_mask(Program& program) {
     default:
       return dense_mask<std::uint64_t>(array, policy);
   }
+}
+
+inline BlockSparse read_block_sparse(Program& program) {
+  const BlockSizes size{program.number(), program.number()};
+  const Array& array = program.array();
+  const std::vector<Index> lists = array.copied<Index>();
+  return {bhqk(lists.data(), array.shape[0], array.shape[1], array.shape[2], array.shape[3]), size};
+}
+
+inline Neighborhood read_neighborhood(Program& program) {
+  const auto three = [&] {
+    return std::array{program.number(), program.number(), program.number()};
+  };
+  return {three(), three(), three()};
 }
 
 inline AnyMask read_mask(Program& program) {
@@ -74,6 +92,12 @@ inline AnyMask read_mask(Program& program) {
     }
     case MaskCode::complement:
       return ~read_mask(program);
+    case MaskCode::block_sparse:
+      return read_block_sparse(program);
+    case MaskCode::neighborhood:
+      return read_neighborhood(program);
+    case MaskCode::stored:
+      return read_stored_mask(program);
   }
   detail::refuse("the program has a mask that this version does not know");
 }

@@ -11,13 +11,21 @@ void run_reference(const Request& request, Wanted wanted, Program& program) {
   const detail::Call& call = request.call;
   const auto mask = detail::make_oracle(request.mask, detail::validate_inputs(call));
   detail::validate_pages(call, mask);
+  if (wanted.weights()) {
+    const Array& result = program.array();
+    detail::PairTensor shape;
+    shape.shape = result.pair_view<double>().shape();
+    std::ranges::copy(detail::NaiveAttention(call, {.weights = &shape}, mask).run().weights.values,
+                      result.span<double>().begin());
+    return;
+  }
   const bool backward = wanted.bits != 0;
   detail::GradientCall d;
   if (backward) d.out = request.next_tensor(program);
   if (wanted.lse()) d.lse = program.floats();
 
   const detail::NaiveResults exact =
-      detail::NaiveAttention(call, backward ? &d : nullptr, mask).run();
+      detail::NaiveAttention(call, {.d = backward ? &d : nullptr}, mask).run();
   const auto write_if = [&](bool asked, const detail::Doubles& result) {
     if (asked) std::ranges::copy(result.values, program.array().span<double>().begin());
   };

@@ -16,12 +16,19 @@ struct Request {
   explicit Request(Program& program) : heads_first(program.flag()) {
     program.flag();  // Whether the output is float, which its own type tells.
     for (detail::Tensor* tensor : {&call.q, &call.k, &call.v}) *tensor = next_tensor(program);
-    if (program.flag()) call.bias = program.array().pairs();
+    const Index bias_kind = program.number();  // 0 is none, 1 is by pair, and 2 is by distance.
+    if (bias_kind != 0) call.bias = program.array().pairs();
     if (program.flag()) call.sinks = {program.floats(), program.flag()};
+    if (bias_kind == 2) call.bias_before = program.number();
     read_options(program);
     read_places(program);
     mask = read_mask(program);
     call.mask_traits = mask.traits();
+  }
+
+  void read_lse(Program& program) {
+    const Span<const float> lse = program.floats();
+    call.lse = {const_cast<float*>(lse.data()), lse.size()};
   }
 
   detail::Tensor next_tensor(Program& program) const { return program.array().tensor(heads_first); }

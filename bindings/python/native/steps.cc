@@ -12,7 +12,7 @@ std::atomic<Index> calls = 0;
 /// For a call that has passed validation.
 void turn_bias_into_mask(Request& request) {
   detail::Call& call = request.call;
-  if (!call.bias.given() || detail::is_empty(call.bias.shape)) return;
+  if (!call.bias.given() || call.bias_before || detail::is_empty(call.bias.shape)) return;
   Executor* const threads = call.options.executor;
   const std::optional<AnyMask> mask = as_mask(call.bias, threads ? *threads : default_executor());
   if (!mask) return;
@@ -34,8 +34,7 @@ void backward(Request& request, Wanted wanted, Program& program) {
   detail::Call& call = request.call;
   call.blocks = request.backward_blocks;
   call.out = request.next_tensor(program);
-  const Span<const float> lse = program.floats();
-  call.lse = {const_cast<float*>(lse.data()), lse.size()};
+  request.read_lse(program);
   detail::GradientCall d;
   d.out = request.next_tensor(program);
   if (wanted.lse()) d.lse = program.floats();
@@ -49,6 +48,14 @@ void backward(Request& request, Wanted wanted, Program& program) {
   detail::run_backward(call, d, detail::make_oracle(request.mask, extent));
 }
 
+void weights(Request& request, Program& program) {
+  request.read_lse(program);
+  const detail::PairTensor result = program.array().pairs();
+  const MaskExtent extent = detail::validate_weights(request.call, result);
+  turn_bias_into_mask(request);
+  detail::run_weights(request.call, result, detail::make_oracle(request.mask, extent));
+}
+
 }  // namespace
 
 void run_step(Step step, Wanted wanted, Program& program, Executor* threads) {
@@ -59,7 +66,9 @@ void run_step(Step step, Wanted wanted, Program& program, Executor* threads) {
     const MaskExtent extent = detail::validate_inputs(request.call);
     return detail::validate_pages(request.call, detail::make_oracle(request.mask, extent));
   }
-  step == Step::forward ? forward(request, program) : backward(request, wanted, program);
+  if (step == Step::forward) forward(request, program);
+  if (step == Step::backward) backward(request, wanted, program);
+  if (step == Step::weights) weights(request, program);
   count_kernel_call();
 }
 

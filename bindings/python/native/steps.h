@@ -6,7 +6,7 @@
 namespace flashway::python {
 
 /// As in _native.py.
-enum class Step { forward, backward, check, reference };
+enum class Step { forward, backward, check, reference, weights };
 
 /// Which of backward's optional arrays follow the gradient of the output, in this order.
 struct Wanted {
@@ -18,12 +18,14 @@ struct Wanted {
   bool v() const { return (bits & 8) != 0; }
   bool bias() const { return (bits & 16) != 0; }
   bool sinks() const { return (bits & 32) != 0; }
+  /// From the reference, in place of all those.
+  bool weights() const { return bits == 64; }
 };
 
 /// `threads` may be null, for flashway's own pool.
 void run_step(Step step, Wanted wanted, Program& program, Executor* threads);
 
-/// The forward and backward steps that have run.
+/// The steps that have run on the kernels.
 Index kernel_calls();
 void count_kernel_call();
 

@@ -1,0 +1,63 @@
+"""Asks a mask once, and keeps its answers."""
+
+import ctypes
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from . import _native
+from ._arguments import Lengths, Positions
+from ._frontends import AnyArrays
+from ._masks import Mask
+from ._native import Array
+from ._program import Program, encode
+
+_Report = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
+
+
+@dataclass(frozen=True, eq=False)
+class _Stored(Mask):
+    """native/stored_mask.h has the format."""
+
+    tiles: Array
+    squares: Array
+    queries: int
+    keys: int
+    _static = ("queries", "keys")
+
+    def _write(self, program: Program) -> None:
+        program.code += (13, self.queries, self.keys)
+        program.integers("a stored mask", self.tiles, "bh..", 4)
+        program.integers("a stored mask", self.squares, "..", 2)
+
+
+def stored(
+    mask: Mask | Array,
+    queries: int,
+    keys: int,
+    *,
+    batch: int = 1,
+    heads: int = 1,
+    lengths: Lengths | None = None,
+    positions: Positions | Literal["top_left", "bottom_right"] | None = None,
+) -> Mask:
+    """What `mask` shows to a call with these sizes, in a compact form to use in every layer.
+
+    The result goes by the tokens' indices, and serves every framework. With a batch or heads of 1,
+    the mask is asked for the first, and the result serves them all. Its arrays must have values.
+    """
+    zero = np.float32(0)
+    q = np.broadcast_to(zero, (batch, queries, heads, 1))
+    k = np.broadcast_to(zero, (batch, keys, 1, 1))
+    program = encode(AnyArrays(), q, k, k, mask, lengths=lengths, positions=positions)
+    arrays = [np.empty((batch, heads, -(-queries // 64), -(-keys // 64)), np.int32)]
+
+    def report(tiles: int, squares: int, count: int) -> None:
+        arrays.append(np.empty((count, 128), np.int32))
+        for array, address in zip(arrays, (tiles, squares), strict=True):
+            ctypes.memmove(array.ctypes.data, address, array.nbytes)
+
+    request = _native.packed(program.code, program.reals, program.arrays)
+    _native.raise_for(_native.library.flashway_python_store(request, _Report(report)))
+    return _Stored(arrays[0], arrays[1], queries, keys)
