@@ -32,6 +32,7 @@ void print_geometric_means(std::ostream& stream);
 void add_suite();
 void add_option_costs();
 void add_shape_costs();
+void add_patterns();
 void add_decode();
 void add_paged();
 void add_scaling();

@@ -21,6 +21,7 @@ int main(int argc, char** argv) {
   bench::add_suite();
   bench::add_shape_costs();
   bench::add_option_costs();
+  bench::add_patterns();
   bench::add_decode();
   bench::add_paged();
   bench::add_scaling();

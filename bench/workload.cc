@@ -47,6 +47,12 @@ class TypedWorkload final : public Workload {
     in_.bias = bias;
     in_.sinks = sinks;
     if (pass == Pass::forward) return forward(in_, result_, mask, options, blocks);
+    if (pass == Pass::key_weights) {
+      if (key_weights_.empty()) run(Pass::forward);
+      key_weights_.resize(to_size(shape.batch * shape.heads * shape.keys));
+      return weights(in_, lse_, bhqk(key_weights_.data(), shape.batch, shape.heads, 1, shape.keys),
+                     mask, options, blocks);
+    }
     if (d_.out.data() == nullptr) {
       run(Pass::forward);
       d_ = {.out = tensor(result_.out.shape()),
@@ -54,6 +60,7 @@ class TypedWorkload final : public Workload {
             .k = tensor(in_.k.shape()),
             .v = tensor(in_.v.shape())};
     }
+    d_.bias = d_bias;
     backward(in_, result_, d_, mask, options, blocks);
   }
 
@@ -84,7 +91,7 @@ class TypedWorkload final : public Workload {
   std::vector<std::vector<T>> memory_;
   std::vector<std::span<T>> tensors_;
   std::vector<std::int32_t> table_;
-  std::vector<float> lse_;
+  std::vector<float> lse_, key_weights_;
   Inputs<T> in_;
   Outputs<T> result_;
   Gradients<T> d_;
@@ -95,7 +102,9 @@ class TypedWorkload final : public Workload {
 std::string name_of(Type type) {
   return std::array{"f32", "bf16", "f16"}[static_cast<std::size_t>(type)];
 }
-std::string name_of(Pass pass) { return pass == Pass::forward ? "forward" : "backward"; }
+std::string name_of(Pass pass) {
+  return std::array{"forward", "backward", "key_weights"}[static_cast<std::size_t>(pass)];
+}
 
 std::vector<float> normal_floats(Index count) { return normal_values<float>(count); }
 
@@ -160,7 +169,7 @@ Workload::Workload(Shape given) : shape(std::move(given)) {
 
 double Workload::operations(Pass pass) const {
   const Index per_pair =
-      pass == Pass::forward ? shape.dim + shape.v_dim : 3 * shape.dim + 2 * shape.v_dim;
+      pass != Pass::backward ? shape.dim + shape.v_dim : 3 * shape.dim + 2 * shape.v_dim;
   return 2 * pairs_ * static_cast<double>(per_pair);
 }
 

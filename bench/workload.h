@@ -13,7 +13,7 @@ namespace flashway::bench {
 
 enum class Type { f32, bf16, f16 };
 enum class Masking { none, causal, packed, window };
-enum class Pass { forward, backward };
+enum class Pass { forward, backward, key_weights };
 
 std::string name_of(Type type);
 std::string name_of(Pass pass);
@@ -46,6 +46,8 @@ class Workload {
   virtual ~Workload() = default;
 
   virtual void run(Pass pass) = 0;
+  /// For a mask of your own: how many pairs of all heads it shows.
+  void count_pairs(Index pairs) { pairs_ = static_cast<double>(pairs); }
   virtual Tuning tune(const TuneOptions& tuning) = 0;
 
   /// The memory of K, then that of V if it has its own.
@@ -60,6 +62,7 @@ class Workload {
   const Shape shape;
   AnyMask mask;
   Bias bias;
+  PairView<float> d_bias;
   Sinks sinks;
   Options options;
   BlockSizes blocks;

@@ -12,6 +12,9 @@ Array = NDArray[Any]
 
 DOCUMENTS = (1500, 300, 700, 2048, 90, 1010, 512, 1200, 832)
 WINDOW = 1024
+# For the patterns: the keys of a listed block, the side of a grid and of its window, and the
+# furthest distance in a relative bias.
+BLOCK, GRID, NEIGHBOURS, REACH = 64, 64, 7, 128
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Case:
     direction: str = "forward"
     # The queries line up with the last keys, which most causal flags cannot say.
     chunk: bool = False
+    # Or blocks, lists, grid, stored, relative, score or weights, which FlexAttention alone has.
+    pattern: str = ""
 
     @property
     def group(self) -> int:
@@ -37,8 +42,28 @@ class Case:
     def segment_ids(self) -> Array:
         return np.repeat(np.arange(len(DOCUMENTS), dtype=np.int32), DOCUMENTS)
 
+    @property
+    def query_block(self) -> int:
+        return 1 if self.pattern == "lists" else BLOCK
+
+    def lists(self) -> Array:
+        """[query blocks, n]: an eighth of the key blocks, at random."""
+        draws = np.random.RandomState(2).rand(self.queries // self.query_block, self.keys // BLOCK)
+        return aligned(draws.argsort()[:, : self.keys // BLOCK // 8].astype(np.int32))
+
+    def table(self) -> Array:
+        """[heads, distances]"""
+        return np.random.RandomState(3).randn(self.heads, 2 * REACH + 1).astype(np.float32)
+
     def visible(self) -> Array:
         """[queries, keys]"""
+        if self.pattern in ("blocks", "lists"):
+            listed = (self.lists()[..., None] == np.arange(self.keys // BLOCK)).any(1)
+            return np.asarray(listed.repeat(self.query_block, 0).repeat(BLOCK, 1))
+        if self.pattern in ("grid", "stored"):
+            centres = np.arange(GRID).clip(NEIGHBOURS // 2, GRID - 1 - NEIGHBOURS // 2)
+            near = np.abs(centres[:, None] - np.arange(GRID)) <= NEIGHBOURS // 2
+            return np.kron(near, near)
         if self.mask == "none":
             return np.ones((self.queries, self.keys), bool)
         past = self.keys - self.queries
@@ -77,6 +102,15 @@ OTHERS = (
     Case("decode", 1, 32, 8, 1, 16384, 128, 128),
     Case("decode-4", 1, 32, 8, 4, 16384, 128, 128),
     Case("many-short", 64, 12, 12, 32, 32, 64, 64),
+)
+PATTERNS = (
+    Case("blocks", 1, 8, 8, 4096, 4096, 128, 128, pattern="blocks"),
+    Case("lists", 1, 16, 1, 1024, 8192, 128, 128, pattern="lists"),
+    Case("grid", 1, 8, 8, GRID**2, GRID**2, 64, 64, pattern="grid"),
+    Case("stored", 1, 8, 8, GRID**2, GRID**2, 64, 64, pattern="stored"),
+    Case("relative", 1, 8, 8, 2048, 2048, 64, 64, pattern="relative"),
+    Case("score", 1, 8, 8, 2048, 2048, 64, 64, pattern="score"),
+    Case("weights", 1, 8, 8, 2048, 2048, 64, 64, pattern="weights"),
 )
 
 

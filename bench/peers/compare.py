@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from cases import DENSE, OTHERS, Case
+from cases import DENSE, OTHERS, PATTERNS, Case
 from report import Row, write_report
 
 ROOT = Path(__file__).parents[2]
@@ -152,6 +152,8 @@ class Contest:
 
     def candidates(self, peer: Process, case: Case) -> list[Entrant]:
         """A bf16 case is also given as floats, to the way that was fastest in f32."""
+        if case.pattern and peer.name != "FlexAttention":
+            return []
         native = case.type == "bf16" and not self.crawls(peer, case.direction)
         types = ["bf16", "f32"] if native else ["f32"]
         in_f32 = self.rows.get(replace(case, type="f32"))
@@ -212,8 +214,8 @@ def main() -> None:
         replace(case, type=element_type, direction=direction)
         for element_type in TOLERANCE
         for direction in ("forward", "backward")
-        for case in DENSE + OTHERS
-        if (direction == "forward" or not case.name.startswith("decode"))
+        for case in DENSE + OTHERS + PATTERNS
+        if (direction == "forward" or not (case.name.startswith("decode") or case.pattern))
         and re.search(arguments.filter, f"{case.name}/{element_type}/{direction}")
     ]
     if not cases:

@@ -24,6 +24,14 @@ def attempt(case: Case, tensors: Tensors, threads: int) -> Attempt:
         arrays[name] = to_type(np.zeros(arrays[like].shape, np.float32), case.type)
     if case.mask == "packed":
         arrays["segment_ids"] = case.segment_ids()
+    if case.pattern in ("blocks", "lists"):
+        arrays["lists"] = case.lists()
+    if case.pattern == "relative":
+        arrays["table"] = case.table()
+    if case.pattern == "weights":
+        arrays["weights"] = np.zeros((case.batch, case.heads, case.keys), np.float32)
     run = library.prepare(case, threads, arrays)
     names = ["out"] if case.direction == "forward" else ["d_q", "d_k", "d_v"]
+    if case.pattern == "weights":
+        names = ["weights"]
     return Attempt(run, lambda _: [to_float(arrays[name]) for name in names])

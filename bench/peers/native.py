@@ -12,12 +12,15 @@ BUILD = Path(__file__).parents[2] / "build" / "release" / "bench" / "peers"
 SIZES = ("batch", "heads", "kv_heads", "queries", "keys", "dim", "v_dim")
 SETTINGS = ("bf16", "causal", "window", "backward", "threads")
 ARRAYS = ("q", "k", "v", "out", "d_out", "d_q", "d_k", "d_v", "segment_ids", "additive_mask")
+FOR_PATTERNS = ("lists", "table", "weights")
 
 
 class Problem(ctypes.Structure):
-    _fields_ = [(name, ctypes.c_int64) for name in SIZES + SETTINGS] + [
-        (name, ctypes.c_void_p) for name in ARRAYS
-    ]
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in SIZES + SETTINGS),
+        *((name, ctypes.c_void_p) for name in ARRAYS + FOR_PATTERNS),
+        ("pattern", ctypes.c_char_p),
+    )
 
 
 class Library:
@@ -37,6 +40,7 @@ class Library:
             window=WINDOW if case.mask == "window" else 0,
             backward=case.direction == "backward",
             threads=threads,
+            pattern=case.pattern.encode(),
             **{name: array.ctypes.data for name, array in arrays.items()},
         )
         error = ctypes.create_string_buffer(256)

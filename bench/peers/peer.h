@@ -14,6 +14,10 @@ struct Problem {
   void *q, *k, *v, *out, *d_out, *d_q, *d_k, *d_v;
   const std::int32_t* segment_ids;
   void* additive_mask;
+  const std::int32_t* lists;
+  const float* table;
+  float* weights;
+  const char* pattern;
 };
 
 using Call = std::function<void()>;

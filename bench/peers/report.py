@@ -94,5 +94,6 @@ def write_report(rows: list[Row], versions: dict[str, str], threads: int, folder
         lines += table(kind, some, names)
     text = "\n".join(lines)
     (folder / "peers.md").write_text(text, encoding="utf-8")
-    draw_chart(kinds, names, folder / "peers.svg")
+    plain = {kind: [row for row in some if not row.case.pattern] for kind, some in kinds.items()}
+    draw_chart(plain if all(plain.values()) else kinds, names, folder / "peers.svg")
     return text
