@@ -33,6 +33,8 @@ void add_suite();
 void add_option_costs();
 void add_shape_costs();
 void add_patterns();
+void add_cliffs();
+void add_many_cores();
 void add_decode();
 void add_paged();
 void add_scaling();

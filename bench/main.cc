@@ -22,6 +22,8 @@ int main(int argc, char** argv) {
   bench::add_shape_costs();
   bench::add_option_costs();
   bench::add_patterns();
+  bench::add_cliffs();
+  bench::add_many_cores();
   bench::add_decode();
   bench::add_paged();
   bench::add_scaling();

@@ -8,8 +8,7 @@
 namespace flashway::bench {
 namespace {
 
-/// Returns whatever the workload then borrows.
-using SetUp = std::function<std::shared_ptr<void>(Workload&)>;
+using SetUp = std::function<void(Workload&)>;
 
 /// Both sides count their own visible pairs, unless `set_up` leaves the count as it is.
 void add_pattern(const std::string& name, const Shape& shape, std::initializer_list<Pass> passes,
@@ -20,8 +19,8 @@ void add_pattern(const std::string& name, const Shape& shape, std::initializer_l
                   "of_dense_speed", [=] {
                     const auto workload = Workload::make(shape, type);
                     const Pass dense_pass = pass == Pass::backward ? pass : Pass::forward;
-                    return Contest{[borrowed = set_up(*workload),
-                                    side = operations_of(workload, pass)] { return side(); },
+                    set_up(*workload);
+                    return Contest{operations_of(workload, pass),
                                    operations_of(Workload::make(shape, type), dense_pass)};
                   });
     }
@@ -41,27 +40,19 @@ SetUp random_lists(Index query_block, Index count) {
     workload.mask = BlockSparse(bhqk(lists.data(), 1, s.kv_heads, s.queries / query_block, count),
                                 {query_block, 64});
     workload.count_pairs(s.heads * s.queries * count * 64);
-    return nullptr;
   };
 }
 
-std::shared_ptr<void> relative_bias(Workload& workload) {
-  const Index heads = workload.shape.heads;
-  constexpr Index entries = 257;
-  const auto both = std::make_shared<std::vector<float>>(normal_floats(2 * heads * entries));
-  workload.bias = Bias::relative(bhqk(both->data(), 1, heads, 1, entries), entries / 2);
-  workload.d_bias = bhqk(both->data() + heads * entries, 1, heads, 1, entries);
-  return both;
+void relative_bias(Workload& workload) {
+  workload.add_bias({1, workload.shape.heads, 1, 257}, /*with_gradient=*/true);
+  detail::Access::state(workload.bias).before = 128;
 }
 
-std::shared_ptr<void> linear_score(Workload& workload) {
-  const auto function = std::make_shared<ScoreFunction>(
-      [](float x, Index, Index, Index p, Index j) {
-        return 0.9f * x + 0.001f * static_cast<float>(j - p);
-      },
-      [](float, Index, Index, Index, Index) { return 0.9f; });
-  workload.options.score = function.get();
-  return function;
+void linear_score(Workload& workload) {
+  workload.options.score = &workload.own(
+      ScoreFunction([](float x, Index, Index, Index p,
+                       Index j) { return 0.9f * x + 0.001f * static_cast<float>(j - p); },
+                    [](float, Index, Index, Index, Index) { return 0.9f; }));
 }
 
 bool within_seven(Index /*sequence*/, Index /*head*/, Index query, Index key) {
@@ -80,18 +71,15 @@ void add_patterns() {
   const Shape image{"", 1, 8, 8, 4096, 64};
   add_pattern("window_7x7", image, {forward, backward}, [](Workload& workload) {
     workload.mask = Neighborhood{.grid = {64, 64}, .window = {7, 7}};
-    return nullptr;
   });
   add_pattern("stored_predicate_7x7", image, {forward}, [](Workload& workload) {
     workload.mask = stored(Predicate(&within_seven), {1, 1, 4096, 4096});
-    return nullptr;
   });
 
   for (const Shape& shape : {suite_shape("bert"), suite_shape("long")}) {
     add_pattern("relative_bias/" + shape.name, shape, {forward, backward}, relative_bias);
     add_pattern("linear_score/" + shape.name, shape, {forward, backward}, linear_score);
-    add_pattern("weights/" + shape.name, shape, {key_weights},
-                [](Workload& /*workload*/) { return nullptr; });
+    add_pattern("weights/" + shape.name, shape, {key_weights}, [](Workload& /*workload*/) {});
   }
 }
 

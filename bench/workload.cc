@@ -46,6 +46,7 @@ class TypedWorkload final : public Workload {
   void run(Pass pass) override {
     in_.bias = bias;
     in_.sinks = sinks;
+    in_.lengths = lengths;
     if (pass == Pass::forward) return forward(in_, result_, mask, options, blocks);
     if (pass == Pass::key_weights) {
       if (key_weights_.empty()) run(Pass::forward);
@@ -139,9 +140,9 @@ std::shared_ptr<Workload> Workload::make(Shape shape, Type type) {
 }
 
 Workload::Workload(Shape given) : shape(std::move(given)) {
-  constexpr std::array<std::size_t, 9> lengths{1500, 300, 700, 2048, 90, 1010, 512, 1200, 832};
+  constexpr std::array<std::size_t, 9> sizes{1500, 300, 700, 2048, 90, 1010, 512, 1200, 832};
   for (std::int32_t id = 0; std::ssize(documents_) < shape.keys; ++id) {
-    documents_.resize(documents_.size() + lengths[to_size(id) % lengths.size()], id);
+    documents_.resize(documents_.size() + sizes[to_size(id) % sizes.size()], id);
   }
   documents_.resize(to_size(shape.keys));
   detail::require(shape.masking == Masking::none || shape.queries <= shape.keys,
@@ -165,6 +166,15 @@ Workload::Workload(Shape given) : shape(std::move(given)) {
     }
     pairs_ += static_cast<double>(seen * shape.batch * shape.heads);
   }
+}
+
+void Workload::add_bias(const PairAxes& size, bool with_gradient) {
+  const auto tensor = [&] {
+    auto& values = own(normal_floats(size.batch * size.heads * size.queries * size.keys));
+    return bhqk(values.data(), size.batch, size.heads, size.queries, size.keys);
+  };
+  bias = tensor();
+  if (with_gradient) d_bias = tensor();
 }
 
 double Workload::operations(Pass pass) const {

@@ -64,9 +64,20 @@ class Workload {
   Bias bias;
   PairView<float> d_bias;
   Sinks sinks;
+  Lengths lengths;
   Options options;
   BlockSizes blocks;
   Workspace workspace;
+  /// Whatever the members above borrow.
+  std::vector<std::shared_ptr<void>> owned;
+
+  template <class T>
+  T& own(T value) {
+    return *static_cast<T*>(owned.emplace_back(std::make_shared<T>(std::move(value))).get());
+  }
+
+  /// A random bias of this shape, with a gradient if that is asked for.
+  void add_bias(const PairAxes& size, bool with_gradient);
 
  protected:
   explicit Workload(Shape given);

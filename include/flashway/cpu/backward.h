@@ -7,6 +7,7 @@
 // part of dK and dV to sums that it shares with the other tasks of its KV head.
 #pragma once
 
+#include <optional>
 #include <utility>
 
 #include "flashway/cpu/backward/key_sums.h"
@@ -77,13 +78,21 @@ class BackwardWorker {
     lookahead_.expect_task_end(task, d_.q, {&call_.q, &d_.out, &call_.out});
     const Tokens keys = needs_d_scores() || d_.v.given() ? task.keys : Tokens();
     for_each_key_block(plan_, task, keys, [&](const KeyBlock& block) {
-      // Tasks add to the shared sums in order, so add_block and end_block may wait for others.
       shared_.turnstile.advance(number, block.keys.index);
       lookahead_.expect_block_after(task, block);
-      if (for_each_tile(task, block, [&](const VisibleTile& at) { differentiate(at); })) {
-        shared_.keys.add_block(number, block.keys, products_.d_keys(), products_.d_values());
-        d_bias_.end_block(block.keys);
-      }
+      // Tasks add to the shared sums in order. One with several panels waits for its turn, and then
+      // adds each in place. One with a single panel computes first, which gives the same bits.
+      const bool in_place = task.panels() > 1;
+      std::optional<KeyGradients> sums;
+      for_each_tile(task, block, [&](const VisibleTile& at) {
+        if (!sums) {
+          sums = in_place ? shared_.keys.wait_for(number, block.keys)
+                          : products_.zeroed_sums(block.keys.count);
+        }
+        differentiate(at, *sums);
+      });
+      if (sums && !in_place) shared_.keys.add_block(number, block.keys, *sums);
+      d_bias_.end_block(block.keys);
     });
 
     shared_.turnstile.advance(number, Turnstile::past_all_keys);
@@ -99,9 +108,9 @@ class BackwardWorker {
     return d_.q.given() || d_.k.given() || d_.bias.given() || !d_.sinks.empty();
   }
 
-  /// Calls visit(VisibleTile) with the tile's logits in `weights_`. Returns whether there were any.
+  /// Calls visit(VisibleTile) with the tile's logits in `weights_`.
   template <class Visit>
-  bool for_each_tile(const Task& task, const KeyBlock& block, const Visit& visit) {
+  void for_each_tile(const Task& task, const KeyBlock& block, const Visit& visit) {
     bool any = false;
     tiles_.for_each(task, block, [&](const VisibleTile& at) {
       if (!std::exchange(any, true)) products_.begin_block(block.keys);
@@ -110,10 +119,9 @@ class BackwardWorker {
       logits_.apply_options(at, weights_);
       visit(at);
     });
-    return any;
   }
 
-  void differentiate(const VisibleTile& at) {
+  void differentiate(const VisibleTile& at, const KeyGradients& to) {
     // dP = V dOᵀ
     if (needs_d_scores()) {
       products_.d_weights(at, d_scores_);
@@ -129,8 +137,8 @@ class BackwardWorker {
          logits_.bias_slope(), at.tile.visible != nullptr ? shares_ : nullptr},
         sums);
     // dV += P dO, dK += dS Q and dQ += dSᵀ K. They are scaled when they are written.
-    if (d_.v.given()) products_.add_d_values(at, weights_);
-    if (d_.k.given()) products_.add_d_keys(at, d_scores_);
+    if (d_.v.given()) products_.add_d_values(at, weights_, to.d_values);
+    if (d_.k.given()) products_.add_d_keys(at, d_scores_, to.d_keys);
     if (d_.q.given()) products_.add_d_queries(at, d_scores_by_keys);
     // dBias += dS
     if (d_.bias.given()) {
@@ -213,7 +221,7 @@ class BackwardWorker {
 FLASHWAY_ENTRY void run_backward(const Call& call, const GradientCall& d, const TileOracle& mask) {
   const FloatMode mode;
   Arena arena(call.options.workspace);
-  const Plan plan = plan_backward(call, mask, arena);
+  const Plan plan = plan_backward(call, d, mask, arena);
   Turnstile turnstile(std::ssize(plan.tasks), arena);
   KeySums key_sums(plan, arena, d, turnstile);
   const SinkSums sink_sums(call, arena, d.sinks);

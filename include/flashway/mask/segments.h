@@ -23,7 +23,11 @@ struct Segments {
                       " ids; expected ", seq, " (seq) or ", all, " (batch × seq)");
       return detail::IdList(ids, seq, padding);
     };
-    return {list("Segments::q", q, extent.queries), list("Segments::kv", kv, extent.keys)};
+    detail::SegmentIndex index{list("Segments::q", q, extent.queries),
+                               list("Segments::kv", kv, extent.keys)};
+    // A few queries have few tiles to skip, and renumbering would cost more than asking.
+    if (extent.queries <= detail::word_bits || !index.kv.is_shuffled(extent.keys)) return index;
+    return detail::renumbered(index, extent);
   }
 };
 

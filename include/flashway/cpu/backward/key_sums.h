@@ -1,4 +1,5 @@
-// dK and dV, which all tasks of a KV head add to: in float, in task order, and rounded once.
+// dK and dV, which all tasks of a KV head add to: in float, a panel at a time, in order, and
+// rounded once.
 #pragma once
 
 #include <algorithm>
@@ -10,6 +11,12 @@
 #include "flashway/cpu/tile/rows.h"
 
 namespace flashway::detail {
+
+/// dK and dV from some key on. One that is not asked for is null.
+struct KeyGradients {
+  Matrix d_keys{};
+  Matrix d_values{};
+};
 
 /// Shared by the threads of a call.
 class KeySums {
@@ -43,19 +50,26 @@ class KeySums {
     if (d_.v.given()) zero(d_values_[kv_heads_[number].slot], task.keys.count);
   }
 
-  /// Adds one task's part of a block, once the tasks before it have.
-  void add_block(Index number, const Tokens& keys, Matrix d_keys, Matrix d_values) {
-    if (!d_.k.given() && !d_.v.given()) return;
+  /// The sums of a block, once the tasks before this one have added to them.
+  KeyGradients wait_for(Index number, const Tokens& keys) {
+    if (!d_.k.given() && !d_.v.given()) return {};
     const Task& task = plan_.task(number);
     turnstile_.wait(number, keys.index + keys.count,
                     [&](Index other) { return other >= task.kv_head_tasks.begin; });
-    const Index slot = kv_heads_[task.kv_head_tasks.begin].slot;
-    const auto add = [&](Matrix part, Matrix sums, Index width) {
-      plan_.simd.add_rows(part, nullptr, keys.count, width,
-                          sums.from(keys.index - task.keys.index));
+    const auto block_of = [&](const Matrices& sums) {
+      const Index slot = kv_heads_[task.kv_head_tasks.begin].slot;
+      return sums.data != nullptr ? sums[slot].from(keys.index - task.keys.index) : Matrix{};
     };
-    if (d_.k.given()) add(d_keys, d_keys_[slot], call_.dim());
-    if (d_.v.given()) add(d_values, d_values_[slot], call_.v_dim());
+    return {block_of(d_keys_), block_of(d_values_)};
+  }
+
+  /// Waits likewise, and adds a part that was computed meanwhile.
+  void add_block(Index number, const Tokens& keys, const KeyGradients& part) {
+    const KeyGradients sums = wait_for(number, keys);
+    if (d_.k.given())
+      plan_.simd.add_rows(part.d_keys, nullptr, keys.count, call_.dim(), sums.d_keys);
+    if (d_.v.given())
+      plan_.simd.add_rows(part.d_values, nullptr, keys.count, call_.v_dim(), sums.d_values);
   }
 
   /// The last task of a KV head to finish writes its dK and dV.

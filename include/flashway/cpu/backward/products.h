@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "flashway/cpu/backward/key_sums.h"
 #include "flashway/cpu/tile/visibility.h"
 
 namespace flashway::detail {
@@ -24,8 +25,8 @@ class BackwardProducts {
     key_mean_ = arena.matrix(1, dim).data;
     q_rows_ = arena.matrices(plan.panels, simd_.cells(panel_lanes), dim);
     d_out_rows_ = arena.matrices(plan.panels, simd_.cells(panel_lanes), v_dim);
-    d_keys_ = arena.matrix(if_given(d.k, plan.key_block), dim);
-    d_values_ = arena.matrix(if_given(d.v, plan.key_block), v_dim);
+    own_sums_ = {arena.matrix(if_given(d.k, plan.key_block), dim),
+                 arena.matrix(if_given(d.v, plan.key_block), v_dim)};
     staging_ =
         arena.matrix(std::max(panel_lanes, simd_.cells(plan.key_block)), std::max(dim, v_dim));
     more_staging_ = arena.matrix(panel_lanes, std::max(dim, v_dim));
@@ -55,13 +56,18 @@ class BackwardProducts {
     simd_.dot_rows(staging_, more_staging_, panel.lanes(), call_.v_dim(), products.data());
   }
 
-  /// Packs a block's K and V, and zeroes this task's part of their gradients.
+  /// Packs a block's K and V.
   void begin_block(const Tokens& keys) {
     keys_ = k_.operand(*task_, keys);
     values_ = v_.operand(*task_, keys);
     mean_of_ = {};
-    if (d_.k.given()) zero(d_keys_, keys.count);
-    if (d_.v.given()) zero(d_values_, keys.count);
+  }
+
+  /// Room for a block's dK and dV.
+  KeyGradients zeroed_sums(Index keys) const {
+    if (d_.k.given()) zero(own_sums_.d_keys, keys);
+    if (d_.v.given()) zero(own_sums_.d_values, keys);
+    return own_sums_;
   }
 
   void scores(const VisibleTile& at, float* tile) const {
@@ -74,14 +80,14 @@ class BackwardProducts {
               d_out_panels_[at.panel_number].data, 1.0f, tile);
   }
 
-  void add_d_values(const VisibleTile& at, const float* weights) const {
+  void add_d_values(const VisibleTile& at, const float* weights, Matrix sums) const {
     simd_.sum_over_lanes(at.tile, weights, d_out_rows_[at.panel_number], call_.v_dim(),
-                         d_values_.from(at.skip), staging_.data);
+                         sums.from(at.skip), staging_.data);
   }
 
-  void add_d_keys(const VisibleTile& at, const float* d_scores) const {
+  void add_d_keys(const VisibleTile& at, const float* d_scores, Matrix sums) const {
     simd_.sum_over_lanes(at.tile, d_scores, q_rows_[at.panel_number], call_.dim(),
-                         d_keys_.from(at.skip), staging_.data);
+                         sums.from(at.skip), staging_.data);
   }
 
   void add_d_queries(const VisibleTile& at, const float* d_scores_by_keys) const {
@@ -111,9 +117,6 @@ class BackwardProducts {
     }
     write_scaled(staging_, d_.q, panel);
   }
-
-  Matrix d_keys() const { return d_keys_; }
-  Matrix d_values() const { return d_values_; }
 
  private:
   Index batch() const { return task_->sequence.batch; }
@@ -147,7 +150,7 @@ class BackwardProducts {
   Operand keys_{}, values_{};  ///< The current block.
   float* key_mean_ = nullptr;
   Tokens mean_of_{};
-  Matrix d_keys_{}, d_values_{};
+  KeyGradients own_sums_{};
   Matrix staging_{}, more_staging_{};
 };
 

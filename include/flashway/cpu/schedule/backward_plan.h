@@ -7,20 +7,40 @@
 
 namespace flashway::detail {
 
-inline Plan plan_backward(const Call& call, const TileOracle& mask, Arena& arena) {
-  Plan plan{call, mask};
-  choose_workers(plan, /*products=*/5);
-
+/// Each panel adds to dK and dV by itself, in an order that is the same however the panels are
+/// grouped, so a task's size may follow the threads. That does not hold for dBias, nor for a given
+/// block of queries.
+inline Tiling backward_tiling(const Plan& plan, const Sequence& sequence, bool sums_a_bias) {
+  const Call& call = plan.call;
   // Q and dO are each packed twice, and dQ is float.
   const Index row_bytes = 4 * (2 * plan.simd.cells(call.dim() + call.v_dim()) + call.dim());
-  list_tasks(plan, arena, [&](const Sequence& sequence) {
-    const Index share = sequence.queries.count * call.heads() / 8;
+  const auto tiling_for = [&](Index share) {
     return panel_tiling(call, sequence, plan.simd,
                         std::clamp(share, panel_lanes, tuning::rows_per_task(row_bytes)));
-  });
+  };
+  if (sums_a_bias || call.blocks.q > 0) {
+    return tiling_for(sequence.queries.count * call.heads() / tuning::least_summing_tasks);
+  }
+  // Tasks of several panels wait before each block, and those of one only before they add it.
+  const Tiling wide = tiling_for(rows_per_share(plan));
+  const Index sharers =
+      ceil_div(call.group(), wide.task_heads) * ceil_div(sequence.queries.count, wide.task_queries);
+  const Index lag = std::min(plan.workers, sharers) - 1;
+  const bool keeps_busy =
+      lag <= 1 || lag * tuning::blocks_per_lag * wide.key_block <= sequence.keys.count;
+  return keeps_busy ? wide : tiling_for(panel_lanes);
+}
 
-  const auto kv_head_of = [&](const Task& task) { return task.heads.begin / call.group(); };
-  order_tasks(plan.tasks, kv_head_of, &Task::kv_head_tasks);
+inline Plan plan_backward(const Call& call, const GradientCall& d, const TileOracle& mask,
+                          Arena& arena) {
+  Plan plan{call, mask};
+  choose_workers(plan, /*products=*/5);
+  list_tasks(plan, arena, call.group(), [&](const Sequence& sequence) {
+    return backward_tiling(plan, sequence, d.bias.given());
+  });
+  find_sharers(plan.tasks, &Task::kv_head_tasks, [&](const Task& a, const Task& b) {
+    return a.heads.begin / call.group() == b.heads.begin / call.group();
+  });
   return plan;
 }
 

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <bit>
 #include <numeric>
-#include <utility>
+#include <tuple>
 
 #include "flashway/cpu/schedule/plan.h"
 #include "flashway/detail/page_layout.h"
@@ -50,13 +50,6 @@ inline Tiling forward_tiling(const Plan& plan, const Sequence& sequence, Index s
                      plan, sequence);
 }
 
-inline void order_by_rows(Plan& plan) {
-  const auto rows_of = [](const Task& task) {
-    return std::pair(-task.queries.index, task.heads.begin);
-  };
-  order_tasks(plan.tasks, rows_of, &Task::splits);
-}
-
 /// Tasks that start at the same page run one after another, so it comes from memory once for all.
 /// Those of prompts, which are long, stay in front.
 inline const Index* turns_by_page(const Plan& plan, Arena& arena) {
@@ -80,11 +73,12 @@ inline Plan plan_forward(const Call& call, const TileOracle& mask, Arena& arena)
   choose_workers(plan, /*products=*/2);
 
   // A task's size may follow the threads, because a row's result does not depend on the other rows.
-  const Index rows = call.q.shape.batch * call.q.shape.seq * call.heads();
-  const Index share = plan.workers == 1 ? rows : rows / (tuning::tasks_per_worker * plan.workers);
-  list_tasks(plan, arena,
+  const Index share = rows_per_share(plan);
+  list_tasks(plan, arena, call.heads(),
              [&](const Sequence& sequence) { return forward_tiling(plan, sequence, share); });
-  order_by_rows(plan);
+  find_sharers(plan.tasks, &Task::splits, [](const Task& a, const Task& b) {
+    return a.queries.index == b.queries.index && a.heads.begin == b.heads.begin;
+  });
   for (Task& task : plan.tasks) {
     task.first_part = plan.split_rows;
     if (task.splits.size() > 1) plan.split_rows += task.rows();
@@ -96,11 +90,10 @@ inline Plan plan_forward(const Call& call, const TileOracle& mask, Arena& arena)
 inline Plan plan_weights(const Call& call, const TileOracle& mask, Arena& arena) {
   Plan plan{.call = call, .mask = mask, .reads_values = false};
   choose_workers(plan, /*products=*/1);
-  list_tasks(plan, arena, [&](const Sequence& sequence) {
+  list_tasks(plan, arena, call.heads(), [&](const Sequence& sequence) {
     return forward_tiling(plan, sequence,
                           sequence.queries.count * call.heads() / tuning::least_summing_tasks);
   });
-  order_by_rows(plan);
   return plan;
 }
 

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <memory>
 #include <span>
-#include <tuple>
+#include <utility>
 
 #include "flashway/cpu/engine.h"
 #include "flashway/cpu/schedule/scratch.h"
@@ -93,22 +93,27 @@ void for_each_split(const Viewers& viewers, const Tiling& tiling, const Visit& v
   visit(split);
 }
 
+/// Calls visit(Task), for the heads in runs of `together` and within those from the last queries to
+/// the first, since a causal mask gives late queries the most keys.
 template <class Visit>
-void for_each_task(const Plan& plan, const Sequence& sequence, const Tiling& tiling,
+void for_each_task(const Plan& plan, const Sequence& sequence, const Tiling& tiling, Index together,
                    const Visit& visit) {
   const Call& call = plan.call;
   // Only a decode task takes the heads of more than one group.
-  const Index together = tiling.decode ? call.heads() : call.group();
-  for (Index head = 0; head < call.heads();) {
-    const Range heads{head, std::min(head + tiling.task_heads, (head / together + 1) * together)};
-    for (Index query = 0; query < sequence.queries.count; query += tiling.task_queries) {
+  const Index group = tiling.decode ? call.heads() : call.group();
+  const Index last_query = (sequence.queries.count - 1) / tiling.task_queries * tiling.task_queries;
+  for (Index first = 0; first < call.heads(); first += together) {
+    for (Index query = last_query; query >= 0; query -= tiling.task_queries) {
       const Tokens queries = sequence.queries.slice(
           query, std::min(tiling.task_queries, sequence.queries.count - query));
-      for_each_split({call, plan.mask, sequence, heads, queries}, tiling, [&](const Tokens& keys) {
-        visit(Task{sequence, tiling, heads, queries, keys});
-      });
+      for (Range heads{first, first}; heads.end < first + together;) {
+        heads = {heads.end,
+                 std::min(heads.end + tiling.task_heads, round_up(heads.end + 1, group))};
+        for_each_split(
+            {call, plan.mask, sequence, heads, queries}, tiling,
+            [&](const Tokens& keys) { visit(Task{sequence, tiling, heads, queries, keys}); });
+      }
     }
-    head = heads.end;
   }
 }
 
@@ -131,25 +136,21 @@ inline void choose_workers(Plan& plan, double products) {
   plan.workers = static_cast<Index>(std::min<double>(worthwhile, threads));
 }
 
-/// Long sequences come first. Within one, the tasks that add to the same sums have the same
-/// `sums_of(task)`, and end up side by side in an order that does not depend on the rest of the
-/// batch. Each is told their numbers in `sharers`.
-template <class SumsOf>
-void order_tasks(std::span<Task> tasks, const SumsOf& sums_of, Range Task::* sharers) {
-  const auto sums = [&](const Task& task) {
-    return std::tuple(-task.sequence.queries.count * task.sequence.keys.count, task.sequence.number,
-                      sums_of(task));
-  };
-  // A causal mask gives late queries the most keys. In backward a task cannot pass the one before
-  // it, so neighbours should have equally many heads.
-  const auto turn = [](const Task& task) {
-    return std::tuple(task.heads.begin, -task.queries.index, task.keys.index);
-  };
-  std::sort(tasks.begin(), tasks.end(), [&](const Task& a, const Task& b) {
-    return sums(a) != sums(b) ? sums(a) < sums(b) : turn(a) < turn(b);
-  });
+/// The rows of a task that gives each thread enough tasks.
+inline Index rows_per_share(const Plan& plan) {
+  const Axes& q = plan.call.q.shape;
+  return q.batch * q.seq * q.heads /
+         (plan.workers == 1 ? 1 : tuning::tasks_per_worker * plan.workers);
+}
+
+/// Tells each task the numbers of its neighbours that are `alike` and of its sequence.
+template <class Alike>
+void find_sharers(std::span<Task> tasks, Range Task::* sharers, const Alike& alike) {
   for (std::size_t first = 0, end = 0; first < tasks.size(); first = end) {
-    while (end < tasks.size() && sums(tasks[end]) == sums(tasks[first])) ++end;
+    while (end < tasks.size() && tasks[end].sequence.number == tasks[first].sequence.number &&
+           alike(tasks[first], tasks[end])) {
+      ++end;
+    }
     for (Task& task : tasks.subspan(first, end - first)) {
       task.*sharers = {static_cast<Index>(first), static_cast<Index>(end)};
     }
@@ -172,14 +173,33 @@ inline bool has_many_short_sequences(const Plan& plan) {
          std::ranges::all_of(plan.tasks, is_short);
 }
 
-/// Lists the tasks that `tiling_of(sequence)` cuts, and what they need.
-template <class TilingOf>
-void list_tasks(Plan& plan, Arena& arena, const TilingOf& tiling_of) {
-  const Call& call = plan.call;
-  const auto for_all_tasks = [&](const auto& visit) {
+/// The numbers of the sequences that have queries: the long ones, longest first, then the others.
+inline std::span<Index> sequences_in_turn(const Call& call, Arena& arena) {
+  Index* const numbers = arena.take<Index>(is_empty(call.q.shape) ? 0 : call.sequences());
+  const auto pairs = [](const Sequence& of) { return of.queries.count * of.keys.count; };
+  Index* end = numbers;
+  for (const bool long_ones : {true, false}) {
     for_each_sequence(call, [&](const Sequence& sequence) {
-      for_each_task(plan, sequence, tiling_of(sequence), visit);
+      if ((pairs(sequence) > tuning::most_unsorted_pairs) == long_ones) *end++ = sequence.number;
     });
+    if (!long_ones) break;
+    std::ranges::sort(numbers, end, {}, [&](Index number) {
+      return std::pair(-pairs(sequence_at(call, number)), number);
+    });
+  }
+  return {numbers, end};
+}
+
+/// Lists the tasks that `tiling_of(sequence)` cuts, and what they need. See for_each_task().
+template <class TilingOf>
+void list_tasks(Plan& plan, Arena& arena, Index heads_together, const TilingOf& tiling_of) {
+  const Call& call = plan.call;
+  const std::span<Index> numbers = sequences_in_turn(call, arena);
+  const auto for_all_tasks = [&](const auto& visit) {
+    for (const Index number : numbers) {
+      const Sequence sequence = sequence_at(call, number);
+      for_each_task(plan, sequence, tiling_of(sequence), heads_together, visit);
+    }
   };
   Index count = 0;
   for_all_tasks([&](const Task& /*task*/) { ++count; });

@@ -57,9 +57,11 @@ struct Task {
   Index panels_across() const { return ceil_div(heads.size(), tiling.panel_heads); }
   Index panels() const { return panels_across() * ceil_div(queries.count, tiling.panel_queries); }
 
+  /// They count from the last queries to the first, as tasks do.
   Panel panel(Index number) const {
     const Index head = heads.begin + number % panels_across() * tiling.panel_heads;
-    const Index query = number / panels_across() * tiling.panel_queries;
+    const Index query = ((queries.count - 1) / tiling.panel_queries - number / panels_across()) *
+                        tiling.panel_queries;
     return {{head, std::min(heads.end, head + tiling.panel_heads)},
             queries.slice(query, std::min(tiling.panel_queries, queries.count - query))};
   }

@@ -98,8 +98,10 @@ inline Tiling panel_tiling(const Call& call, const Sequence& sequence, const Rou
   const Index panels_across =
       even_share(ceil_div(call.group(), panel_heads), std::max<Index>(1, most_heads / panel_heads));
   const Index task_heads = std::min(call.group(), panels_across * panel_heads);
-  const Index most_queries =
-      call.blocks.q > 0 ? queries : std::max(panel_queries, most_rows / task_heads);
+  // A task takes more queries only once it has its whole group, so that panels keep their order.
+  const Index automatic =
+      task_heads == call.group() ? std::max(panel_queries, most_rows / task_heads) : panel_queries;
+  const Index most_queries = call.blocks.q > 0 ? queries : automatic;
   const Index task_queries =
       round_up(even_share(queries, most_queries), call.blocks.q > 0 ? 1 : panel_queries);
   return with_key_block({.task_heads = task_heads,

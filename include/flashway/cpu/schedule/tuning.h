@@ -73,6 +73,13 @@ inline constexpr Index rows_per_read = 8;
 /// The last task then idles the other threads for a small part of the call.
 inline constexpr Index tasks_per_worker = 4;
 
+/// A sequence this small cannot hold up the end of a call, and is better read in memory's order.
+inline constexpr Index most_unsorted_pairs = 4096;
+
+/// Backward's tasks of one KV head start a block apart, so each needs this many blocks for every
+/// task that runs beside it. See plan_backward().
+inline constexpr Index blocks_per_lag = 4;
+
 /// Tasks affect the bits of what they sum together, so there their number cannot follow the
 /// threads.
 inline constexpr Index least_summing_tasks = 64;

@@ -35,6 +35,23 @@ void read_rows(const Rows& from, Matrix to) {
 }
 
 template <Element T>
+bool all_at_most(const Rows& rows, float limit) {
+  const Index whole = whole_vector_width(rows);
+  for (Index row = 0; row < rows.count; ++row) {
+    prefetch_row<T>(rows, row);
+    const T* const source = reinterpret_cast<const T*>(rows.starts[row]);
+    Lanes all = hn::Not(hn::MaskFalse(df));
+    for (Index i = 0; i < whole; i += vector_lanes)
+      all = hn::And(all, hn::Le(widen(source + i), splat(limit)));
+    if (!hn::AllTrue(df, all)) return false;
+    for (Index i = whole; i < rows.width; ++i) {
+      if (!(load_float(source + i * rows.stride) <= limit)) return false;
+    }
+  }
+  return true;
+}
+
+template <Element T>
 void pack_channel_pairs(const Rows& from, Matrix to) {
   const Rows rows = from;  // A local copy, which the stores cannot alias.
   const Index whole = whole_vector_width(rows);

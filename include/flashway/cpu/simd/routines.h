@@ -132,6 +132,8 @@ struct ElementRoutines {
   /// Like `read`, into each part of `to` that is not null. Returns where the parts lie: if they are
   /// the same, as for floats, only one is written.
   Operand (*pack)(const Rows& from, const Operand& to);
+  /// Whether every value is at or below `limit`. It stops at the first row that has another.
+  bool (*all_at_most)(const Rows& from, float limit);
   /// Multiplies row i by factors[i · factor_step], and rounds it into the tensor.
   void (*write)(Matrix from, const float* factors, Index factor_step, const Rows& to);
 };

@@ -20,7 +20,8 @@
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 template <class Cell, Element T>
-inline constexpr ElementRoutines element_routines{&read_rows<T>, &pack<Cell, T>, &write_rows<T>};
+inline constexpr ElementRoutines element_routines{&read_rows<T>, &pack<Cell, T>, &all_at_most<T>,
+                                                  &write_rows<T>};
 
 template <class Cell>
 inline constexpr Routines routines{

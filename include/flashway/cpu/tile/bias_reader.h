@@ -37,6 +37,20 @@ class BiasReader {
   /// Null if the call has no bias.
   const float* tile() const { return tile_; }
 
+  /// Whether a tensor of pairs hides all of these, which is far quicker to see than to read them.
+  bool hides_all(Index batch, Panel panel, const Tokens& keys) const {
+    if (call_.bias_before) return false;
+    if (call_.bias.shape.heads == 1) panel.heads.end = panel.heads.begin + 1;
+    if (call_.bias.shape.queries == 1) panel.queries.count = 1;
+    const auto hides = [&](const Panel& rows) {
+      return simd_.of(call_.bias.type)
+          .all_at_most(PanelRows(call_.bias, batch, rows, keys), hiding_bias(call_.bias.type));
+    };
+    // One row settles it for most true biases.
+    return hides({{panel.heads.begin, panel.heads.begin + 1}, panel.queries.slice(0, 1)}) &&
+           hides(panel);
+  }
+
   /// Returns false if it is sure that the tile hides no pair.
   bool read(Index batch, const Panel& panel, const Tokens& keys) const {
     if (call_.bias_before) return read_table(batch, panel, keys);

@@ -85,6 +85,7 @@ class VisibleTiles {
 
   /// Loads the tile's bias, and hides what that hides. Returns false if nothing is left.
   bool load_bias(VisibleTile& at) {
+    if (bias_.hides_all(task_->sequence.batch, at.panel, at.keys)) return false;
     if (!bias_.read(task_->sequence.batch, at.panel, at.keys)) return true;
     std::uint64_t* const bits = bits_ + at.skip;
     if (!plan_.simd.hide_by_bias(at.tile, at.bias, hiding_bias(call_.bias.type), bits)) return true;

@@ -3,6 +3,8 @@
 
 #include <algorithm>
 #include <limits>
+#include <memory>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -46,6 +48,27 @@ class IdList {
     }
   }
 
+  /// The same, for ids that it owns.
+  IdList(std::vector<std::int32_t> ids, Index seq) : IdList(Ints(ids), seq, PaddingId::negative) {
+    owned_ = std::make_shared<std::vector<std::int32_t>>(std::move(ids));
+  }
+
+  Index rows() const { return row_stride_ == 0 ? 1 : ids_.size() / row_stride_; }
+
+  /// Whether the bounds of a range would tell little, as documents have ids in no order.
+  bool is_shuffled(Index seq) const {
+    for (Index row = 0; seq > longest_scan && row < rows(); ++row) {
+      Index highest = std::numeric_limits<Index>::min();
+      for (Index token = 0; token < seq; ++token) {
+        const Index value = id(row, token);
+        if (is_padding(value)) continue;
+        if (value < highest) return true;
+        highest = value;
+      }
+    }
+    return false;
+  }
+
   Index id(Index batch, Index token) const { return ids_[batch * row_stride_ + token]; }
 
   bool is_padding(Index value) const {
@@ -87,6 +110,7 @@ class IdList {
   Ints ids_;
   Index row_stride_;
   PaddingId padding_;
+  std::shared_ptr<const void> owned_;
   std::vector<IdBounds> tree_;  ///< Node i covers nodes 2i and 2i + 1; the second half are chunks.
 };
 
@@ -122,6 +146,30 @@ struct SegmentIndex {
     return word;
   }
 };
+
+/// The same mask, with each row's documents numbered in the order in which its keys meet them.
+inline SegmentIndex renumbered(const SegmentIndex& given, const MaskExtent& extent) {
+  std::vector<std::int32_t> q, kv;
+  for (Index row = 0; row < std::max(given.q.rows(), given.kv.rows()); ++row) {
+    std::unordered_map<Index, std::int32_t> numbers;
+    const auto append = [&](const IdList& ids, Index seq, std::vector<std::int32_t>& to) {
+      for (Index token = 0; token < seq; ++token) {
+        const Index id = ids.id(row, token);
+        if (token > 0 && id == ids.id(row, token - 1)) {
+          to.push_back(to.back());
+        } else if (ids.is_padding(id) || (&to == &q && !numbers.contains(id))) {
+          to.push_back(-1);
+        } else {
+          to.push_back(
+              numbers.try_emplace(id, static_cast<std::int32_t>(numbers.size())).first->second);
+        }
+      }
+    };
+    append(given.kv, extent.keys, kv);
+    append(given.q, extent.queries, q);
+  }
+  return {{std::move(q), extent.queries}, {std::move(kv), extent.keys}};
+}
 
 }  // namespace detail
 }  // namespace flashway
