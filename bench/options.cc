@@ -75,6 +75,16 @@ void add_option_costs() {
   // Logits with a spread of 25, so that most weights lie in or near the subnormal range.
   add_option("tiny_weights",
              [](Workload& workload, Data& /*data*/) { workload.options.scale = 2.2f; });
+  for (const Shape& shape : dense_suite()) {
+    const auto in = [=](Precision precision) {
+      const auto workload = Workload::make(shape, Type::bf16);
+      workload->options.precision = precision;
+      return operations_of(workload);
+    };
+    add_contest(
+        "int8/" + shape.name, "GFLOP/s", "times_bf16",
+        [=] { return Contest{in(Precision::int8), in(Precision::tensor)}; }, "int8");
+  }
   add_dense_mask<PreferSegments>("as_segments");
   add_dense_mask<KeepDense>("as_bits");
 }

@@ -159,7 +159,7 @@ typedef struct flashway_gradients {
 
 enum { FLASHWAY_BIAS_AFTER_CAP, FLASHWAY_BIAS_BEFORE_CAP, FLASHWAY_BIAS_BEFORE_SCALE };
 enum { FLASHWAY_POSITIONS_UNSTATED, FLASHWAY_POSITIONS_OFFSET, FLASHWAY_POSITIONS_BOTTOM_RIGHT };
-enum { FLASHWAY_PRECISION_TENSOR, FLASHWAY_PRECISION_BF16 };
+enum { FLASHWAY_PRECISION_TENSOR, FLASHWAY_PRECISION_BF16, FLASHWAY_PRECISION_INT8 };
 
 /* Calls job(job_context, i) once for each i below `count`, in any order and on any threads, and
  * returns when all have returned. */

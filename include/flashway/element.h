@@ -22,6 +22,8 @@ enum class CacheType { f32, bf16, f16, int8, int4 };
 enum class Precision {
   tensor,  ///< To bf16 if Q is bf16, and otherwise not at all.
   bf16,    ///< To bf16, on CPUs that are faster that way.
+  int8,    ///< To 8-bit integers, on CPUs that multiply those, and otherwise as for bf16. Forward
+           ///< only.
 };
 
 /// Brain floating point: 8 exponent bits, 8 significant bits.

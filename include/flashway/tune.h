@@ -24,7 +24,7 @@ struct BlockTiming {
 struct TuneOptions {
   /// It starts no candidate after this long, but always times AutoBlocks.
   double seconds = 5;
-  bool backward = true;  ///< Turn it off for pages or mixed types, which have no backward.
+  bool backward = true;  ///< Turn it off for pages, mixed types or int8, which have no backward.
   std::vector<Index> q_sizes{32, 64, 128, 256, 512, 1024};
   std::vector<Index> kv_sizes{32, 64, 128, 256, 512};
   /// Called after each measurement, with the share of the time that is spent, from 0 to 1.
@@ -156,8 +156,10 @@ template <Mask M>
 Tuning tune_call(Call call, const M& mask, const TuneOptions& tuning) {
   require(tuning.seconds >= 0 && hwy::ScalarIsFinite(tuning.seconds), "TuneOptions::seconds is ",
           tuning.seconds, "; expected a finite time from 0 up");
-  require(!tuning.backward || (call.q.type == call.k.type && call.page_table.empty()),
-          "pages and mixed types have no backward; set TuneOptions::backward to false");
+  require(!tuning.backward || (call.q.type == call.k.type && call.page_table.empty() &&
+                               call.options.precision != Precision::int8),
+          "pages, mixed types and Precision::int8 have no backward; set TuneOptions::backward to "
+          "false");
   const MaskExtent extent = validate_inputs(call);
   const std::vector<BlockSizes> sizes = candidates(tuning, extent);
 

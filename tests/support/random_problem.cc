@@ -101,7 +101,9 @@ class Problem final : public RandomProblem {
     paged ? draw_pages() : draw_keys();
     in_.lengths = geometry_.lengths;
     const Index rows = extent_.batch * extent_.heads * extent_.queries;
-    const bool has_backward = std::same_as<T, KV> && !paged;
+    if (choices.one_in(3)) options_.precision = choices.among({Precision::bf16, Precision::int8});
+    const bool has_backward =
+        std::same_as<T, KV> && !paged && options_.precision != Precision::int8;
     const bool has_weights = choices.one_in(3);
     if (has_backward || has_weights || choices.one_in(2)) lse_.resize(to_size(choices.size(rows)));
     result_ = {make(out_, out_shape).view(), lse_};
@@ -353,7 +355,6 @@ class Problem final : public RandomProblem {
       options_.dropout = {real(choices_.among({0.1f, 0.5f})), choices_.bits()};
     if (choices_.one_in(5)) options_.score = &score_;
     options_.positions = draw_positions();
-    if (choices_.one_in(6)) options_.precision = Precision::bf16;
     if (choices_.one_in(2)) options_.workspace = &workspace_;
     for (Index* size :
          {&forward_blocks_.q, &forward_blocks_.kv, &backward_blocks_.q, &backward_blocks_.kv}) {

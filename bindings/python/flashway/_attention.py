@@ -28,7 +28,7 @@ def attention(
     lengths: Lengths | None = None,
     positions: Positions | Literal["top_left", "bottom_right"] | None = None,
     pages: Pages | Array = None,
-    precision: Literal["tensor", "bf16"] = "tensor",
+    precision: Literal["tensor", "bf16", "int8"] = "tensor",
     blocks: BlockSizes | None = None,
     backward_blocks: BlockSizes | None = None,
     float_out: bool = False,
@@ -59,7 +59,8 @@ def attention(
         positions: Needed where a sequence has more keys than queries, or fewer, and the mask, the
             bias or ALiBi reads positions. "bottom_right" makes the queries the last tokens.
         pages: `Pages`, or its table.
-        precision: "bf16" lets the products round their operands where that is faster.
+        precision: "bf16" lets the products round their operands where that is faster. "int8"
+            rounds them further, to about 1%, and has no gradients.
         blocks: The block sizes.
         backward_blocks: Those of the backward pass, if they differ.
         float_out: Makes the output float32, whatever the inputs are.

@@ -169,7 +169,7 @@ def encode(
     if soft_cap is not None:
         program.reals[1] = _real("soft_cap", soft_cap)
     program.choice("bias_order", bias_order, ("after_cap", "before_cap", "before_scale"))
-    program.choice("precision", precision, ("tensor", "bf16"))
+    program.choice("precision", precision, ("tensor", "bf16", "int8"))
     _write_blocks(program, "blocks", blocks)
     _write_blocks(
         program, "backward_blocks", blocks if backward_blocks is None else backward_blocks

@@ -11,7 +11,7 @@ FLASHWAY_ENTRY Engine select_engine();
 /// The routines for the products that have queries along the lanes.
 inline const Routines& panel_routines(const Call& call, const Engine& engine) {
   const bool may_round =
-      call.q.type == ElementType::bf16 || call.options.precision == Precision::bf16;
+      call.q.type == ElementType::bf16 || call.options.precision != Precision::tensor;
   return may_round ? *engine.bf16_pairs : *engine.floats;
 }
 

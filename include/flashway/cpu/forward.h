@@ -5,10 +5,8 @@
 // O = o / l and lse = m + log l. examples/flash_by_hand.cc has the same steps in scalar code.
 #pragma once
 
-#include "flashway/cpu/forward/decode_products.h"
 #include "flashway/cpu/forward/output.h"
-#include "flashway/cpu/forward/page_products.h"
-#include "flashway/cpu/forward/panel_products.h"
+#include "flashway/cpu/forward/products.h"
 #include "flashway/cpu/forward/settled_outputs.h"
 #include "flashway/cpu/schedule/forward_plan.h"
 #include "flashway/cpu/schedule/workers.h"
@@ -27,9 +25,7 @@ class ForwardWorker {
         lookahead_(plan, arena, k_, v_),
         tiles_(plan, arena, lookahead_),
         logits_(plan, arena),
-        panel_products_(plan, arena, k_, v_, lookahead_),
-        decode_products_(plan, arena, k_, v_, lookahead_),
-        page_products_(plan, arena),
+        products_(plan, arena, k_, v_, lookahead_),
         softmax_(arena.take<RunningSoftmax>(plan.panels)),
         settled_(plan, arena),
         scores_(arena.tile(plan.key_block)),
@@ -37,8 +33,7 @@ class ForwardWorker {
 
   void run(Index number) {
     const Task& task = plan_.task(plan_.turns != nullptr ? plan_.turns[number] : number);
-    if (plan_.call.cache != nullptr) return attend(task, page_products_);
-    task.tiling.decode ? attend(task, decode_products_) : attend(task, panel_products_);
+    products_.choose(task, [&](auto& products) { attend(task, products); });
   }
 
  private:
@@ -97,9 +92,7 @@ class ForwardWorker {
   Lookahead lookahead_;
   VisibleTiles tiles_;
   Logits logits_;
-  PanelProducts panel_products_;
-  DecodeProducts decode_products_;
-  PageProducts page_products_;
+  ForwardProducts products_;
   RunningSoftmax* softmax_;
   SettledOutputs settled_;
   float* scores_;

@@ -4,9 +4,7 @@
 
 #include <cmath>
 
-#include "flashway/cpu/forward/decode_products.h"
-#include "flashway/cpu/forward/page_products.h"
-#include "flashway/cpu/forward/panel_products.h"
+#include "flashway/cpu/forward/products.h"
 #include "flashway/cpu/schedule/forward_plan.h"
 #include "flashway/cpu/schedule/workers.h"
 #include "flashway/cpu/tile/logits.h"
@@ -32,18 +30,14 @@ class WeightsWorker {
         lookahead_(plan, arena, k_, k_),
         tiles_(plan, arena, lookahead_),
         logits_(plan, arena),
-        panel_products_(plan, arena, k_, k_, lookahead_),
-        decode_products_(plan, arena, k_, k_, lookahead_),
-        page_products_(plan, arena),
+        products_(plan, arena, k_, k_, lookahead_),
         sums_(plan, arena, shared.result, shared.turnstile),
         rows_(arena.take<GradientState>(plan.panels)),
         softmax_(arena.take<RunningSoftmax>(plan.panels)),
         scores_(arena.tile(plan.key_block)) {}
 
   void run(Index number) {
-    if (call_.cache != nullptr) return weigh(number, page_products_);
-    plan_.task(number).tiling.decode ? weigh(number, decode_products_)
-                                     : weigh(number, panel_products_);
+    products_.choose(plan_.task(number), [&](auto& products) { weigh(number, products); });
   }
 
  private:
@@ -122,9 +116,7 @@ class WeightsWorker {
   Lookahead lookahead_;
   VisibleTiles tiles_;
   Logits logits_;
-  PanelProducts panel_products_;
-  DecodeProducts decode_products_;
-  PageProducts page_products_;
+  ForwardProducts products_;
   PairSums sums_;
   GradientState* rows_;
   RunningSoftmax* softmax_;

@@ -108,6 +108,19 @@ inline CpuMaker cpu_maker() {
 #endif
 }
 
+/// For a CPU that is known to run AVX-512.
+inline bool has_avx512_vnni() {
+#ifdef __x86_64__
+  static const bool has = [] {
+    unsigned a = 0, b = 0, c = 0, d = 0;
+    return __get_cpuid_count(7, 0, &a, &b, &c, &d) != 0 && (c >> 11 & 1) != 0;
+  }();
+  return has;
+#else
+  return false;
+#endif
+}
+
 /// One core's data caches in bytes, or 0 where the system does not tell.
 struct CacheBytes {
   Index level1 = 0;

@@ -216,7 +216,7 @@ inline void check_options(const Call& call) {
   require(
       options.bias_order >= BiasOrder::after_cap && options.bias_order <= BiasOrder::before_scale,
       "bias_order is ", static_cast<int>(options.bias_order), "; expected a BiasOrder");
-  require(options.precision == Precision::tensor || options.precision == Precision::bf16,
+  require(options.precision >= Precision::tensor && options.precision <= Precision::int8,
           "precision is ", static_cast<int>(options.precision), "; expected a Precision");
   require(options.score == nullptr || Access::state(*options.score).loop != nullptr,
           "the ScoreFunction was moved from");
@@ -287,6 +287,8 @@ FLASHWAY_ENTRY MaskExtent validate_forward(const Call& call) {
 FLASHWAY_ENTRY MaskExtent validate_backward(const Call& call, const GradientCall& d) {
   require(!call.paged(), "backward was given Pages; expected plain K and V, as pages may repeat");
   const MaskExtent extent = validate_inputs(call);
+  require(call.options.precision != Precision::int8,
+          "backward was given Precision::int8, which is for forward only");
   require(call.options.score == nullptr || Access::state(*call.options.score).has_derivative,
           "backward was given a ScoreFunction without a derivative");
   check_type("k, in backward,", call.k.type, call.q.type, false);

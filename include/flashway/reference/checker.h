@@ -56,7 +56,7 @@ class Checker {
   Checker(const Call& call, const Extras& extras, const TileOracle& mask) {
     expectations_.emplace_back(call, extras, mask, ElementType::f32);
     // The operands may have been rounded or not, and either is right.
-    if (call.options.precision == Precision::bf16 && call.q.type != ElementType::bf16) {
+    if (call.options.precision != Precision::tensor && call.q.type != ElementType::bf16) {
       expectations_.emplace_back(call, extras, mask, ElementType::bf16);
     }
   }

@@ -25,7 +25,8 @@ class Tolerances {
       : call_(call),
         backward_(extras.d != nullptr),
         rounded_(rounded),
-        narrow_(call.options.precision == Precision::bf16 ? ElementType::bf16 : call.q.type),
+        in_bytes_(call.options.precision == Precision::int8),
+        narrow_(call.options.precision != Precision::tensor ? ElementType::bf16 : call.q.type),
         term_(std::max(float_sum, roundoff(narrow_))),
         squares_(call, extras),
         sums_(call, extras),
@@ -39,12 +40,18 @@ class Tolerances {
     largest_lse_error_ = std::max(largest_lse_error_, lse_error.maxCoeff());
 
     // A logit's error moves its own weight, and through the denominator all others.
-    const Numbers x_error = std::abs(h.scale) * dot_error(h.q, h.k);
+    const Numbers x_error = std::abs(h.scale) * (dot_error(h.q, h.k) + byte_dot_error(h));
     const Numbers unscored_error =
         finite_part(x_error * h.cap_slope + unit * (2 * h.unscored.abs() + 2 * h.addends));
     const ScoreErrors scored = through_score_function(h, unscored_error);
-    const Numbers logit_error =
+    Numbers logit_error =
         finite_part(scored.value + unit * (h.logits.colwise() - h.lse.col(0)).abs());
+    if (in_bytes_) {
+      // A query's own error moves all its logits together, and these are too large to be linear.
+      sums_.add(&NaiveResults::lse, h, (p * logit_error).rowwise().sum());
+      logit_error = logit_error.min(50).expm1();
+      add(&NaiveResults::out, h, byte_sum_errors(h, p * h.dropout));
+    }
     const Numbers moved = (p * logit_error).square();
     const Numbers lse_variance = moved.rowwise().sum();
     const Numbers by_others = ((-moved).colwise() + lse_variance.col(0)).max(0);
@@ -75,7 +82,8 @@ class Tolerances {
   double of(Doubles NaiveResults::* result, std::size_t flat, double want, ElementType type) const {
     const double size = hwy::ScalarIsFinite(want) ? std::abs(want) : 0;
     const double spread = deviations * std::sqrt((squares_.*result).values[flat]);
-    if (result == &NaiveResults::lse) return spread + 4 * unit * size + 4 * float_sum;
+    if (result == &NaiveResults::lse)
+      return spread + sums_.lse.values[flat] + 4 * unit * size + 4 * float_sum;
     if (result == &NaiveResults::weights) {
       return spread + sums_.weights.values[flat] + size * (4 * float_sum + largest_lse_error_);
     }
@@ -145,6 +153,32 @@ class Tolerances {
   static Numbers dot_error(const Numbers& a, const Numbers& b) {
     return unit * (1 + std::sqrt(static_cast<double>(a.cols())) / 2) *
            product(finite_part(a).abs(), finite_part(b).abs().transpose());
+  }
+
+  /// After the rotation, a byte is off by at most 1/254 of its row's largest number, and so of its
+  /// norm.
+  Numbers byte_dot_error(const NaiveHead& h) const {
+    const auto norms = [](const Numbers& rows) -> Numbers {
+      return finite_part(rows).square().rowwise().sum().sqrt();
+    };
+    return product(norms(h.q), norms(h.k).transpose()) * (in_bytes_ ? std::sqrt(2.0) / 254 : 0);
+  }
+
+  /// Of the output, from rounding the values and the weights `p` to bytes.
+  static Errors byte_sum_errors(const NaiveHead& h, const Numbers& p) {
+    const Numbers largest = finite_part(h.v).abs().rowwise().maxCoeff();
+    const Numbers out = finite_part(h.out).abs();
+    if (p.size() == 0) return {0 * out, 0 * out};
+    const Numbers sizes = largest.transpose().replicate(p.rows(), 1);
+    // A weight times its value's size is rounded in steps of 1/255 of the largest such product.
+    const Numbers half_step =
+        finite_part((p * sizes).rowwise().maxCoeff().replicate(1, p.cols()) / sizes / 510);
+    Errors errors = Errors{p.min(half_step).square(), (p < half_step).select(p, 0)}.times(h.v);
+    // Where values are alike, so are their errors.
+    const Numbers by_values =
+        product(p.square(), largest.square()) + out.rowwise().maxCoeff().square();
+    errors.squares.colwise() += by_values.col(0) / (254 * 254);
+    return errors;
   }
 
   /// What Δ = dO · O takes over from the error in the O that backward is given, as far as that
@@ -252,6 +286,7 @@ class Tolerances {
   const Call& call_;
   bool backward_;
   bool rounded_;
+  bool in_bytes_;
   ElementType narrow_;  ///< What weights and their gradients may be rounded to.
   double term_;         ///< The relative error of each term of a product.
   double largest_lse_error_ = 0;

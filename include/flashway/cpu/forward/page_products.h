@@ -28,7 +28,7 @@ class PageProducts {
     if (!cache_->values.is_integer()) return;
     rotated_ones_ = arena.take_filled(cache_->values.width(), 0.0f);
     std::fill_n(rotated_ones_, call_.v_dim(), 1.0f);
-    cache_->engine->rotate(rotated_ones_, cache_->values.width(), false);
+    cache_->engine->rotate({rotated_ones_, 0}, 1, cache_->values.width(), false);
   }
 
   /// They leave the weights as the values' product takes them.
@@ -44,7 +44,7 @@ class PageProducts {
         .pack(PanelRows(call_.q, task.sequence.batch, panel), {.by_channels = rows});
     if (cache_->keys.is_integer()) {
       const Index width = cache_->keys.width();
-      rotate_rows(rows, panel.lanes(), width, false);
+      cache_->engine->rotate(rows, panel.lanes(), width, false);
       plan_.simd.transpose(rows, panel.lanes(), width, columns_);
       for_keys_.products->round_queries(columns_.data, width, panel.lanes(), query_scales_[number]);
       plan_.simd.transpose(columns_, width, panel.lanes(), rows);
@@ -77,7 +77,7 @@ class PageProducts {
   /// A panel's output so far. It takes the place of the sums, so `zero_output` or nothing follows.
   Matrix output(Index number, Index lanes) {
     if (cache_->values.is_integer())
-      rotate_rows(outputs_[number], lanes, cache_->values.width(), true);
+      cache_->engine->rotate(outputs_[number], lanes, cache_->values.width(), true);
     return outputs_[number];
   }
 
@@ -93,10 +93,6 @@ class PageProducts {
     if (layout.type == CacheType::bf16 && plan_.simd.rounds_operands())
       return {&cache_->engine->bf16_pairs, &plan_.simd};
     return {&cache_->engine->types[static_cast<std::size_t>(layout.type)], plan_.engine.floats};
-  }
-
-  void rotate_rows(Matrix rows, Index count, Index width, bool back) const {
-    for (Index row = 0; row < count; ++row) cache_->engine->rotate(rows.row(row), width, back);
   }
 
   /// Calls visit(SlabTile) for each KV head of the panel.

@@ -12,7 +12,7 @@ class PanelProducts {
   PanelProducts(const Plan& plan, Arena& arena, const KeyReader& k, const KeyReader& v,
                 Lookahead& lookahead)
       : plan_(plan), call_(plan.call), simd_(plan.simd), k_(k), v_(v), lookahead_(lookahead) {
-    if (!plan.any_panels) return;
+    if (!plan.any_panels || plan.bytes != nullptr) return;
     queries_ = arena.packed_panels(plan.panels, call_.dim(), simd_);
     outputs_ = arena.panels(plan.panels, call_.v_dim());
     spare_ = arena.matrix(simd_.cells(plan.key_block), call_.v_dim()).data;

@@ -21,6 +21,8 @@ struct Plan {
   const TileOracle& mask;
   Engine engine = select_engine();
   const Routines& simd = panel_routines(call, engine);
+  /// If not null, panels are multiplied with these.
+  const ByteRoutines* bytes = call.options.precision == Precision::int8 ? engine.bytes : nullptr;
   float scale = call.options.scale.value_or(
       static_cast<float>(1 / std::sqrt(static_cast<double>(call.dim()))));
 
@@ -30,8 +32,9 @@ struct Plan {
   Index workers = 1;
   std::span<Task> tasks{};
   const Index* turns = nullptr;  ///< Forward's tasks by number, if they run out of their order.
-  Index tasks_per_claim = 1;     ///< A thread takes one task at a time, or a whole sequence's.
-  Index split_rows = 0;          ///< Of all forward tasks that have only a split of their keys.
+  Index tasks_per_sequence = 1;  ///< More if sequences are so short that each is prefetched whole.
+  Index tasks_per_claim = 1;  ///< A thread takes one task at a time, or those of whole sequences.
+  Index split_rows = 0;       ///< Of all forward tasks that have only a split of their keys.
 
   // The most that any task needs.
   Index panels = 0;
@@ -169,7 +172,8 @@ inline bool has_many_short_sequences(const Plan& plan) {
            task.rows() + keys <= tuning::cache_bytes().level2 / 2 / head_bytes / call.k.shape.heads;
   };
   return plan.any_panels &&
-         std::ssize(plan.tasks) / call.k.shape.heads >= tuning::tasks_per_worker * plan.workers &&
+         std::ssize(plan.tasks) / call.k.shape.heads >=
+             std::min(tuning::tasks_per_worker * plan.workers, tuning::least_claims) &&
          std::ranges::all_of(plan.tasks, is_short);
 }
 
@@ -217,7 +221,10 @@ void list_tasks(Plan& plan, Arena& arena, Index heads_together, const TilingOf& 
       plan.decode_heads = std::max(plan.decode_heads, task.heads.size() / call.group());
   });
   plan.workers = std::min(plan.workers, count);
-  if (has_many_short_sequences(plan)) plan.tasks_per_claim = call.k.shape.heads;
+  if (!has_many_short_sequences(plan)) return;
+  plan.tasks_per_sequence = call.k.shape.heads;
+  plan.tasks_per_claim =
+      call.k.shape.heads * std::max<Index>(1, std::ssize(numbers) / tuning::least_claims);
 }
 
 }  // namespace flashway::detail

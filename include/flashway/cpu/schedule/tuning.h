@@ -73,6 +73,13 @@ inline constexpr Index rows_per_read = 8;
 /// The last task then idles the other threads for a small part of the call.
 inline constexpr Index tasks_per_worker = 4;
 
+/// Threads claim short sequences in runs, which are this many or more. A run's part of a shared
+/// dBias is summed first, so they cannot follow the threads.
+inline constexpr Index least_claims = 256;
+
+/// A thread sums a run in a copy of such a dBias, if that stays in its second-level cache.
+inline constexpr Index most_copied_sums = 65536;
+
 /// A sequence this small cannot hold up the end of a call, and is better read in memory's order.
 inline constexpr Index most_unsorted_pairs = 4096;
 

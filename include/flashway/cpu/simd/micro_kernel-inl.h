@@ -22,6 +22,10 @@ struct Product {
   /// For a cell that streams B from memory: what to prefetch, and how far to go on with each step.
   std::uintptr_t ahead = 0;
   std::uintptr_t ahead_step = 0;
+  /// For a cell of bytes: what its sums stand for.
+  const float* column_scales = nullptr;
+  const float* row_scales = nullptr;
+  const std::int32_t* row_excess = nullptr;
 };
 
 HWY_INLINE void prefetch_line(std::uintptr_t address) {
@@ -76,9 +80,11 @@ HWY_NOINLINE void register_tile(const Product& p, Index row, Index column) {
     b += p.b_pitch;
   } while (--steps > 0);
 
-  float* c = p.c.row(row) + column;
-  const Index pitch = p.c.pitch;
-  if (!Cell::streams && p.accumulate) {
+  [[maybe_unused]] float* c = p.c.row(row) + column;
+  [[maybe_unused]] const Index pitch = p.c.pitch;
+  if constexpr (Cell::has_own_epilogue) {
+    Cell::finish(p, row, column, sums);
+  } else if (!Cell::streams && p.accumulate) {
     Vector factors[VectorCount];
     HWY_UNROLL(4)
     for (int v = 0; v < VectorCount; ++v) {

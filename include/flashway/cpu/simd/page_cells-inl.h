@@ -4,15 +4,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
-inline constexpr hn::RebindToSigned<Floats> di;
-inline constexpr hn::Repartition<std::int16_t, Floats> d_shorts;
-inline constexpr hn::Repartition<std::int8_t, Floats> d_bytes;
-inline constexpr hn::Repartition<std::uint8_t, Floats> d_unsigned_bytes;
-
-/// Whether one instruction adds four products of bytes: VNNI, or NEON's dot product.
-inline constexpr bool multiplies_quads =
-    (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3_DL) || HWY_TARGET == HWY_NEON_BF16;
-
 template <class Base>
 struct PageCell : Base {
   static constexpr bool streams = true;
@@ -56,12 +47,6 @@ struct IntegerCell : PageCell<FloatCell> {
   static constexpr float middle = PerWord == 8 ? 7.5f : 0;
 
   static HWY_INLINE Vector as_float(Vector sum) { return hn::ConvertTo(df, hn::BitCast(di, sum)); }
-
-  static HWY_INLINE Vector add_quads(Vector a, Vector b, Vector sum) {
-    return hn::BitCast(df,
-                       hn::SumOfMulQuadAccumulate(di, hn::BitCast(d_unsigned_bytes, a),
-                                                  hn::BitCast(d_bytes, b), hn::BitCast(di, sum)));
-  }
 
   static HWY_INLINE Vector add_pairs(hn::Vec<decltype(d_shorts)> a, hn::Vec<decltype(d_shorts)> b,
                                      Vector sum) {

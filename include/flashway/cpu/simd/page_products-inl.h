@@ -73,11 +73,6 @@ float zero_of_queries(Index width) {
   return std::floor(std::min(Cell::top, 0x1p24f / static_cast<float>(width)) / 2);
 }
 
-/// A scale that is not subnormal, so that it has a reciprocal.
-HWY_INLINE Vector scale_for(Vector largest, float top) {
-  return hn::Max(hn::Mul(largest, splat(1 / top)), splat(std::numeric_limits<float>::min()));
-}
-
 template <class Cell>
 void round_queries(float* panel, Index width, Index lanes, LaneScales& scales) {
   const float zero = zero_of_queries<Cell>(width);

@@ -48,8 +48,8 @@ struct PageEngine {
   /// For bf16, where Engine::bf16_pairs rounds the other operand too.
   PageRoutines bf16_pairs;
 
-  /// Rotates a row of floats, or undoes that. It keeps all dot products.
-  void (*rotate)(float* row, Index width, bool back);
+  /// Rotates rows of floats, or undoes that. It keeps all dot products.
+  void (*rotate)(Matrix rows, Index count, Index width, bool back);
   /// Puts a padded row of floats into a slot. `row` has room for two, and is overwritten.
   void (*store)(const SlabLayout& layout, std::byte* slab, Index token, float* row);
   void (*load)(const SlabLayout& layout, std::byte* slab, Index token, float* row);

@@ -3,52 +3,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
-/// The orthonormal Hadamard transform, which is its own inverse. `size` is a power of two.
-inline void hadamard(float* row, Index size) {
-  const Vector norm = splat(1 / std::sqrt(static_cast<float>(size)));
-  for (Index i = 0; i < size; i += vector_lanes) {
-    Vector numbers = hn::Mul(load(row + i), norm);
-    HWY_UNROLL(4)
-    for (std::uint32_t apart = 1; apart < vector_lanes; apart *= 2) {
-      const auto lane = hn::Iota(du, 0);
-      const auto bit = hn::Set(du, apart);
-      const Vector partners =
-          hn::TableLookupLanes(numbers, hn::IndicesFromVec(df, hn::Xor(lane, bit)));
-      numbers = hn::IfThenElse(hn::RebindMask(df, hn::TestBit(lane, bit)),
-                               hn::Sub(partners, numbers), hn::Add(partners, numbers));
-    }
-    store(numbers, row + i);
-  }
-  for (Index apart = vector_lanes; apart < size; apart *= 2) {
-    for (Index i = 0; i < size; i += vector_lanes) {
-      if ((i & apart) != 0) continue;
-      const Vector first = load(row + i);
-      const Vector second = load(row + i + apart);
-      store(hn::Add(first, second), row + i);
-      store(hn::Sub(first, second), row + i + apart);
-    }
-  }
-}
-
-/// Flips the signs of a fixed half of the channels, so that a mean does not end up in one of them.
-inline void flip_signs(float* row, Index size) {
-  for (Index i = 0; i < size; i += vector_lanes) {
-    const Lanes flipped = lanes_of(scramble(to_size(i / 64)), i % 64);
-    store(hn::IfThenElse(flipped, hn::Neg(load(row + i)), load(row + i)), row + i);
-  }
-}
-
-/// A width that is no power of two gets two transforms, which overlap.
-inline void rotate(float* row, Index width, bool back) {
-  const auto size = static_cast<Index>(std::bit_floor(to_size(width)));
-  for (int turn = 0; turn < (size == width ? 1 : 2); ++turn) {
-    float* const part = (turn == 1) != back ? row + width - size : row;
-    if (!back) flip_signs(part, size);
-    hadamard(part, size);
-    if (back) flip_signs(part, size);
-  }
-}
-
 /// Writes the codes for one step between levels, centred. Returns their dot products with the
 /// numbers and with themselves.
 inline std::pair<float, float> centred_codes(const float* row, Index width, float step, float top,
@@ -137,7 +91,7 @@ inline bool encode(const SlabLayout& layout, std::byte* slab, Index token, float
   if (layout.type == CacheType::f16) return round_to_bits<f16>(row, width);
 
   const float mean = layout.of_keys ? 0 : take_mean_off(row, layout.dim);
-  rotate(row, width, false);
+  rotate({row, 0}, 1, width, false);
   const bool is_finite = all_finite(row, width);
   if (!is_finite) std::fill_n(row, width, 0.0f);
   const bool in_four_bits = layout.type == CacheType::int4;
@@ -229,7 +183,7 @@ inline void load_token(const SlabLayout& layout, std::byte* slab, Index token, f
                                 : std::numeric_limits<float>::quiet_NaN();
   for (Index i = 0; i < width; i += vector_lanes)
     store(hn::Mul(load(row + i), splat(scale)), row + i);
-  rotate(row, width, true);
+  rotate({row, 0}, 1, width, true);
   const Vector mean = splat(layout.of_keys ? 0 : layout.scales(slab).offset[to_size(token)]);
   for (Index i = 0; i < width; i += vector_lanes) store(hn::Add(load(row + i), mean), row + i);
 }

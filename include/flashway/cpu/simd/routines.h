@@ -26,7 +26,7 @@ inline constexpr Index panel_lanes = 64;
 inline constexpr Index widest_vector = 16;
 
 /// Rows that no layout cuts apart.
-inline constexpr Index cell_rows = 2;
+inline constexpr Index cell_rows = 4;
 
 template <class T>
 using PerLane = std::array<T, panel_lanes>;
@@ -225,6 +225,30 @@ struct Routines {
   }
 };
 
+/// Rows rounded to bytes, four to a cell. A number is its byte times its row's scale.
+struct ByteRows {
+  Matrix cells;
+  float* scales;
+  /// For keys: what the unsigned queries' offset adds to each one's products.
+  std::int32_t* excess = nullptr;
+};
+
+/// Forward's products under Precision::int8. Each token has a scale of its own, so that none can
+/// spoil another's. The rows of floats that these take are padded with zeros to `widest_vector`.
+struct ByteRoutines {
+  /// Rotates queries or keys in place, and rounds them into [row][cell]. Queries, which have no
+  /// `excess`, become unsigned. A row that is not finite gets the scale NaN.
+  void (*round_rotated)(Matrix rows, Index count, Index width, const ByteRows& to);
+  /// Rounds values into [cell][channel], with 0 for what is not finite. Returns whether all was.
+  bool (*round_values)(Matrix rows, Index count, Index width, const ByteRows& to);
+  /// As Routines::dot. The panel's scales include the call's.
+  void (*dot)(const Tile& tile, const ByteRows& keys, Index width, const ByteRows& panel,
+              float* scores);
+  /// As Routines::sum_over_keys, for weights in float, which it rounds in place.
+  void (*sum)(const Tile& tile, float* weights, const ByteRows& values, Index channels,
+              const float* rescale, float* panel);
+};
+
 /// What a call runs on.
 struct Engine {
   const char* target;
@@ -232,6 +256,7 @@ struct Engine {
   const Routines* floats;
   const Routines* bf16_pairs;  ///< The same as `floats` unless the CPU is faster in bf16.
   const std::array<DecodeRoutines, 3>* decode;  ///< For each type of K and V.
+  const ByteRoutines* bytes;                    ///< Null if the CPU has no product of bytes.
 };
 
 }  // namespace flashway::detail

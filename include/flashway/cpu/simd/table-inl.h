@@ -12,6 +12,9 @@
 #include "flashway/cpu/simd/logits-inl.h"
 #include "flashway/cpu/simd/softmax-inl.h"
 #include "flashway/cpu/simd/decode-inl.h"
+#include "flashway/cpu/simd/integers-inl.h"
+#include "flashway/cpu/simd/rotation-inl.h"
+#include "flashway/cpu/simd/byte_products-inl.h"
 #include "flashway/cpu/simd/page_cells-inl.h"
 #include "flashway/cpu/simd/page_products-inl.h"
 #include "flashway/cpu/simd/page_tokens-inl.h"
@@ -55,23 +58,32 @@ inline constexpr std::array<DecodeRoutines, 3> decode_routines{{
     {&decode_dot<FloatCell, f16>, &decode_sum<f16>},
 }};
 
+template <class Cell>
+inline constexpr ByteRoutines byte_routines{&round_rotated<Cell>, &round_values<Cell>,
+                                            &byte_dot<Cell>, &byte_sum<Cell>};
+
 /// Its namespace tells the functions below from those of other targets.
 struct Target {};
 
 inline constexpr bool has_pairs = HWY_NATIVE_DOT_BF16 != 0 || HWY_TARGET == emulates_bf16_product;
 
 /// A template, so that a target compiles only the routines that it can use.
-template <bool HasPairs = has_pairs>
+template <bool HasPairs = has_pairs, bool HasQuads = may_multiply_quads>
 Engine engine_of(Target /*target*/) {
   const Routines* for_bf16 = &routines<FloatCell>;
   if constexpr (HasPairs) {
     if (uses_bf16_product(HWY_NATIVE_DOT_BF16 != 0)) for_bf16 = &routines<PairCell>;
   }
+  const ByteRoutines* bytes = nullptr;
+  if constexpr (HasQuads) {
+    if (uses_quads()) bytes = &byte_routines<ByteCell>;
+  }
   return {.target = hwy::TargetName(HWY_TARGET),
           .vector_lanes = vector_lanes,
           .floats = &routines<FloatCell>,
           .bf16_pairs = for_bf16,
-          .decode = &decode_routines};
+          .decode = &decode_routines,
+          .bytes = bytes};
 }
 
 template <class Cell>
@@ -92,12 +104,11 @@ inline constexpr PageEngine page_engine{
     &store_token,
     &load_token};
 
-template <bool HasPairs = has_pairs>
+template <bool HasPairs = has_pairs, bool HasQuads = may_multiply_quads>
 const PageEngine* page_engine_of(Target /*target*/) {
   using Pairs = std::conditional_t<HasPairs, PageCell<PairCell>, WidenedPairs>;
-  // The tests that emulate the bf16 product also get that of bytes.
-  if constexpr (HasPairs && HWY_TARGET == emulates_bf16_product) {
-    if (insists_on_bf16_product) return &page_engine<ByteQuads, Pairs>;
+  if constexpr (HasQuads) {
+    if (uses_quads()) return &page_engine<ByteQuads, Pairs>;
   }
   return &page_engine<std::conditional_t<multiplies_quads, ByteQuads, BytePairs>, Pairs>;
 }

@@ -87,6 +87,7 @@ struct PlainCell {
   using Word = float;
   static constexpr int parts = 1;
   static constexpr bool streams = false;
+  static constexpr bool has_own_epilogue = false;
 
   static HWY_INLINE Vector part_of(const float* words, int /*part*/) { return load(words); }
   static HWY_INLINE Vector as_float(Vector sum) { return sum; }

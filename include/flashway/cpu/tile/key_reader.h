@@ -37,7 +37,7 @@ class KeyReader {
         tensor_(tensor),
         starts_(arena.take<std::byte*>(plan.key_block)),
         starts_ahead_(arena.take<std::byte*>(plan.key_block)) {
-    const Index keys = plan.any_panels ? plan.key_block : 0;
+    const Index keys = plan.any_panels && plan.bytes == nullptr ? plan.key_block : 0;
     const Index dim = tensor.shape.dim;
     if (sums.over_channels) packed_.by_channels = arena.matrix(keys, simd_.cells(dim));
     if (sums.over_keys) packed_.by_rows = arena.matrix(simd_.cells(keys), dim);
@@ -57,6 +57,13 @@ class KeyReader {
     find(task, keys, starts_);
     return simd_.of(tensor_.type)
         .pack({starts_, keys.count, tensor_.shape.dim, tensor_.strides.dim}, packed_);
+  }
+
+  /// As floats, with zeros up to a multiple of `widest_vector`.
+  void read(const Task& task, const Tokens& keys, Matrix to) const {
+    find(task, keys, starts_);
+    if (tensor_.shape.dim % widest_vector != 0) std::fill_n(to.data, keys.count * to.pitch, 0.0f);
+    simd_.of(tensor_.type).read({starts_, keys.count, tensor_.shape.dim, tensor_.strides.dim}, to);
   }
 
   /// For the decode products. Rows that are not whole, adjacent vectors go through a padded copy.

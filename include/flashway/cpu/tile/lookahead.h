@@ -18,9 +18,9 @@ class Lookahead {
         v_(v),
         soon_(make_queue(arena, plan.key_block * std::max<Index>(2, plan.decode_heads),
                          tuning::usual_pace)),
-        later_(make_queue(arena,
-                          plan.any_panels ? 4 * plan.panels * panel_lanes + 2 * plan.key_block : 0,
-                          plan.tasks_per_claim > 1 ? tuning::hurried_pace : tuning::usual_pace)) {}
+        later_(make_queue(
+            arena, plan.any_panels ? 4 * plan.panels * panel_lanes + 2 * plan.key_block : 0,
+            plan.tasks_per_sequence > 1 ? tuning::hurried_pace : tuning::usual_pace)) {}
 
   /// What the next product should prefetch.
   PrefetchQueue* queue() { return soon_.empty() ? &later_ : &soon_; }
@@ -43,15 +43,16 @@ class Lookahead {
   void expect_task_end(const Task& task, const Tensor& result,
                        std::initializer_list<const Tensor*> next_inputs) {
     const Index number = &task - plan_.tasks.data();
-    const Index claim = plan_.tasks_per_claim;
-    if (number % claim != 0) return;
+    const Index unit = plan_.tasks_per_sequence;
+    if (number % unit != 0) return;
     later_.clear();
-    if (claim == 1) add_queries(task, result);
-    const Index next = number + plan_.workers * claim;
+    if (unit == 1) add_queries(task, result);
+    Index next = number + unit;
+    if (next % plan_.tasks_per_claim == 0) next += (plan_.workers - 1) * plan_.tasks_per_claim;
     if (next >= std::ssize(plan_.tasks)) return;
     Task guess = plan_.task(next);
     if (guess.tiling.decode) return;
-    if (claim > 1) {
+    if (unit > 1) {
       guess.heads.end = plan_.call.heads();
       add_queries(guess, result);
     }

@@ -1,7 +1,7 @@
 // Adds tiles to a tensor of pairs, summed over its axes of size 1: dBias, or the weights.
 //
-// Where other tasks add to the same elements, a task first sums a block by itself. It then waits
-// only for its turn to add that.
+// Where other tasks add to the same elements, a task first sums a block by itself, or a thread a
+// run of short sequences. It then waits only for its turn to add that.
 #pragma once
 
 #include <algorithm>
@@ -30,13 +30,20 @@ inline bool share_rows(const PairAxes& shape, const Task& a, const Task& b) {
 class PairSums {
  public:
   PairSums(const Plan& plan, Arena& arena, const PairTensor& sums, Turnstile& turnstile)
-      : plan_(plan), sums_(sums), turnstile_(turnstile) {
+      : plan_(plan), result_(sums), sums_(sums), turnstile_(turnstile) {
     if (!sums.given()) return;
     const Axes& q = plan.call.q.shape;
     const Index most_rows = plan.panels * panel_lanes;
     transposed_ = arena.matrix(panel_lanes, plan.key_block);
     if (sums.shape.keys == 1) {
       row_totals_ = arena.take<double>(most_rows);
+    } else if (const auto [batch, heads, queries, keys] = sums.shape;
+               plan.tasks_per_claim > plan.tasks_per_sequence && batch == 1 &&
+               heads * queries * keys <= tuning::most_copied_sums) {
+      copy_ = arena.matrix(heads * queries, keys);
+      zero(copy_, heads * queries);
+      sums_ = erase(copy_.data, ElementType::f32, sums.shape,
+                    {0, queries * copy_.pitch, copy_.pitch, 1});
     } else if (sums.shape != PairAxes{q.batch, q.heads, q.seq, sums.shape.keys}) {
       block_ = arena.matrix(most_rows, plan.key_block);
     }
@@ -90,6 +97,7 @@ class PairSums {
   }
 
   void end_task() const {
+    if (copy_.data != nullptr) add_copy_if_run_ends();
     if (row_totals_ == nullptr) return;
     turnstile_.wait(number_, Turnstile::finished, [&](Index other) {
       return share_rows(sums_.shape, *task_, plan_.task(other));
@@ -100,6 +108,18 @@ class PairSums {
   }
 
  private:
+  void add_copy_if_run_ends() const {
+    if ((number_ + 1) % plan_.tasks_per_claim != 0 && number_ + 1 < std::ssize(plan_.tasks)) return;
+    turnstile_.wait(number_, Turnstile::finished, [](Index /*other*/) { return true; });
+    const PairAxes& shape = result_.shape;
+    for (Index row = 0; row < shape.heads * shape.queries; ++row) {
+      std::byte* const start = result_.address(0, row / shape.queries, row % shape.queries);
+      plan_.simd.add_to_tensor(copy_.from(row), 1.0f,
+                               {&start, 1, shape.keys, result_.strides.keys});
+    }
+    zero(copy_, shape.heads * shape.queries);
+  }
+
   /// Among the task's rows that differ in the tensor.
   Index row_of(const VisibleTile& at, Index head, Index query) const {
     return (sums_.shape.heads == 1 ? 0 : head - task_->heads.begin) * queries_ +
@@ -112,9 +132,11 @@ class PairSums {
   }
 
   const Plan& plan_;
-  PairTensor sums_;
+  PairTensor result_;
+  PairTensor sums_;  ///< The result, or the copy.
   Turnstile& turnstile_;
   Matrix transposed_{};
+  Matrix copy_{};                 ///< For a run of short sequences.
   Matrix block_{};                ///< Null if each pair has an element of its own.
   double* row_totals_ = nullptr;  ///< In its place, if the keys are summed.
   bool holds_a_block_ = false;
