@@ -51,10 +51,10 @@ class ForwardWorker {
       tiles_.for_each(task, block, [&](const VisibleTile& at) {
         SoftmaxState& rows = softmax_[at.panel_number].state_for(at.tile);
         // S = scale · K Qᵀ, then bias, soft cap, ALiBi and the score function.
-        products.scores(task, block, at, scores_);
-        logits_.apply_options(at, scores_);
+        const float* const peaks = products.scores(task, block, at, scores_);
+        const bool changed = logits_.apply_options(at, scores_) || at.tile.visible != nullptr;
         // m' = max(m, the visible S), and rescale = exp(m - m')
-        simd.raise_max(at.tile, rows, scores_);
+        simd.raise_max(at.tile, changed ? nullptr : peaks, rows, scores_);
         // P = exp(S - m') in place, and l = rescale · l + Σ P
         simd.weigh(at.tile, logits_.draw_dropout(at), rows, scores_);
         // o = rescale · o + Vᵀ P

@@ -72,12 +72,12 @@ class BackwardProducts {
 
   void scores(const VisibleTile& at, float* tile) const {
     simd_.dot(at.tile, simd_.after(at.skip, keys_).by_channels, call_.dim(),
-              q_panels_[at.panel_number].data, plan_.scale, tile);
+              q_panels_[at.panel_number].data, plan_.scale, tile, nullptr);
   }
 
   void d_weights(const VisibleTile& at, float* tile) const {
     simd_.dot(at.tile, simd_.after(at.skip, values_).by_channels, call_.v_dim(),
-              d_out_panels_[at.panel_number].data, 1.0f, tile);
+              d_out_panels_[at.panel_number].data, 1.0f, tile, nullptr);
   }
 
   void add_d_values(const VisibleTile& at, const float* weights, Matrix sums) const {

@@ -48,11 +48,13 @@ class ByteProducts {
     if (number == 0 && plan_.reads_values) lookahead_.expect_task_end(task, call_.out, {&call_.q});
   }
 
-  void scores(const Task& task, const KeyBlock& block, const VisibleTile& at, float* scores) {
+  const float* scores(const Task& task, const KeyBlock& block, const VisibleTile& at,
+                      float* scores) {
     if (first_key_read_ != block.keys.index) read(task, block);
     const ByteRows keys{keys_.cells.from(at.skip), keys_.scales + at.skip, keys_.excess + at.skip};
     plan_.bytes->dot(at.tile, keys, width_,
                      {queries_[at.panel_number], query_scales_.row(at.panel_number)}, scores);
+    return nullptr;
   }
 
   void accumulate(const VisibleTile& at, float* weights, const float* rescale) {

@@ -33,11 +33,13 @@ class DecodeProducts {
   }
 
   /// The tile's values arrive while its keys are read.
-  void scores(const Task& task, const KeyBlock& block, const VisibleTile& at, float* scores) {
+  const float* scores(const Task& task, const KeyBlock& block, const VisibleTile& at,
+                      float* scores) {
     next_keys_ = block.next;
     plan_.reads_values ? expect(v_, at.keys) : expect(k_, next_keys_);
     const auto dot = in_pairs() ? plan_.simd.decode_dot_bf16 : k_.decode_routines(plan_.engine).dot;
     dot(at.tile, k_.cache_rows(task, at.keys), queries_, plan_.scale, scores, *lookahead_.queue());
+    return nullptr;
   }
 
   /// The next keys arrive while the values are read.

@@ -52,7 +52,8 @@ class PageProducts {
     zero_output(number, panel.lanes());
   }
 
-  void scores(const Task& /*task*/, const KeyBlock& block, const VisibleTile& at, float* scores) {
+  const float* scores(const Task& /*task*/, const KeyBlock& block, const VisibleTile& at,
+                      float* scores) {
     next_keys_ = block.next;
     for_each_slab(cache_->keys, at, [&](const SlabTile& slab) {
       for_keys_.products->dot(slab, queries_[at.panel_number], query_scales_[at.panel_number],
@@ -64,6 +65,7 @@ class PageProducts {
     if (early > 0)
       std::memmove(scores, scores + early * panel_lanes,
                    to_size(at.keys.count * panel_lanes) * sizeof(float));
+    return nullptr;
   }
 
   void accumulate(const VisibleTile& at, const float* weights, const float* rescale) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <limits>
 
 #include "flashway/cpu/tile/visibility.h"
 
@@ -32,10 +33,14 @@ class PanelProducts {
     if (number == 0 && plan_.reads_values) lookahead_.expect_task_end(task, call_.out, {&call_.q});
   }
 
-  void scores(const Task& task, const KeyBlock& block, const VisibleTile& at, float* scores) {
+  /// Returns each lane's largest score, which the product has at hand. Other products return null.
+  const float* scores(const Task& task, const KeyBlock& block, const VisibleTile& at,
+                      float* scores) {
     if (first_key_read_ != block.keys.index) read(task, block, at.tile);
+    peaks_.fill(std::numeric_limits<float>::lowest());
     simd_.dot(at.tile, simd_.after(at.skip, keys_).by_channels, call_.dim(),
-              queries_[at.panel_number].data, plan_.scale, scores);
+              queries_[at.panel_number].data, plan_.scale, scores, peaks_.data());
+    return peaks_.data();
   }
 
   void accumulate(const VisibleTile& at, const float* weights, const float* rescale) {
@@ -75,6 +80,7 @@ class PanelProducts {
   Operand keys_{}, values_{};  ///< The current block.
   Matrix staging_{};
   float* spare_ = nullptr;
+  alignas(64) PerLane<float> peaks_{};
   Index first_key_read_ = -1;
 };
 

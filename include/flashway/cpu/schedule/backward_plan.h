@@ -31,6 +31,26 @@ inline Tiling backward_tiling(const Plan& plan, const Sequence& sequence, bool s
   return keeps_busy ? wide : tiling_for(panel_lanes);
 }
 
+/// A thread that has a KV head to itself never waits, and keeps the sums in its own cache. So it
+/// takes all of a head's tasks, as long as that leaves as much work for each of the others.
+inline void claim_whole_heads(Plan& plan) {
+  const auto work = [](const Task& task) {
+    return static_cast<double>(task.rows()) * static_cast<double>(task.keys.count);
+  };
+  double left = 0;
+  for (const Task& task : plan.tasks) left += work(task);
+  for (Index first = 0; first < std::ssize(plan.tasks);
+       first = plan.task(first).kv_head_tasks.end) {
+    const auto head =
+        plan.tasks.subspan(to_size(first), to_size(plan.task(first).kv_head_tasks.size()));
+    double own = 0;
+    for (const Task& task : head) own += work(task);
+    if (own * static_cast<double>(plan.workers) > left) return;
+    for (Task& task : head.first(head.size() - 1)) task.ends_a_claim = false;
+    left -= own;
+  }
+}
+
 inline Plan plan_backward(const Call& call, const GradientCall& d, const TileOracle& mask,
                           Arena& arena) {
   Plan plan{call, mask};
@@ -38,9 +58,11 @@ inline Plan plan_backward(const Call& call, const GradientCall& d, const TileOra
   list_tasks(plan, arena, call.group(), [&](const Sequence& sequence) {
     return backward_tiling(plan, sequence, d.bias.given());
   });
+  if (!d.bias.given()) cut_last_tasks(plan);
   find_sharers(plan.tasks, &Task::kv_head_tasks, [&](const Task& a, const Task& b) {
     return a.heads.begin / call.group() == b.heads.begin / call.group();
   });
+  if (!d.bias.given() && plan.tasks_per_sequence == 1) claim_whole_heads(plan);
   return plan;
 }
 

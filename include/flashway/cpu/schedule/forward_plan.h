@@ -76,6 +76,7 @@ inline Plan plan_forward(const Call& call, const TileOracle& mask, Arena& arena)
   const Index share = rows_per_share(plan);
   list_tasks(plan, arena, call.heads(),
              [&](const Sequence& sequence) { return forward_tiling(plan, sequence, share); });
+  if (call.cache == nullptr) cut_last_tasks(plan);
   find_sharers(plan.tasks, &Task::splits, [](const Task& a, const Task& b) {
     return a.queries.index == b.queries.index && a.heads.begin == b.heads.begin;
   });

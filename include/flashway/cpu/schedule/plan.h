@@ -33,8 +33,8 @@ struct Plan {
   std::span<Task> tasks{};
   const Index* turns = nullptr;  ///< Forward's tasks by number, if they run out of their order.
   Index tasks_per_sequence = 1;  ///< More if sequences are so short that each is prefetched whole.
-  Index tasks_per_claim = 1;  ///< A thread takes one task at a time, or those of whole sequences.
-  Index split_rows = 0;       ///< Of all forward tasks that have only a split of their keys.
+  Index tasks_per_run = 1;       ///< Those of as many such sequences as a thread claims at a time.
+  Index split_rows = 0;          ///< Of all forward tasks that have only a split of their keys.
 
   // The most that any task needs.
   Index panels = 0;
@@ -45,6 +45,11 @@ struct Plan {
   bool any_panels = false;
 
   const Task& task(Index number) const { return tasks[to_size(number)]; }
+
+  Index claim_end(Index number) const {
+    while (!task(number).ends_a_claim) ++number;
+    return number + 1;
+  }
 };
 
 /// Calls visit(sequence) for each one that has queries.
@@ -207,7 +212,7 @@ void list_tasks(Plan& plan, Arena& arena, Index heads_together, const TilingOf& 
   };
   Index count = 0;
   for_all_tasks([&](const Task& /*task*/) { ++count; });
-  Task* next = arena.take<Task>(count);
+  Task* next = arena.take<Task>(count + plan.workers * tuning::last_pieces);
   plan.tasks = {next, to_size(count)};
   for_all_tasks([&](const Task& task) {
     std::construct_at(next++, task);
@@ -223,8 +228,37 @@ void list_tasks(Plan& plan, Arena& arena, Index heads_together, const TilingOf& 
   plan.workers = std::min(plan.workers, count);
   if (!has_many_short_sequences(plan)) return;
   plan.tasks_per_sequence = call.k.shape.heads;
-  plan.tasks_per_claim =
+  plan.tasks_per_run =
       call.k.shape.heads * std::max<Index>(1, std::ssize(numbers) / tuning::least_claims);
+  for (Index number = 0; number < count; ++number) {
+    plan.tasks[to_size(number)].ends_a_claim =
+        (number + 1) % plan.tasks_per_run == 0 || number + 1 == count;
+  }
+}
+
+/// Threads do not keep in step, so each one's last task is cut up, for them to end together.
+inline void cut_last_tasks(Plan& plan) {
+  if (plan.workers < 2 || plan.tasks_per_sequence > 1 || plan.call.blocks.q > 0) return;
+  const auto for_each_piece = [&](const Task& task, const auto& visit) {
+    const bool is_whole = task.keys.count == task.sequence.keys.count;
+    const Index size = round_up(ceil_div(task.queries.count, is_whole ? tuning::last_pieces : 1),
+                                task.tiling.panel_queries);
+    for (Index skip = 0; skip < task.queries.count; skip += size) {
+      Task piece = task;
+      piece.queries = task.queries.slice(skip, std::min(size, task.queries.count - skip));
+      visit(piece);
+    }
+  };
+  // From the back, into the room that list_tasks() left there.
+  const std::span<Task> last = plan.tasks.last(to_size(plan.workers));
+  Index pieces = 0;
+  for (const Task& task : last) for_each_piece(task, [&](const Task& /*piece*/) { ++pieces; });
+  Task* next = last.data() + pieces;
+  plan.tasks = {plan.tasks.data(), next};
+  for (Index number = plan.workers - 1; number >= 0; --number) {
+    for_each_piece(Task(last[to_size(number)]),
+                   [&](const Task& piece) { std::construct_at(--next, piece); });
+  }
 }
 
 }  // namespace flashway::detail

@@ -46,6 +46,8 @@ struct Task {
   Tokens queries;
   Tokens keys;
 
+  bool ends_a_claim = true;  ///< If not, its thread also takes the next task.
+
   // Forward
   Range splits{};        ///< The tasks that have these queries, each with a part of their keys.
   Index first_part = 0;  ///< Where its rows wait for those of the other splits.

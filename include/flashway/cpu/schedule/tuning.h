@@ -73,6 +73,9 @@ inline constexpr Index rows_per_read = 8;
 /// The last task then idles the other threads for a small part of the call.
 inline constexpr Index tasks_per_worker = 4;
 
+/// And the very last are cut into this many.
+inline constexpr Index last_pieces = 4;
+
 /// Threads claim short sequences in runs, which are this many or more. A run's part of a shared
 /// dBias is summed first, so they cannot follow the threads.
 inline constexpr Index least_claims = 256;

@@ -43,11 +43,19 @@ class Workers {
 
  private:
   void work(Worker& worker) {
-    const Index claim = plan_.tasks_per_claim;
-    for (Index task = next_.fetch_add(claim); task < std::ssize(plan_.tasks) && !failed_;) {
-      worker.run(task);
-      if (++task % claim == 0) task = next_.fetch_add(claim);
+    for (Range claimed = claim(); claimed.size() > 0; claimed = claim()) {
+      for (Index task = claimed.begin; task < claimed.end && !failed_; ++task) worker.run(task);
     }
+  }
+
+  /// Empty when no task is left.
+  Range claim() {
+    Range tasks{next_, 0};
+    do {
+      if (tasks.begin == std::ssize(plan_.tasks) || failed_) return {};
+      tasks.end = plan_.claim_end(tasks.begin);
+    } while (!next_.compare_exchange_weak(tasks.begin, tasks.end));
+    return tasks;
   }
 
   const Plan& plan_;

@@ -42,15 +42,17 @@ inline void multiply_tile(const Tile& tile, const float* factors, float* to) {
   }
 }
 
-inline bool hide_by_bias(const Tile& tile, const float* bias, float limit, std::uint64_t* visible) {
+inline bool any_at_most(const Tile& tile, const float* bias, float limit) {
   Lanes any = hn::MaskFalse(df);
   for (Index key = 0; key < tile.keys; ++key) {
     for (Index lane = 0; lane < tile.lanes; lane += vector_lanes) {
       any = hn::Or(any, hn::Le(load(bias + key * panel_lanes + lane), splat(limit)));
     }
   }
-  if (hn::AllFalse(df, any)) return false;
+  return !hn::AllFalse(df, any);
+}
 
+inline void hide_by_bias(const Tile& tile, const float* bias, float limit, std::uint64_t* visible) {
   const std::uint64_t all_lanes = ~std::uint64_t{0} >> (panel_lanes - tile.lanes);
   for (Index key = 0; key < tile.keys; ++key) {
     std::uint64_t word = tile.visible != nullptr ? tile.visible[key] : all_lanes;
@@ -62,12 +64,21 @@ inline bool hide_by_bias(const Tile& tile, const float* bias, float limit, std::
     }
     visible[key] = word;
   }
-  return true;
 }
 
-inline void apply_options(const Tile& tile, const LogitOptions& options, float* scores) {
-  const LogitOptions o = options;  // A local copy, which the stores cannot alias.
+inline void apply_options(const Tile& whole_tile, const LogitOptions& options, float* scores) {
+  const Tile tile = whole_tile;  // Local copies, which the stores cannot alias.
+  const LogitOptions o = options;
   const bool capped = o.soft_cap > 0.0f;
+  if (!capped &&
+      o.alibi_slopes == nullptr) {  // A bias alone, which the branches below would double.
+    for (Index row = 0; row < tile.keys * panel_lanes; row += panel_lanes) {
+      for (Index at = row; at < row + tile.lanes; at += vector_lanes) {
+        store(hn::MulAdd(load(o.bias + at), splat(o.bias_factor), load(scores + at)), scores + at);
+      }
+    }
+    return;
+  }
   const Vector inverse_cap = splat(capped ? 1.0f / o.soft_cap : 0.0f);
   for (Index key = 0; key < tile.keys; ++key) {
     const Vector first_distance = splat(static_cast<float>(o.first_distance - key));

@@ -8,6 +8,29 @@ inline constexpr float exp2_cubic[] = {1.0f, 0.693282956f, 0.242211312f, 0.05500
 inline constexpr float exp2_quintic[] = {1.0f,          0.693146978f,   0.24022242f,
                                          0.0555073375f, 0.00967151667f, 0.00132647387f};
 
+// exp(x) = 2^whole · 2^fraction. AVX-512 has an instruction for each end of that.
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+HWY_INLINE void split(Vector x, Vector log2_e, Vector& whole, Vector& fraction) {
+  whole = hn::Round(hn::Mul(x, log2_e));
+  fraction = hn::MulSub(x, log2_e, whole);
+}
+
+HWY_INLINE Vector times_two_to(Vector whole, Vector x) {
+  return {_mm512_scalef_ps(x.raw, whole.raw)};
+}
+#else
+/// Adding 1.5·2^23 rounds to a whole number n, and leaves n + 127 in the low bits.
+HWY_INLINE void split(Vector x, Vector log2_e, Vector& whole, Vector& fraction) {
+  const Vector rounder = splat(0x1.8p23f + 127.0f);
+  whole = hn::MulAdd(x, log2_e, rounder);
+  fraction = hn::MulSub(x, log2_e, hn::Sub(whole, rounder));
+}
+
+HWY_INLINE Vector times_two_to(Vector whole, Vector x) {
+  return hn::Mul(x, hn::BitCast(df, hn::ShiftLeft<23>(hn::BitCast(du, whole))));
+}
+#endif
+
 /// exp(x) for x below 88. exp(0) is exactly 1, and NaN stays NaN. The relative error is about
 /// 2e-7 + 2e-8·|x| at degree 5, and 1e-4 at degree 3, which is well inside bf16's rounding.
 ///
@@ -20,16 +43,12 @@ HWY_INLINE void exponentiate(Vector (&x)[Count]) {
   static_assert(Degree == 3 || Degree == 5);
   const float* const coefficients = Degree == 5 ? exp2_quintic : exp2_cubic;
   const Vector log2_e = splat(1.44269504f);
-  // Adding 1.5·2^23 rounds to a whole number n, and leaves n + 127 in the low bits.
-  const Vector rounder = splat(0x1.8p23f + 127.0f);
-  Vector shifted[Count];
+  Vector whole[Count];
   Vector fraction[Count];
   Vector series[Count];
   HWY_UNROLL(4)
-  for (int i = 0; i < Count; ++i) shifted[i] = hn::MulAdd(x[i], log2_e, rounder);
-  HWY_UNROLL(4)
   for (int i = 0; i < Count; ++i) {
-    fraction[i] = hn::MulSub(x[i], log2_e, hn::Sub(shifted[i], rounder));
+    split(x[i], log2_e, whole[i], fraction[i]);
     series[i] = splat(coefficients[Degree]);
   }
   HWY_UNROLL(5)
@@ -41,8 +60,8 @@ HWY_INLINE void exponentiate(Vector (&x)[Count]) {
   }
   HWY_UNROLL(4)
   for (int i = 0; i < Count; ++i) {
-    const Vector two_to_n = hn::BitCast(df, hn::ShiftLeft<23>(hn::BitCast(du, shifted[i])));
-    x[i] = hn::IfThenElseZero(hn::Not(hn::Lt(x[i], splat(-69.3f))), hn::Mul(series[i], two_to_n));
+    x[i] =
+        hn::IfThenElseZero(hn::Not(hn::Lt(x[i], splat(-69.3f))), times_two_to(whole[i], series[i]));
   }
 }
 

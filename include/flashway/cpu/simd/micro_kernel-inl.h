@@ -19,6 +19,7 @@ struct Product {
   bool accumulate = true;   ///< C += sum, or else C = scale · sum.
   float scale = 1.0f;
   const float* rescale = nullptr;  ///< For each column: C's factor before the addition.
+  float* peaks = nullptr;          ///< For each column: raised to cover C, unless that accumulates.
   /// For a cell that streams B from memory: what to prefetch, and how far to go on with each step.
   std::uintptr_t ahead = 0;
   std::uintptr_t ahead_step = 0;
@@ -84,11 +85,18 @@ HWY_NOINLINE void register_tile(const Product& p, Index row, Index column) {
   [[maybe_unused]] const Index pitch = p.c.pitch;
   if constexpr (Cell::has_own_epilogue) {
     Cell::finish(p, row, column, sums);
+  } else if (!Cell::streams && p.accumulate && p.rescale == nullptr) {
+    HWY_UNROLL(6)
+    for (int r = 0; r < RowCount; ++r, c += pitch) {
+      HWY_UNROLL(4)
+      for (int v = 0; v < VectorCount; ++v)
+        store(hn::Add(load(c + v * vector_lanes), sums[r][v]), c + v * vector_lanes);
+    }
   } else if (!Cell::streams && p.accumulate) {
     Vector factors[VectorCount];
     HWY_UNROLL(4)
     for (int v = 0; v < VectorCount; ++v) {
-      factors[v] = p.rescale != nullptr ? load(p.rescale + column + v * vector_lanes) : splat(1.0f);
+      factors[v] = load(p.rescale + column + v * vector_lanes);
     }
     HWY_UNROLL(6)
     for (int r = 0; r < RowCount; ++r, c += pitch) {
@@ -99,11 +107,19 @@ HWY_NOINLINE void register_tile(const Product& p, Index row, Index column) {
     }
   } else {
     const Vector scale = splat(p.scale);
-    HWY_UNROLL(6)
-    for (int r = 0; r < RowCount; ++r, c += pitch) {
-      HWY_UNROLL(4)
-      for (int v = 0; v < VectorCount; ++v)
-        store(hn::Mul(Cell::as_float(sums[r][v]), scale), c + v * vector_lanes);
+    float* const peaks = Cell::streams ? nullptr : p.peaks;
+    HWY_UNROLL(4)
+    for (int v = 0; v < VectorCount; ++v) {
+      HWY_UNROLL(6)
+      for (int r = 0; r < RowCount; ++r) {
+        sums[r][v] = hn::Mul(Cell::as_float(sums[r][v]), scale);
+        store(sums[r][v], c + r * pitch + v * vector_lanes);
+      }
+      if (peaks == nullptr) continue;
+      Vector peak = load(peaks + column + v * vector_lanes);
+      HWY_UNROLL(6)
+      for (int r = 0; r < RowCount; ++r) peak = hn::Max(peak, sums[r][v]);
+      store(peak, peaks + column + v * vector_lanes);
     }
   }
 }

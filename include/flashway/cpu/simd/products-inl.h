@@ -5,7 +5,8 @@ namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 template <class Cell>
 void dot(const Tile& tile, Matrix keys, Index channels, const float* panel, float scale,
-         float* scores) {  // NOLINT(readability-non-const-parameter): it is the product's C.
+         float* scores,
+         float* peaks) {  // NOLINT(readability-non-const-parameter): the product writes them.
   multiply<Cell>({.rows = tile.keys,
                   .columns = tile.lanes,
                   .steps = ceil_div(channels, Cell::size),
@@ -17,7 +18,8 @@ void dot(const Tile& tile, Matrix keys, Index channels, const float* panel, floa
                   .c = {scores, panel_lanes},
                   .prefetch = tile.prefetch,
                   .accumulate = false,
-                  .scale = scale});
+                  .scale = scale,
+                  .peaks = peaks});
 }
 
 // A hidden pair has weight 0, but 0 · NaN is NaN. So where a partial tile has terms that are not

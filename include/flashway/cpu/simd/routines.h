@@ -162,9 +162,10 @@ struct Routines {
   /// sums[i] = a[i] · b[i], where a zero in `b` adds nothing.
   void (*dot_rows)(Matrix a, Matrix b, Index rows, Index width, float* sums);
 
-  /// scores[key][lane] = scale · Σ keys[key][channel] · panel[channel][lane]
+  /// scores[key][lane] = scale · Σ keys[key][channel] · panel[channel][lane]. If there are `peaks`,
+  /// it raises each lane's to cover its scores.
   void (*dot)(const Tile& tile, Matrix keys, Index channels, const float* panel, float scale,
-              float* scores);
+              float* scores, float* peaks);
   /// panel[channel][lane] = rescale[lane] · itself + Σ terms[key][channel] · weights[key][lane].
   /// `rescale` may be null. A hidden pair adds nothing, even if its term is NaN; for that, `spare`
   /// has room for a copy of `terms`.
@@ -185,15 +186,17 @@ struct Routines {
   void (*add_diagonals)(const Tile& tile, Index queries, const float* from, Matrix strips);
   /// to[key][lane] *= factors[key][lane]
   void (*multiply_tile)(const Tile& tile, const float* factors, float* to);
-  /// If the bias hides any pair, writes the tile's bits without those pairs and returns true.
-  bool (*hide_by_bias)(const Tile& tile, const float* bias, float limit, std::uint64_t* visible);
+  bool (*any_at_most)(const Tile& tile, const float* bias, float limit);
+  /// Writes the tile's bits, without the pairs whose bias is at or below `limit`.
+  void (*hide_by_bias)(const Tile& tile, const float* bias, float limit, std::uint64_t* visible);
   void (*apply_options)(const Tile& tile, const LogitOptions& options, float* scores);
   /// keep[key][lane] = 0 or 1 / (1 - rate)
   void (*draw_dropout)(const Tile& tile, const DropoutTags& tags, Index first_key_position,
                        float rate, float* keep);
 
   /// Raises each lane's `max` to cover a tile, and sets `rescale`. Hidden logits become -inf.
-  void (*raise_max)(const Tile& tile, SoftmaxState& state, float* logits);
+  /// `peaks` is null, or has each lane's largest logit, and then none may be hidden.
+  void (*raise_max)(const Tile& tile, const float* peaks, SoftmaxState& state, float* logits);
   /// Then replaces the logits by exp(logit - max) · keep, as cells paired along the keys, and
   /// brings `sum` up to date. `keep` may be null.
   void (*weigh)(const Tile& tile, const float* keep, SoftmaxState& state, float* logits);

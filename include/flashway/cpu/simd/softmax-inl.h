@@ -7,7 +7,8 @@ namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 // group.
 
 /// The running maximum of one vector of lanes. Hidden logits, and the filling rows, become -inf.
-HWY_INLINE Vector column_max(const Tile& tile, Index lane, Vector max, float* column) {
+HWY_INLINE Vector column_max(const Tile& tile, const float* peaks, Index lane, Vector max,
+                             float* column) {
   for (Index key = 0; tile.visible != nullptr && key < tile.keys; ++key) {
     float* const at = column + key * panel_lanes;
     store(hn::IfThenElse(lanes_of(tile.visible[key], lane), load(at), splat(-infinity)), at);
@@ -15,6 +16,7 @@ HWY_INLINE Vector column_max(const Tile& tile, Index lane, Vector max, float* co
   for (Index key = tile.keys; key % key_group != 0; ++key) {
     store(splat(-infinity), column + key * panel_lanes);
   }
+  if (peaks != nullptr) return hn::Max(max, load(peaks + lane));
   for (Index key = 0; key < tile.keys; key += key_group) {
     const float* const at = column + key * panel_lanes;
     max = hn::Max(max, hn::Max(hn::Max(load(at), load(at + panel_lanes)),
@@ -29,12 +31,13 @@ HWY_INLINE Vector add_group(const Vector (&terms)[key_group], Vector sum) {
 
 HWY_INLINE void add_to(Vector terms, float* sums) { store(hn::Add(load(sums), terms), sums); }
 
-inline void raise_max(const Tile& whole_tile, SoftmaxState& state, float* logits) {
+inline void raise_max(const Tile& whole_tile, const float* peaks, SoftmaxState& state,
+                      float* logits) {
   const Tile tile = whole_tile;  // A local copy, which the stores cannot alias.
   for (Index lane = 0; lane < tile.lanes; lane += vector_lanes) {
     const Vector old_max = load(state.max.data() + lane);
     // Max may drop a NaN logit, but its weight is NaN, and the sum keeps that for good.
-    const Vector max = column_max(tile, lane, old_max, logits + lane);
+    const Vector max = column_max(tile, peaks, lane, old_max, logits + lane);
     store(max, state.max.data() + lane);
     store(exponential(hn::Sub(old_max, max)), state.rescale.data() + lane);
   }
@@ -79,11 +82,11 @@ void weigh(const Tile& whole_tile, const float* keep, SoftmaxState& state, float
 
 /// exp(logit - shift - log_sum) for a group of keys. Past the tile's end, its last key repeats.
 template <int Degree>
-HWY_INLINE void recompute_weights(const Tile& tile, Index first, const float* column, Vector shift,
+HWY_INLINE void recompute_weights(Index keys, Index first, const float* column, Vector shift,
                                   Vector log_sum, Vector (&weights)[key_group]) {
   HWY_UNROLL(4)
   for (int k = 0; k < key_group; ++k) {
-    const Index key = std::min(first + k, tile.keys - 1);
+    const Index key = first + std::min<Index>(k, keys - first - 1);
     weights[k] = hn::Sub(hn::Sub(load(column + key * panel_lanes), shift), log_sum);
   }
   exponentiate<Degree>(weights);
@@ -96,7 +99,7 @@ inline void normalise(const Tile& whole_tile, const GradientState& state, float*
     const Vector log_sum = load(state.log_sum.data() + lane);
     for (Index first = 0; first < tile.keys; first += key_group) {
       Vector weights[key_group];
-      recompute_weights<5>(tile, first, logits + lane, shift, log_sum, weights);
+      recompute_weights<5>(tile.keys, first, logits + lane, shift, log_sum, weights);
       HWY_UNROLL(4)
       for (int k = 0; k < key_group; ++k) {
         if (tile.visible != nullptr && first + k < tile.keys) {
@@ -117,26 +120,28 @@ struct Derivative {
   Vector d_score;  ///< The gradient of the scaled product.
 };
 
+/// A `Plain` tile has only visible pairs, whole groups of keys, and no options.
+template <bool Plain>
 HWY_INLINE Derivative differentiate(const Tile& tile, const GradientTiles& tiles, Index key,
                                     Index lane, Vector delta, Vector probability) {
   const Vector zero = hn::Zero(df);
-  if (HWY_UNLIKELY(key >= tile.keys)) return {zero, zero, zero, zero, zero};
+  if (!Plain && key >= tile.keys) return {zero, zero, zero, zero, zero};
   const Index at = key * panel_lanes + lane;
   Vector weight = probability;
   Vector d_probability = load(tiles.d_scores + at);
-  if (HWY_UNLIKELY(tiles.keep != nullptr)) {
+  if (!Plain && tiles.keep != nullptr) {
     weight = hn::Mul(weight, load(tiles.keep + at));
     d_probability = hn::Mul(d_probability, load(tiles.keep + at));
   }
   Vector d_logit = hn::Mul(probability, hn::Sub(d_probability, delta));
   Vector d_score = d_logit;
   Vector share = probability;
-  if (HWY_UNLIKELY(tiles.slope != nullptr)) {
+  if (!Plain && tiles.slope != nullptr) {
     d_score = hn::Mul(d_logit, load(tiles.slope + at));
     share = hn::Mul(probability, load(tiles.slope + at));
   }
   // Last, and as a selection: a hidden pair may hold anything.
-  if (HWY_UNLIKELY(tile.visible != nullptr)) {
+  if (!Plain && tile.visible != nullptr) {
     const Lanes visible = lanes_of(tile.visible[key], lane);
     probability = hn::IfThenElseZero(visible, probability);
     weight = hn::IfThenElseZero(visible, weight);
@@ -144,7 +149,7 @@ HWY_INLINE Derivative differentiate(const Tile& tile, const GradientTiles& tiles
     d_logit = hn::IfThenElseZero(visible, d_logit);
     d_score = hn::IfThenElseZero(visible, d_score);
   }
-  if (HWY_UNLIKELY(tiles.d_bias != nullptr)) {
+  if (!Plain && tiles.d_bias != nullptr) {
     Vector d_bias = d_logit;
     if (tiles.bias_slope != nullptr) {
       d_bias = hn::Mul(d_logit, load(tiles.bias_slope + at));
@@ -170,7 +175,7 @@ HWY_INLINE float* d_scores_by_keys(const GradientTiles& tiles) {
 }
 
 /// One vector of lanes. `Summed` says whether there are `sums` to add to.
-template <class Cell, bool Summed>
+template <class Cell, bool Summed, bool Plain>
 HWY_INLINE void softmax_gradient_of(const Tile& tile, const GradientState& state,
                                     const GradientTiles& tiles, Index lane, RowSums* sums) {
   const Vector shift = load(state.shift.data() + lane);
@@ -180,7 +185,8 @@ HWY_INLINE void softmax_gradient_of(const Tile& tile, const GradientState& state
   Vector rounded_d_scores = hn::Zero(df);
   for (Index first = 0; first < tile.keys; first += key_group) {
     Vector probabilities[key_group];
-    recompute_weights<Cell::gradient_exp_degree>(tile, first, tiles.weights + lane, shift, log_sum,
+    recompute_weights<Cell::gradient_exp_degree>(Plain ? first + key_group : tile.keys, first,
+                                                 tiles.weights + lane, shift, log_sum,
                                                  probabilities);
 
     HWY_UNROLL(4)
@@ -192,13 +198,13 @@ HWY_INLINE void softmax_gradient_of(const Tile& tile, const GradientState& state
       HWY_UNROLL(2)
       for (int i = 0; i < Cell::size; ++i) {
         const Derivative pair =
-            differentiate(tile, tiles, key + i, lane, delta, probabilities[k + i]);
+            differentiate<Plain>(tile, tiles, key + i, lane, delta, probabilities[k + i]);
         weights[i] = pair.weight;
         shares[i] = pair.share;
         d_scores[i] = pair.d_score;
         total.share = hn::Add(total.share, pair.share);
         total.d_score = hn::Add(total.d_score, pair.d_score);
-        if (!Summed || HWY_LIKELY(tiles.slope == nullptr)) continue;
+        if (!Summed || Plain || tiles.slope == nullptr) continue;
         add_to(hn::Abs(pair.share), sums->share_sizes.data() + lane);
         total.probability = hn::Add(total.probability, pair.probability);
         total.d_logit = hn::Add(total.d_logit, pair.d_logit);
@@ -207,7 +213,7 @@ HWY_INLINE void softmax_gradient_of(const Tile& tile, const GradientState& state
       const Index at = key / Cell::size * panel_lanes + lane;
       const Vector cell = Cell::from(d_scores);
       store(cell, d_scores_by_keys<Cell>(tiles) + at);
-      if (Summed && tiles.shares != nullptr) store(Cell::from(shares), tiles.shares + at);
+      if (Summed && !Plain && tiles.shares != nullptr) store(Cell::from(shares), tiles.shares + at);
       if constexpr (Cell::size == 1) {
         store(weights[0], tiles.weights + at);
       } else {  // In place: the pairs land on lanes that have been read.
@@ -235,9 +241,17 @@ const float* softmax_gradient(const Tile& whole_tile, const GradientState& state
                               const GradientTiles& all_tiles, RowSums* sums) {
   const Tile tile = whole_tile;
   const GradientTiles tiles = all_tiles;
+  const bool plain = tile.visible == nullptr && tile.keys % key_group == 0 &&
+                     tiles.keep == nullptr && tiles.slope == nullptr && tiles.d_bias == nullptr &&
+                     tiles.shares == nullptr;
   for (Index lane = 0; lane < tile.lanes; lane += vector_lanes) {
-    sums != nullptr ? softmax_gradient_of<Cell, true>(tile, state, tiles, lane, sums)
-                    : softmax_gradient_of<Cell, false>(tile, state, tiles, lane, sums);
+    if (plain) {
+      sums != nullptr ? softmax_gradient_of<Cell, true, true>(tile, state, tiles, lane, sums)
+                      : softmax_gradient_of<Cell, false, true>(tile, state, tiles, lane, sums);
+    } else {
+      sums != nullptr ? softmax_gradient_of<Cell, true, false>(tile, state, tiles, lane, sums)
+                      : softmax_gradient_of<Cell, false, false>(tile, state, tiles, lane, sums);
+    }
   }
   return d_scores_by_keys<Cell>(tiles);
 }

@@ -42,6 +42,7 @@ inline constexpr Routines routines{
     .spread_diagonals = &spread_diagonals,
     .add_diagonals = &add_diagonals,
     .multiply_tile = &multiply_tile,
+    .any_at_most = &any_at_most,
     .hide_by_bias = &hide_by_bias,
     .apply_options = &apply_options,
     .draw_dropout = &draw_dropout,

@@ -2,6 +2,9 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
+#include <memory>
+#include <span>
 
 #include "flashway/cpu/schedule/plan.h"
 #include "flashway/cpu/tile/rows.h"
@@ -24,22 +27,57 @@ struct Diagonals {
   }
 };
 
+struct BiasTile {
+  const float* values = nullptr;  ///< Null if it hides every pair.
+  bool may_hide = false;
+};
+
 class BiasReader {
  public:
-  BiasReader(const Plan& plan, Arena& arena)
-      : call_(plan.call),
-        simd_(plan.simd),
-        rows_(call_.bias_before
-                  ? Diagonals::strips(plan, arena)
-                  : arena.matrix(call_.bias.given() ? panel_lanes : 0, plan.key_block)),
-        tile_(arena.tile(call_.bias.given() ? plan.key_block : 0)) {}
+  BiasReader(const Plan& plan, Arena& arena) : call_(plan.call), simd_(plan.simd) {
+    if (!call_.bias.given()) return;
+    rows_ = call_.bias_before ? Diagonals::strips(plan, arena)
+                              : arena.matrix(panel_lanes, plan.key_block);
+    // Short sequences that share a bias, as an image's windows do, need the same tiles in turn.
+    const bool repeats = call_.bias.shape.batch == 1 && plan.panels == 1;
+    slots_ = {arena.take<Slot>(repeats ? plan.tasks_per_sequence : 1),
+              to_size(repeats ? plan.tasks_per_sequence : 1)};
+    for (Slot& slot : slots_) std::construct_at(&slot, Slot{arena.tile(plan.key_block)});
+  }
 
-  /// Null if the call has no bias.
-  const float* tile() const { return tile_; }
+  /// Valid until the next call.
+  BiasTile read(Index batch, const Panel& panel, const Tokens& keys) const {
+    const bool relative = call_.bias_before.has_value();
+    const Place place{call_.bias.shape.batch == 1 ? 0 : batch,
+                      panel.heads.begin,
+                      panel.heads.end,
+                      relative ? panel.queries.position - keys.position : panel.queries.index,
+                      relative ? 0 : keys.index,
+                      panel.queries.count,
+                      keys.count};
+    Slot& slot = slots_[slots_.size() == 1 ? 0 : to_size(panel.heads.begin / call_.group())];
+    if (slot.place == place) return slot.tile;
+    slot.place = place;
+    if (relative) return slot.tile = {slot.room, read_table(batch, panel, keys, slot.room)};
+    if (hides_all(batch, panel, keys)) return slot.tile = {};
+    simd_.of(call_.bias.type).read(PanelRows(call_.bias, batch, panel, keys), rows_);
+    simd_.transpose(rows_, panel.lanes(), keys.count, {slot.room, panel_lanes});
+    const Tile all{keys.count, panel.lanes(), nullptr};
+    return slot.tile = {slot.room, simd_.any_at_most(all, slot.room, hiding_bias(call_.bias.type))};
+  }
+
+ private:
+  /// All that a tile's bias depends on.
+  using Place = std::array<Index, 7>;
+
+  struct Slot {
+    float* room;
+    Place place{};
+    BiasTile tile{};
+  };
 
   /// Whether a tensor of pairs hides all of these, which is far quicker to see than to read them.
   bool hides_all(Index batch, Panel panel, const Tokens& keys) const {
-    if (call_.bias_before) return false;
     if (call_.bias.shape.heads == 1) panel.heads.end = panel.heads.begin + 1;
     if (call_.bias.shape.queries == 1) panel.queries.count = 1;
     const auto hides = [&](const Panel& rows) {
@@ -51,23 +89,15 @@ class BiasReader {
            hides(panel);
   }
 
-  /// Returns false if it is sure that the tile hides no pair.
-  bool read(Index batch, const Panel& panel, const Tokens& keys) const {
-    if (call_.bias_before) return read_table(batch, panel, keys);
-    simd_.of(call_.bias.type).read(PanelRows(call_.bias, batch, panel, keys), rows_);
-    simd_.transpose(rows_, panel.lanes(), keys.count, {tile_, panel_lanes});
-    return true;
-  }
-
- private:
-  bool read_table(Index batch, const Panel& panel, const Tokens& keys) const {
+  /// Returns whether the tile may hide a pair.
+  bool read_table(Index batch, const Panel& panel, const Tokens& keys, float* tile) const {
     const Diagonals diagonals(panel.queries, keys);
     bool may_hide = false;
     for (Index head = panel.heads.begin; head < panel.heads.end; ++head) {
       may_hide |= read_strip(call_.bias.address(batch, head, 0), diagonals,
                              rows_.row(head - panel.heads.begin));
     }
-    simd_.spread_diagonals({keys.count, panel.lanes(), nullptr}, panel.queries.count, rows_, tile_);
+    simd_.spread_diagonals({keys.count, panel.lanes(), nullptr}, panel.queries.count, rows_, tile);
     return may_hide;
   }
 
@@ -88,8 +118,8 @@ class BiasReader {
 
   const Call& call_;
   const Routines& simd_;
-  Matrix rows_;
-  float* tile_;
+  Matrix rows_{};
+  std::span<Slot> slots_{};
 };
 
 }  // namespace flashway::detail

@@ -26,10 +26,13 @@ class Logits {
     }
   }
 
-  /// Turns scaled products into logits: bias, soft cap, ALiBi and the score function.
-  void apply_options(const VisibleTile& at, float* scores) const {
-    if (at.bias != nullptr || has_cap() || has_alibi()) apply_built_in(at, scores);
+  /// Turns scaled products into logits: bias, soft cap, ALiBi and the score function. Returns
+  /// whether there was any.
+  bool apply_options(const VisibleTile& at, float* scores) const {
+    const bool built_in = at.bias != nullptr || has_cap() || has_alibi();
+    if (built_in) apply_built_in(at, scores);
     if (options_.score != nullptr) apply_score_function(at, scores);
+    return built_in || options_.score != nullptr;
   }
 
   /// The derivative of the last tile's logits by the scaled products; null if it is 1.

@@ -48,7 +48,7 @@ class Lookahead {
     later_.clear();
     if (unit == 1) add_queries(task, result);
     Index next = number + unit;
-    if (next % plan_.tasks_per_claim == 0) next += (plan_.workers - 1) * plan_.tasks_per_claim;
+    if (plan_.task(next - 1).ends_a_claim) next += (plan_.workers - 1) * plan_.tasks_per_run;
     if (next >= std::ssize(plan_.tasks)) return;
     Task guess = plan_.task(next);
     if (guess.tiling.decode) return;

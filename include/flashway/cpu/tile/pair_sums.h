@@ -38,7 +38,7 @@ class PairSums {
     if (sums.shape.keys == 1) {
       row_totals_ = arena.take<double>(most_rows);
     } else if (const auto [batch, heads, queries, keys] = sums.shape;
-               plan.tasks_per_claim > plan.tasks_per_sequence && batch == 1 &&
+               plan.tasks_per_run > plan.tasks_per_sequence && batch == 1 &&
                heads * queries * keys <= tuning::most_copied_sums) {
       copy_ = arena.matrix(heads * queries, keys);
       zero(copy_, heads * queries);
@@ -109,7 +109,7 @@ class PairSums {
 
  private:
   void add_copy_if_run_ends() const {
-    if ((number_ + 1) % plan_.tasks_per_claim != 0 && number_ + 1 < std::ssize(plan_.tasks)) return;
+    if (!task_->ends_a_claim) return;
     turnstile_.wait(number_, Turnstile::finished, [](Index /*other*/) { return true; });
     const PairAxes& shape = result_.shape;
     for (Index row = 0; row < shape.heads * shape.queries; ++row) {

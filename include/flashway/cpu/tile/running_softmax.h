@@ -38,7 +38,7 @@ class RunningSoftmax {
   /// Takes a tile into the denominators alone, and overwrites its logits.
   void add(const Routines& simd, const Tile& tile, float* logits) {
     SoftmaxState& state = state_for(tile);
-    simd.raise_max(tile, state, logits);
+    simd.raise_max(tile, nullptr, state, logits);
     simd.weigh(tile, nullptr, state, logits);
     if (is_due_to_settle()) settle(tile.lanes);
   }

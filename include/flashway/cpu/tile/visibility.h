@@ -36,8 +36,9 @@ class VisibleTiles {
     for (Index number = 0; number < panels; ++number) {
       const Panel panel = task.panel(number);
       const Tile whole{block.keys.count, panel.lanes(), nullptr, lookahead_.queue()};
-      VisibleTile at{number, panel, block.keys, 0, whole, bias_.tile()};
-      if ((block.all_visible || apply_mask(at)) && (at.bias == nullptr || load_bias(at))) visit(at);
+      VisibleTile at{number, panel, block.keys, 0, whole};
+      if ((block.all_visible || apply_mask(at)) && (!call_.bias.given() || load_bias(at)))
+        visit(at);
     }
   }
 
@@ -85,10 +86,11 @@ class VisibleTiles {
 
   /// Loads the tile's bias, and hides what that hides. Returns false if nothing is left.
   bool load_bias(VisibleTile& at) {
-    if (bias_.hides_all(task_->sequence.batch, at.panel, at.keys)) return false;
-    if (!bias_.read(task_->sequence.batch, at.panel, at.keys)) return true;
+    const BiasTile bias = bias_.read(task_->sequence.batch, at.panel, at.keys);
+    at.bias = bias.values;
+    if (!bias.may_hide) return bias.values != nullptr;
     std::uint64_t* const bits = bits_ + at.skip;
-    if (!plan_.simd.hide_by_bias(at.tile, at.bias, hiding_bias(call_.bias.type), bits)) return true;
+    plan_.simd.hide_by_bias(at.tile, at.bias, hiding_bias(call_.bias.type), bits);
     at.tile.visible = bits;
     return std::any_of(bits, bits + at.keys.count, [](std::uint64_t word) { return word != 0; });
   }
