@@ -151,8 +151,9 @@ void add_paged() {
   }
   for (const CacheType type : {bf16, f16, int8}) {
     const Serving prompt{.type = type, .keys = 2048, .queries = 2048};
-    add_contest("paged/prefill/" + name_of(type), "Gnumbers/s", "of_bf16_tensors_speed", [=] {
-      return Contest{attending(prompt), attending_to_tensors(prompt, Type::bf16)};
+    add_contest("paged/prefill/" + name_of(type), "Gnumbers/s", "of_tensors_speed", [=] {
+      return Contest{attending(prompt),
+                     attending_to_tensors(prompt, type == f16 ? Type::f16 : Type::bf16)};
     });
     add_contest("paged/append/" + name_of(type), "GB/s", "of_plain_read", [=] {
       const auto server = std::make_shared<Server>(prompt);

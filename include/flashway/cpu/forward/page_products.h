@@ -1,5 +1,5 @@
-// Forward's two products on a PagedCache, for any number of queries. A key block is a page, whose
-// slabs are operands as they lie.
+// Forward's two products on a PagedCache, for a few queries or integers. A key block is a page,
+// whose slabs are operands as they lie.
 #pragma once
 
 #include <algorithm>
@@ -69,9 +69,10 @@ class PageProducts {
   }
 
   void accumulate(const VisibleTile& at, const float* weights, const float* rescale) {
+    if (cache_->values.is_integer()) round_weights(at, weights);
     for_each_slab(cache_->values, at, [&](const SlabTile& slab) {
       for_values_.products->sum(slab, weights, rescale, outputs_[at.panel_number],
-                                {by_lane_, staging_, spare_, rotated_ones_});
+                                {rounded_, staging_, spare_, rotated_ones_});
       if (cache_->values.not_finite(slab.slab) != 0) add_what_is_not_finite(at, slab, weights);
     });
   }
@@ -120,6 +121,18 @@ class PageProducts {
     }
   }
 
+  void round_weights(const VisibleTile& at, const float* weights) {
+    PerLane<const TokenScales*> scales;
+    for_each_slab(cache_->values, at, [&](const SlabTile& slab) {
+      std::fill(scales.begin() + slab.lanes.begin, scales.begin() + slab.lanes.end,
+                &slab.layout.scales(slab.slab));
+    });
+    const Index first = at.keys.index % page_tokens;
+    rounded_.cells = by_lane_;
+    for_values_.products->round_weights(scales, at.tile.lanes, {first, first + at.keys.count},
+                                        weights, rounded_);
+  }
+
   /// The product left these out, since a hidden pair's weight of 0 would not hide them.
   void add_what_is_not_finite(const VisibleTile& at, const SlabTile& slab,
                               const float* weights) const {
@@ -155,6 +168,7 @@ class PageProducts {
       nullptr;  ///< The scores before they are transposed, and then the rounded weights.
   float* spare_ = nullptr;
   float* rotated_ones_ = nullptr;
+  RoundedWeights rounded_;
 };
 
 }  // namespace flashway::detail

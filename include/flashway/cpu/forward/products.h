@@ -21,7 +21,7 @@ class ForwardProducts {
   /// Calls use(products) with those that suit the task.
   template <class Use>
   void choose(const Task& task, const Use& use) {
-    if (plan_.call.cache != nullptr) return use(pages_);
+    if (plan_.reads_pages_in_place(task)) return use(pages_);
     if (task.tiling.decode) return use(decode_);
     plan_.bytes != nullptr ? use(bytes_) : use(panels_);
   }

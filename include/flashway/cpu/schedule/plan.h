@@ -22,7 +22,8 @@ struct Plan {
   Engine engine = select_engine();
   const Routines& simd = panel_routines(call, engine);
   /// If not null, panels are multiplied with these.
-  const ByteRoutines* bytes = call.options.precision == Precision::int8 ? engine.bytes : nullptr;
+  const ByteRoutines* bytes =
+      call.options.precision == Precision::int8 && call.cache == nullptr ? engine.bytes : nullptr;
   float scale = call.options.scale.value_or(
       static_cast<float>(1 / std::sqrt(static_cast<double>(call.dim()))));
 
@@ -45,6 +46,10 @@ struct Plan {
   bool any_panels = false;
 
   const Task& task(Index number) const { return tasks[to_size(number)]; }
+
+  bool reads_pages_in_place(const Task& task) const {
+    return call.cache != nullptr && (task.tiling.decode || !fits_panels(*call.cache, simd));
+  }
 
   Index claim_end(Index number) const {
     while (!task(number).ends_a_claim) ++number;
@@ -176,7 +181,7 @@ inline bool has_many_short_sequences(const Plan& plan) {
            keys <= task.tiling.key_block &&
            task.rows() + keys <= tuning::cache_bytes().level2 / 2 / head_bytes / call.k.shape.heads;
   };
-  return plan.any_panels &&
+  return plan.any_panels && call.cache == nullptr &&
          std::ssize(plan.tasks) / call.k.shape.heads >=
              std::min(tuning::tasks_per_worker * plan.workers, tuning::least_claims) &&
          std::ranges::all_of(plan.tasks, is_short);
@@ -220,7 +225,7 @@ void list_tasks(Plan& plan, Arena& arena, Index heads_together, const TilingOf& 
     plan.key_block = std::max(plan.key_block, task.tiling.key_block);
     plan.keys = std::max(plan.keys, task.keys.count);
     plan.blocks = std::max(plan.blocks, ceil_div(task.keys.count, task.tiling.key_block));
-    if (call.cache != nullptr) return;  // Its products copy no keys.
+    if (plan.reads_pages_in_place(task)) return;
     plan.any_panels |= !task.tiling.decode;
     if (task.tiling.decode)
       plan.decode_heads = std::max(plan.decode_heads, task.heads.size() / call.group());

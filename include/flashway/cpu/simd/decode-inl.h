@@ -40,10 +40,7 @@ HWY_INLINE const T* row_of(const CacheRows& cache, Index key, Index head) {
 /// Prefetches as many lines as `Vectors` vectors of the cache take up.
 template <Element T, int Vectors>
 HWY_INLINE void keep_pace(PrefetchQueue& queue) {
-  using Cache = PrefetchQueue::Cache;
-  // Zen 5 streams about 5% faster through its first-level cache.
-  constexpr Cache into = HWY_TARGET == HWY_AVX3_ZEN4 ? Cache::level1 : Cache::level2;
-  queue.step<ceil_div(Vectors * vector_lanes * Index{sizeof(T)}, 64), into>();
+  queue.step<ceil_div(Vectors * vector_lanes * Index{sizeof(T)}, 64)>();
 }
 
 template <class Cell, Element T>

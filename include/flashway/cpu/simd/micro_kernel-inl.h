@@ -29,9 +29,10 @@ struct Product {
   const std::int32_t* row_excess = nullptr;
 };
 
+/// Into the second-level cache, which can have more lines on their way than the first.
 HWY_INLINE void prefetch_line(std::uintptr_t address) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  __builtin_prefetch(reinterpret_cast<const void*>(address));
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }
 
 // Two multiply-add units with a latency of up to 6 cycles need 12 independent sums. 6 × 4 sums, 4

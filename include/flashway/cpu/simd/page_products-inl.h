@@ -26,9 +26,6 @@ void multiply_slab(const SlabTile& at, Product product) {
   const Index pace = ceil_div(at.layout.word_bytes(), passes * strips * product.steps);
   product.ahead = reinterpret_cast<std::uintptr_t>(at.next_slab);
   product.ahead_step = to_size(std::min<Index>(pace, strip * Index{sizeof(typename Cell::Word)}));
-  for (Index byte = at.layout.word_bytes(); byte < at.layout.bytes(); byte += cache_line) {
-    prefetch_line(product.ahead + to_size(byte));
-  }
   for (Index column = 0; column < product.columns;) {
     const bool is_whole = product.columns - column >= strip;
     for (Index pass = 0, row = 0; pass < passes; ++pass) {
@@ -40,6 +37,9 @@ void multiply_slab(const SlabTile& at, Product product) {
       row += rows;
     }
     column += is_whole ? strip : narrow_strip;
+  }
+  for (Index byte = at.layout.word_bytes(); byte < at.layout.bytes(); byte += cache_line) {
+    prefetch_line(reinterpret_cast<std::uintptr_t>(at.next_slab) + to_size(byte));
   }
 }
 
@@ -128,36 +128,67 @@ void slab_dot(const SlabTile& at, Matrix queries, const LaneScales& scales, floa
   }
 }
 
-/// Folds each value's scale into its weights, and rounds those for whole words of `tokens`.
-/// `means` gets the weighted sum of the values' means.
+/// Folds each value's scale into one vector of weights. `of_token(n)` gives number n of its lanes'
+/// TokenScales. Returns the largest products, and the weighted sum of the values' means.
+template <class OfToken>
+HWY_INLINE void fold_scales(Range tokens, const float* weights, const OfToken& of_token,
+                            float* products, Vector& largest, Vector& means) {
+  // Two of each take turns, so that no step waits for the last.
+  Vector most[2] = {hn::Zero(df), hn::Zero(df)};
+  Vector sum[2] = {hn::Zero(df), hn::Zero(df)};
+  for (Index token = tokens.begin; token < tokens.end;
+       ++token, weights += panel_lanes, products += panel_lanes) {
+    const Vector scaled = hn::Mul(load(weights), of_token(token));
+    sum[0] =
+        std::exchange(sum[1], hn::MulAdd(load(weights), of_token(page_tokens + token), sum[0]));
+    most[0] = std::exchange(most[1], hn::Max(most[0], scaled));
+    store(scaled, products);
+  }
+  largest = hn::Max(most[0], most[1]);
+  means = hn::Add(sum[0], sum[1]);
+}
+
 template <class Cell>
-void round_weights(const SlabTile& at, Range tokens, const float* weights, float* cells,
-                   LaneScales& scales, float* means) {
-  const TokenScales& values = at.layout.scales(at.slab);
-  for (Index lane = at.lanes.begin / vector_lanes * vector_lanes; lane < at.lanes.end;
-       lane += vector_lanes) {
+void round_weights(const PerLane<const TokenScales*>& values, Index lanes, Range tokens,
+                   const float* weights, RoundedWeights& to) {
+  const Range whole{tokens.begin / Cell::per_word * Cell::per_word,
+                    round_up(tokens.end, Cell::per_word)};
+  for (Index lane = 0; lane < lanes; lane += vector_lanes) {
     const auto row = [&](Index token) {
-      return cells + (token - tokens.begin) * panel_lanes + lane;
+      return to.cells + (token - whole.begin) * panel_lanes + lane;
     };
-    for (Index token = tokens.begin; token < at.tokens.begin; ++token)
-      store(hn::Zero(df), row(token));
-    for (Index token = at.tokens.end; token < tokens.end; ++token) store(hn::Zero(df), row(token));
-    // Two of each take turns, so that no step waits for the last.
-    Vector largest[2] = {hn::Zero(df), hn::Zero(df)};
-    Vector mean[2] = {hn::Zero(df), hn::Zero(df)};
-    const float* weight = weights + lane;
-    for (Index token = at.tokens.begin; token < at.tokens.end; ++token, weight += panel_lanes) {
-      const Vector scaled = hn::Mul(load(weight), splat(values.scale[to_size(token)]));
-      mean[0] = std::exchange(
-          mean[1], hn::MulAdd(load(weight), splat(values.offset[to_size(token)]), mean[0]));
-      largest[0] = std::exchange(largest[1], hn::Max(largest[0], scaled));
-      store(scaled, row(token));
+    for (Index token = whole.begin; token < tokens.begin; ++token) store(hn::Zero(df), row(token));
+    for (Index token = tokens.end; token < whole.end; ++token) store(hn::Zero(df), row(token));
+
+    const Index count = std::min(vector_lanes, lanes - lane);
+    const TokenScales* const* const own = values.data() + lane;
+    Vector largest;
+    Vector means;
+    if (own[0] == own[count - 1]) {
+      const auto* const numbers = reinterpret_cast<const float*>(own[0]);
+      fold_scales(
+          tokens, weights + lane, [&](Index n) HWY_ATTR { return splat(numbers[n]); },
+          row(tokens.begin), largest, means);
+    } else {  // Several KV heads share the vector.
+      constexpr Index width = 2 * page_tokens;
+      alignas(64) float rows[vector_lanes * width];
+      alignas(64) float columns[width * vector_lanes];
+      for (Index i = 0; i < count; ++i) {
+        for (Index n = 0; n < width; n += vector_lanes) {
+          store(load(reinterpret_cast<const float*>(own[i]) + n), rows + i * width + n);
+        }
+      }
+      transpose({rows, width}, count, width, {columns, vector_lanes});
+      fold_scales(
+          tokens, weights + lane,
+          [&](Index n) HWY_ATTR { return load(columns + n * vector_lanes); }, row(tokens.begin),
+          largest, means);
     }
-    const Vector scale = scale_for(hn::Max(largest[0], largest[1]), Cell::top);
-    store(round_to_cells<Cell>(cells + lane, tokens.size(), scale, 0, cells + lane),
-          scales.sum.data() + lane);
-    store(scale, scales.scale.data() + lane);
-    store(hn::Add(mean[0], mean[1]), means + lane);
+    const Vector scale = scale_for(largest, Cell::top);
+    store(round_to_cells<Cell>(to.cells + lane, whole.size(), scale, 0, to.cells + lane),
+          to.scales.sum.data() + lane);
+    store(scale, to.scales.scale.data() + lane);
+    store(means, to.means.data() + lane);
   }
 }
 
@@ -167,21 +198,16 @@ void slab_sum(const SlabTile& at, const float* weights, const float* rescale, Ma
   const Range words{at.tokens.begin / Cell::per_word, ceil_div(at.tokens.end, Cell::per_word)};
   const Index width = at.layout.width();
   const auto* values = reinterpret_cast<const typename Cell::Word*>(at.slab);
-  LaneScales scales;
-  alignas(64) PerLane<float> means;
-  if constexpr (Cell::is_integer) {
-    round_weights<Cell>(at, {words.begin * Cell::per_word, words.end * Cell::per_word}, weights,
-                        room.cells, scales, means.data());
-  } else if (const Index floats = at.layout.word_bytes() / 4;
-             at.layout.not_finite(at.slab) != 0 &&
-             copy_if_not_finite<Cell>({reinterpret_cast<float*>(at.slab), floats}, 1, floats,
-                                      room.slab)) {
+  const auto& [scales, means, cells] = room.rounded;
+  if (const Index floats = at.layout.word_bytes() / 4;
+      !Cell::is_integer && at.layout.not_finite(at.slab) != 0 &&
+      copy_if_not_finite<Cell>({reinterpret_cast<float*>(at.slab), floats}, 1, floats, room.slab)) {
     values = reinterpret_cast<const typename Cell::Word*>(room.slab);
   }
   multiply_slab<Cell>(at, {.rows = at.lanes.size(),
                            .columns = width,
                            .steps = words.size(),
-                           .a = (Cell::is_integer ? room.cells : weights) + at.lanes.begin,
+                           .a = (Cell::is_integer ? cells : weights) + at.lanes.begin,
                            .a_row = 1,
                            .a_step = panel_lanes,
                            .b = values + words.begin * width,

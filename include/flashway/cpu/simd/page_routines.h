@@ -22,9 +22,16 @@ struct SlabTile {
   const std::byte* next_slab;  ///< Of the same size, to prefetch.
 };
 
+/// A tile of weights times their values' scales, as cells of integers for whole words of tokens.
+struct RoundedWeights {
+  LaneScales scales;
+  PerLane<float> means;  ///< The weighted sum of the values' means.
+  float* cells;
+};
+
 struct SumScratch {
-  float* cells;  ///< A tile.
-  Matrix sums;   ///< [lane][channel]
+  const RoundedWeights& rounded;  ///< For an integer type.
+  Matrix sums;                    ///< [lane][channel]
   float* slab;
   const float* rotated_ones;  ///< What a mean of 1 adds to a rotated value.
 };
@@ -34,6 +41,9 @@ struct PageRoutines {
   /// Turns a [channel][lane] panel of floats into this type's cells, in place. Null if it takes
   /// them as Routines packs them.
   void (*round_queries)(float* panel, Index width, Index lanes, LaneScales& scales);
+  /// Null likewise. `values` has each lane's scales.
+  void (*round_weights)(const PerLane<const TokenScales*>& values, Index lanes, Range tokens,
+                        const float* weights, RoundedWeights& to);
   /// scores[lane][token] = scale · queries[lane] · keys[token], for whole vectors of tokens.
   void (*dot)(const SlabTile& at, Matrix queries, const LaneScales& scales, float scale,
               float* scores);

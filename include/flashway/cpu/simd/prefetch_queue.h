@@ -18,8 +18,6 @@ class PrefetchQueue {
     std::uintptr_t end;
   };
 
-  enum class Cache { level1, level2 };
-
   PrefetchQueue(Region* storage, Index capacity, Index pace)
       : regions_(storage), capacity_(capacity), pace_(pace) {}
 
@@ -45,11 +43,11 @@ class PrefetchQueue {
   }
 
   /// Requests exactly this many lines, if any are left, whether or not the region ends before.
-  template <int Lines, Cache Into>
+  template <int Lines>
   [[gnu::always_inline]] void step() {
     if (!find_region()) return;
 #pragma GCC unroll 4
-    for (int i = 0; i < Lines; ++i, current_.begin += line) fetch<Into>(current_.begin);
+    for (int i = 0; i < Lines; ++i, current_.begin += line) fetch(current_.begin);
   }
 
   /// Requests up to `pace` lines of one region.
@@ -60,11 +58,10 @@ class PrefetchQueue {
   }
 
  private:
-  /// Usually into the second-level cache: the lines would crowd the first.
-  template <Cache Into = Cache::level2>
+  /// Into the second-level cache: the lines would crowd the first.
   [[gnu::always_inline]] static void fetch(std::uintptr_t address) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, Into == Cache::level1 ? 3 : 2);
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
   }
 
   [[gnu::always_inline]] bool find_region() {

@@ -90,9 +90,9 @@ Engine engine_of(Target /*target*/) {
 template <class Cell>
 constexpr PageRoutines page_routines() {
   if constexpr (Cell::is_integer) {
-    return {&round_queries<Cell>, &slab_dot<Cell>, &slab_sum<Cell>};
+    return {&round_queries<Cell>, &round_weights<Cell>, &slab_dot<Cell>, &slab_sum<Cell>};
   } else {
-    return {nullptr, &slab_dot<Cell>, &slab_sum<Cell>};
+    return {nullptr, nullptr, &slab_dot<Cell>, &slab_sum<Cell>};
   }
 }
 

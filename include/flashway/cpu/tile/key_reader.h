@@ -41,12 +41,15 @@ class KeyReader {
     const Index dim = tensor.shape.dim;
     if (sums.over_channels) packed_.by_channels = arena.matrix(keys, simd_.cells(dim));
     if (sums.over_keys) packed_.by_rows = arena.matrix(simd_.cells(keys), dim);
+    if (call_.cache != nullptr && plan.any_panels && slabs().of_keys)
+      by_token_ = arena.panels(1, dim)[0];
     if (is_padded()) copy_ = arena.take<std::byte>(plan.key_block * plan.decode_heads, row_bytes());
   }
 
   /// For the products with queries along the lanes. `may_stay` allows the rows to be used where
   /// they lie, if they can be.
   Operand operand(const Task& task, const Tokens& keys, bool may_stay = false) const {
+    if (call_.cache != nullptr) return copy_of_slab(task, keys);
     if (may_stay && !call_.paged() && tensor_.strides.dim == 1 &&
         simd_.takes_as_it_is(tensor_.type)) {
       std::byte* const first =
@@ -92,6 +95,10 @@ class KeyReader {
   }
 
   void prefetch(const Task& task, const Tokens& keys, PrefetchQueue& queue) const {
+    if (call_.cache != nullptr) {
+      if (keys.count > 0) queue.add(slab_of(task, keys), slabs().word_bytes());
+      return;
+    }
     find(task, keys, starts_ahead_);
     prefetch_rows(
         tensor_, keys.count, kv_heads(task).size(), [&](Index key) { return starts_ahead_[key]; },
@@ -115,6 +122,40 @@ class KeyReader {
  private:
   Range kv_heads(const Task& task) const {
     return {task.heads.begin / call_.group(), ceil_div(task.heads.end, call_.group())};
+  }
+
+  const SlabLayout& slabs() const {
+    return &tensor_ == &call_.k ? call_.cache->keys : call_.cache->values;
+  }
+
+  std::byte* slab_of(const Task& task, const Tokens& keys) const {
+    return slabs().slab(call_.cache->sequences[task.sequence.number].of_token(keys.index),
+                        kv_heads(task).begin);
+  }
+
+  /// The first keys of a PagedCache's page. Its words are copied as floats, but for those of f16.
+  Operand copy_of_slab(const Task& task, const Tokens& keys) const {
+    const ElementType word = slabs().type == CacheType::f16 ? ElementType::f16 : ElementType::f32;
+    std::byte* const slab = slab_of(task, keys);
+    const auto copy = [&](Index first, Index rows, Index width, Matrix to) {
+      for (Index row = 0; row < rows; ++row)
+        starts_[row] = slab + (first + row) * width * size_of(word);
+      simd_.of(word).read({starts_, rows, width, 1}, to.from(first));
+    };
+    if (slabs().of_keys) {
+      const Index cells = simd_.cells(tensor_.shape.dim);
+      for (Index cell = 0; cell < cells; cell += keys.count)
+        copy(cell, std::min(keys.count, cells - cell), page_tokens, by_token_);
+      simd_.transpose(by_token_, cells, keys.count, packed_.by_channels);
+      return packed_;
+    }
+    copy(0, simd_.cells(keys.count), slabs().width(), packed_.by_rows);
+    // The other half of the last pair may be what a roll-back left, which a weight of 0 does not
+    // hide.
+    for (Index c = 0; keys.count % simd_.per_cell != 0 && c < slabs().width(); ++c) {
+      store_float(0, reinterpret_cast<bf16*>(packed_.by_rows.row(keys.count / 2) + c) + 1);
+    }
+    return packed_;
   }
 
   /// Where each key's row of the task's first KV head starts.
@@ -141,6 +182,7 @@ class KeyReader {
   std::byte** starts_;
   std::byte** starts_ahead_;
   Operand packed_{};
+  Matrix by_token_{};  ///< A slab of keys, before it is transposed.
   std::byte* copy_ = nullptr;
 };
 
