@@ -130,18 +130,20 @@ struct Counting {
 
 TEST(TileSkipping, NarrowMasksAreAskedALinearNumberOfQuestions) {
   constexpr Index length = 8192;
-  std::vector<int> ids(length);
+  std::vector<int> ids(length), shuffled(length);
   std::vector<std::uint8_t> bytes(to_size(length * length));
   for (Index i = 0; i < length; ++i) {
     ids[to_size(i)] = static_cast<int>(i / 100);
+    shuffled[to_size(i)] = ids[to_size(i)] * 37 % 83;
     std::fill_n(bytes.begin() + i * length + i / 100 * 100, i % 100 + 1, 1);
   }
   const auto elements = bhqk(bytes.data(), 1, 1, length, length);
   Dense problem(
       {.queries = length, .keys = length, .heads = 1, .kv_heads = 1, .dim = 4, .v_dim = 4});
   for (const AnyMask& mask : std::vector<AnyMask>{
-           Window::causal(100), Chunked{100}, Segments{ids, ids}, DenseMask(elements),
-           DenseMask(elements, KeepDense{}), ~Window{.left = length} | Chunked{100}}) {
+           Window::causal(100), Chunked{100}, Segments{ids, ids}, Segments{shuffled, shuffled},
+           DenseMask(elements), DenseMask(elements, KeepDense{}),
+           ~Window{.left = length} | Chunked{100}}) {
     std::atomic<Index> tiles = 0;
     std::atomic<Index> pairs = 0;
     forward(problem.in, problem.result, Counting{mask, &tiles, &pairs}, {}, BlockSizes{64, 64});

@@ -4,6 +4,7 @@
 
 #include <string>
 
+#include "support/dense.h"
 #include "support/random_problem.h"
 #include "support/targets.h"
 
@@ -61,6 +62,36 @@ TEST(Determinism, TheBitsDoNotDependOnTheThreads) {
       EXPECT_TRUE(problem->result_bytes() == alone)
           << pool->threads() << " threads, seed " << seed << ": " << problem->description();
     }
+  }
+}
+
+TEST(Determinism, NorWhereManyWindowsShareABias) {
+  Dense p({.batch = 777, .queries = 25, .keys = 25, .heads = 3, .kv_heads = 3, .dim = 16});
+  const std::vector<float> bias = normals(Index{3} * 25 * 25, 9);
+  std::vector<float> d_bias = bias;
+  p.in.bias = bhqk(bias.data(), 1, 3, 25, 25);
+  p.d.bias = bhqk(d_bias.data(), 1, 3, 25, 25);
+  ThreadPool one(1);
+  ASSERT_TRUE(p.is_right(Full{}, {.executor = &one}));
+  const std::vector<float> alone = d_bias;
+  for (const int threads : {2, 64}) {
+    ThreadPool pool(threads);
+    p.run(Full{}, {.executor = &pool});
+    EXPECT_TRUE(same_bits(d_bias, alone)) << threads;
+  }
+}
+
+TEST(Determinism, NorWhereBackwardsTasksShrinkForManyThreads) {
+  Dense<bf16> p({.queries = 1100, .keys = 1100, .heads = 12, .kv_heads = 2});
+  ThreadPool one(1);
+  p.run(Causal{}, {.executor = &one});
+  const std::array alone{p.d_q, p.d_k, p.d_v};
+  for (const int threads : {2, 5, 64}) {
+    ThreadPool pool(threads);
+    p.run(Causal{}, {.executor = &pool});
+    EXPECT_TRUE(same_bits(p.d_q, alone[0]) && same_bits(p.d_k, alone[1]) &&
+                same_bits(p.d_v, alone[2]))
+        << threads;
   }
 }
 

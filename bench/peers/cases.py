@@ -34,6 +34,8 @@ class Case:
     chunk: bool = False
     # Or blocks, lists, grid, stored, relative, score or weights, which FlexAttention alone has.
     pattern: str = ""
+    # Whether both products may be on bytes, which zentorch alone has.
+    int8: bool = False
 
     @property
     def group(self) -> int:

@@ -30,6 +30,8 @@ class Library:
     module: str
     # Whether it is also given masked cases in pieces. The others skip what any mask hides.
     in_pieces: bool = True
+    # Its environment variables. With any, it runs only the int8 cases.
+    for_int8: tuple[str, ...] = ()
 
 
 LIBRARIES = (
@@ -41,10 +43,17 @@ LIBRARIES = (
     Library("oneDNN", "onednn", "onednn_ways"),
     Library("OpenVINO", "peers", "openvino_ways"),
     Library("zentorch", "zentorch", "zentorch_ways"),  # ./run installs it where the CPU is AMD's.
+    Library(
+        "zentorch int8",
+        "zentorch",
+        "zentorch_ways",
+        for_int8=("ZENTORCH_SDPA_QK_QUANT", "ZENTORCH_SDPA_PV_QUANT"),
+    ),
 )
 
 # The largest difference from flashway, as a share of the tensor's largest value.
 TOLERANCE = {"f32": 1e-4, "bf16": 4e-2}
+INT8_TOLERANCE = 0.1
 SECONDS_A_TURN = 0.1
 # A library whose bf16 is this many times slower than its f32 on the probe is emulating it.
 CRAWLING = 3
@@ -74,7 +83,9 @@ class Process:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            env=variables | {"OMP_NUM_THREADS": str(threads)},
+            env=variables
+            | {"OMP_NUM_THREADS": str(threads)}
+            | dict.fromkeys(library.for_int8, "1"),
         )
 
     def ask(self, *request: object) -> Any:
@@ -152,10 +163,12 @@ class Contest:
 
     def candidates(self, peer: Process, case: Case) -> list[Entrant]:
         """A bf16 case is also given as floats, to the way that was fastest in f32."""
-        if case.pattern and peer.name != "FlexAttention":
+        if case.int8 != bool(peer.library.for_int8) or (
+            case.pattern and peer.name != "FlexAttention"
+        ):
             return []
         native = case.type == "bf16" and not self.crawls(peer, case.direction)
-        types = ["bf16", "f32"] if native else ["f32"]
+        types = ["bf16"] if case.int8 else ["bf16", "f32"] if native else ["f32"]
         in_f32 = self.rows.get(replace(case, type="f32"))
         return [
             Entrant(peer, element_type, way)
@@ -167,7 +180,7 @@ class Contest:
         try:
             entrant.process.ask("prepare", entrant.type, entrant.way, str(self.their_results))
             error = difference(self.their_results, self.our_results)
-            if not error <= TOLERANCE[row.case.type]:
+            if not error <= (INT8_TOLERANCE if row.case.int8 else TOLERANCE[row.case.type]):
                 raise RefusedError(f"its result differs by {error:.1e}")
         except RefusedError as reason:
             row.notes.append(f"{entrant.process.name}, {entrant.way}: {reason}")
@@ -218,6 +231,12 @@ def main() -> None:
         if (direction == "forward" or not (case.name.startswith("decode") or case.pattern))
         and re.search(arguments.filter, f"{case.name}/{element_type}/{direction}")
     ]
+    if (ROOT / ".deps" / "zentorch").is_dir():
+        cases += [
+            replace(case, type="bf16", int8=True)
+            for case in DENSE
+            if re.search(arguments.filter, f"{case.name}/int8/forward")
+        ]
     if not cases:
         parser.error(f"no case matches {arguments.filter}")
     arguments.out.mkdir(parents=True, exist_ok=True)

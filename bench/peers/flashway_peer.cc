@@ -57,7 +57,10 @@ Call prepare_for(const Problem& p) {
         });
   }
   const auto options = [=] {
-    return fw::Options{.executor = pool.get(), .workspace = workspace.get(), .score = score.get()};
+    return fw::Options{.precision = p.int8 != 0 ? fw::Precision::int8 : fw::Precision::tensor,
+                       .executor = pool.get(),
+                       .workspace = workspace.get(),
+                       .score = score.get()};
   };
   fw::Inputs<T> in{queries(p.q, p.dim), keys(p.k, p.dim), keys(p.v, p.v_dim)};
   if (p.table != nullptr) in.bias = fw::Bias::relative(fw::bhqk(p.table, 1, p.heads, 1, 257), 128);

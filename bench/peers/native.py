@@ -10,7 +10,7 @@ from cases import WINDOW, Array, Case
 BUILD = Path(__file__).parents[2] / "build" / "release" / "bench" / "peers"
 
 SIZES = ("batch", "heads", "kv_heads", "queries", "keys", "dim", "v_dim")
-SETTINGS = ("bf16", "causal", "window", "backward", "threads")
+SETTINGS = ("bf16", "causal", "window", "backward", "threads", "int8")
 ARRAYS = ("q", "k", "v", "out", "d_out", "d_q", "d_k", "d_v", "segment_ids", "additive_mask")
 FOR_PATTERNS = ("lists", "table", "weights")
 
@@ -40,6 +40,7 @@ class Library:
             window=WINDOW if case.mask == "window" else 0,
             backward=case.direction == "backward",
             threads=threads,
+            int8=case.int8,
             pattern=case.pattern.encode(),
             **{name: array.ctypes.data for name, array in arrays.items()},
         )

@@ -10,7 +10,7 @@ namespace peer {
 /// In the order of native.py's fields. Arrays that are not used are null.
 struct Problem {
   std::int64_t batch, heads, kv_heads, queries, keys, dim, v_dim;
-  std::int64_t bf16, causal, window, backward, threads;
+  std::int64_t bf16, causal, window, backward, threads, int8;
   void *q, *k, *v, *out, *d_out, *d_q, *d_k, *d_v;
   const std::int32_t* segment_ids;
   void* additive_mask;

@@ -11,7 +11,17 @@ from matplotlib.figure import Figure
 from cases import DENSE, Case
 
 US = "flashway"
-COLOURS = ("#0b5cad", "#d9822b", "#e8b984", "#a8442a", "#6f9e58", "#9a7fb8", "#8a8f98", "#3aa6a0")
+COLOURS = (
+    "#0b5cad",
+    "#d9822b",
+    "#e8b984",
+    "#a8442a",
+    "#6f9e58",
+    "#9a7fb8",
+    "#8a8f98",
+    "#3aa6a0",
+    "#1f6b67",
+)
 BACKWARD_PEERS = "Backward is timed against PyTorch's scaled_dot_product_attention alone"
 
 
@@ -29,7 +39,7 @@ class Row:
 
     @property
     def kind(self) -> str:
-        return f"{self.case.type} {self.case.direction}"
+        return f"{'int8' if self.case.int8 else self.case.type} {self.case.direction}"
 
     @property
     def best_peer(self) -> str:

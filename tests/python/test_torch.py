@@ -250,3 +250,11 @@ def test_what_cannot_be_done_is_refused():
         first.sum().backward()
     with pytest.raises(ValueError, match="Pages"):
         fw.attention(q, q, v, pages=[[0]]).sum().backward()
+
+
+def test_int8_is_for_forward_only():
+    q = torch.randn(1, 100, 2, 32, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    out = fw.attention(q, q, q, fw.Causal(), precision="int8")
+    assert_near(out, fw.reference.attention(q, q, q, fw.Causal()), 0.02)
+    with pytest.raises(ValueError, match="forward only"):
+        out.sum().backward()

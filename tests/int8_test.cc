@@ -1,0 +1,76 @@
+// Precision::int8, beyond what the property test draws.
+#include "flashway/reference.h"
+#include "support/dense.h"
+#include "support/targets.h"
+
+namespace flashway::test {
+namespace {
+
+FLASHWAY_SUITE_ON_EACH_TARGET(Int8);
+
+constexpr Sizes int8_sizes{
+    .queries = 256, .keys = 256, .heads = 2, .kv_heads = 1, .dim = 80, .v_dim = 64};
+const Options in_int8{.precision = Precision::int8};
+
+bool multiplies_bytes() { return detail::select_engine().bytes != nullptr; }
+
+double relative_distance(const std::vector<float>& got, const std::vector<float>& want) {
+  double error = 0;
+  double size = 0;
+  for (std::size_t i = 0; i < got.size(); ++i) {
+    error += std::pow(got[i] - want[i], 2);
+    size += std::pow(want[i], 2);
+  }
+  return std::sqrt(error / size);
+}
+
+TEST_P(Int8, KeepsItsErrorWithOutlierChannelsOrIsTheNextBest) {
+  Dense p(int8_sizes);
+  for (std::size_t i = 0; i < p.k.size(); i += 80) p.k[i] += 20;
+  multiply(1e-6f, p.v);
+  forward(p.in, p.result, Causal{}, {.precision = Precision::bf16});
+  const std::vector<float> next_best = p.out;
+  reference::forward(p.in, p.result, Causal{});
+  const std::vector<float> exact = p.out;
+  forward(p.in, p.result, Causal{}, in_int8);
+  EXPECT_LT(relative_distance(p.out, exact), 0.025);
+  EXPECT_EQ(same_bits(p.out, next_best), !multiplies_bytes());
+}
+
+TEST_P(Int8, ANeighbouringDocumentChangesNoBit) {
+  Dense p(int8_sizes);
+  std::vector<int> ids(256, 0);
+  std::fill(ids.begin() + 101, ids.end(), 1);
+  const auto first_document = [&] {
+    forward(p.in, p.result, Segments{ids, ids}, in_int8);
+    return std::vector<float>(p.out.begin(), p.out.begin() + Index{101} * 2 * 64);
+  };
+  const std::vector<float> alone = first_document();
+  for (const float neighbour : {1e20f, NAN, INFINITY}) {
+    for (std::vector<float>* tensor : {&p.q, &p.k, &p.v}) {
+      std::fill(tensor->begin() + std::ssize(*tensor) / 256 * 101, tensor->end(), neighbour);
+    }
+    EXPECT_TRUE(same_bits(first_document(), alone)) << neighbour;
+  }
+}
+
+TEST(Int8Checks, RejectWrongOutputs) {
+  Dense p(int8_sizes);
+  const auto passes = [&] {
+    return reference::check_forward(p.in, p.result, Causal{}, in_int8).ok();
+  };
+  for (const float factor : {1.0f, 0.0f, 0.8f, -1.0f}) {
+    forward(p.in, p.result, Causal{}, in_int8);
+    multiply(factor, p.out);
+    EXPECT_EQ(passes(), factor == 1) << factor;
+  }
+  const Predicate lacks_a_block(
+      [](Index, Index, Index query, Index key) { return query < 192 || key / 64 != 1; });
+  forward(p.in, {p.result.out}, Causal{} & lacks_a_block, in_int8);
+  EXPECT_FALSE(passes());
+  EXPECT_THAT([&] { backward(p.in, p.result, p.d, Causal{}, in_int8); },
+              is_refused("forward only"));
+}
+
+}  // namespace
+}  // namespace flashway::test
