@@ -289,8 +289,7 @@ TEST(CInterface, MergesASixteenBitPartIntoAFloatTotal) {
 }
 
 TEST(CInterface, ServesFromAPagedCache) {
-  const flashway_cache_config config{sizeof config,      1,   1, 0, FLASHWAY_CACHE_INT8,
-                                     FLASHWAY_CACHE_F32, 128, 0, 0};
+  const flashway_cache_config config{sizeof config, 1, 1, 0, FLASHWAY_I8, FLASHWAY_F32, 128, 0, 0};
   flashway_cache* cache = nullptr;
   expect_ok(flashway_cache_create(&config, &cache));
   const std::array<float, 4> values{1, 2, 3, 10};
@@ -314,10 +313,14 @@ TEST(CInterface, ServesFromAPagedCache) {
   expect_ok(flashway_cache_attend(cache, both, {}, &in, &result, nullptr));
   EXPECT_THAT(out, testing::ElementsAre(testing::FloatEq(2), testing::FloatEq(5.5f)));
   std::array<float, 2> lse{std::log(3.0f), std::log(2.0f)};
-  std::array<float, 3> mass{};
-  const flashway_tensor by_key = flashway_contiguous(mass.data(), FLASHWAY_F32, 1, 1, 1, 3);
+  std::array<float, 6> mass{};
+  flashway_tensor by_key = flashway_contiguous(mass.data(), FLASHWAY_F32, 1, 1, 1, 3);
+  expect_refusal(flashway_cache_weights(cache, both, {}, &in, lse.data(), &by_key, nullptr),
+                 "a batch row of its own");
+  by_key.shape[2] = 2;
   expect_ok(flashway_cache_weights(cache, both, {}, &in, lse.data(), &by_key, nullptr));
-  EXPECT_THAT(mass, testing::Pointwise(testing::FloatNear(1e-6f), {5.0f / 6, 5.0f / 6, 1.0f / 3}));
+  EXPECT_THAT(mass, testing::Pointwise(testing::FloatNear(1e-6f),
+                                       {1.0f / 3, 1.0f / 3, 1.0f / 3, 0.5f, 0.5f, 0.0f}));
   expect_ok(flashway_cache_read(cache, ids[1], 0, &in.q, &result.out));
   EXPECT_THAT(out, testing::ElementsAre(1, 10));
   in.k = tokens;

@@ -10,7 +10,7 @@ FLASHWAY_SUITE_ON_EACH_TARGET(Int8);
 
 constexpr Sizes int8_sizes{
     .queries = 256, .keys = 256, .heads = 2, .kv_heads = 1, .dim = 80, .v_dim = 64};
-const Options in_int8{.precision = Precision::int8};
+Options in_int8() { return {.precision = Precision::int8}; }
 
 bool multiplies_bytes() { return detail::select_engine().bytes != nullptr; }
 
@@ -32,7 +32,7 @@ TEST_P(Int8, KeepsItsErrorWithOutlierChannelsOrIsTheNextBest) {
   const std::vector<float> next_best = p.out;
   reference::forward(p.in, p.result, Causal{});
   const std::vector<float> exact = p.out;
-  forward(p.in, p.result, Causal{}, in_int8);
+  forward(p.in, p.result, Causal{}, in_int8());
   EXPECT_LT(relative_distance(p.out, exact), 0.025);
   EXPECT_EQ(same_bits(p.out, next_best), !multiplies_bytes());
 }
@@ -42,7 +42,7 @@ TEST_P(Int8, ANeighbouringDocumentChangesNoBit) {
   std::vector<int> ids(256, 0);
   std::fill(ids.begin() + 101, ids.end(), 1);
   const auto first_document = [&] {
-    forward(p.in, p.result, Segments{ids, ids}, in_int8);
+    forward(p.in, p.result, Segments{ids, ids}, in_int8());
     return std::vector<float>(p.out.begin(), p.out.begin() + Index{101} * 2 * 64);
   };
   const std::vector<float> alone = first_document();
@@ -54,21 +54,29 @@ TEST_P(Int8, ANeighbouringDocumentChangesNoBit) {
   }
 }
 
+TEST(Int8Sums, DoNotOverflowInAHugeBlock) {
+  Dense p({.queries = 17, .keys = 70000, .heads = 1, .kv_heads = 1, .dim = 1, .v_dim = 1});
+  multiply(0, p.q);
+  std::ranges::fill(p.v, 1.0f);
+  forward(p.in, p.result, Full{}, in_int8(), BlockSizes{.kv = 131072});
+  EXPECT_THAT(p.out, testing::Each(testing::FloatNear(1, 1e-4f)));
+}
+
 TEST(Int8Checks, RejectWrongOutputs) {
   Dense p(int8_sizes);
   const auto passes = [&] {
-    return reference::check_forward(p.in, p.result, Causal{}, in_int8).ok();
+    return reference::check_forward(p.in, p.result, Causal{}, in_int8()).ok();
   };
   for (const float factor : {1.0f, 0.0f, 0.8f, -1.0f}) {
-    forward(p.in, p.result, Causal{}, in_int8);
+    forward(p.in, p.result, Causal{}, in_int8());
     multiply(factor, p.out);
     EXPECT_EQ(passes(), factor == 1) << factor;
   }
   const Predicate lacks_a_block(
       [](Index, Index, Index query, Index key) { return query < 192 || key / 64 != 1; });
-  forward(p.in, {p.result.out}, Causal{} & lacks_a_block, in_int8);
+  forward(p.in, {p.result.out}, Causal{} & lacks_a_block, in_int8());
   EXPECT_FALSE(passes());
-  EXPECT_THAT([&] { backward(p.in, p.result, p.d, Causal{}, in_int8); },
+  EXPECT_THAT([&] { backward(p.in, p.result, p.d, Causal{}, in_int8()); },
               is_refused("forward only"));
 }
 

@@ -123,6 +123,18 @@ void expect_a_random_mix_is_right(std::uint64_t seed) {
   EXPECT_TRUE(p.is_right(mask.mask, options)) << "seed " << seed << ": " << mask.name;
 }
 
+TEST(Ring, AScoreFunctionMayGiveAChunkNoWeight) {
+  Sharded<float> p({1, 101, 101}, mpi::Layout::balanced);
+  const ScoreFunction causal(
+      [](float x, Index, Index, Index query, Index key) { return key <= query ? x : -INFINITY; },
+      [](float, Index, Index, Index, Index) { return 1.0f; });
+  p.run(Causal{});
+  const std::vector<float> out = p.local.out, d_k = p.local.d_k;
+  p.run(Full{}, {.score = &causal});
+  EXPECT_THAT(p.local.out, testing::Pointwise(testing::FloatNear(1e-5f), out));
+  EXPECT_THAT(p.local.d_k, testing::Pointwise(testing::FloatNear(1e-5f), d_k));
+}
+
 TEST(Ring, EveryMixMatchesOneProcess) {
   for (std::uint64_t seed = 0; seed < 90; seed += 3) {
     expect_a_random_mix_is_right<float>(seed);

@@ -182,6 +182,17 @@ TEST(ScoreFunction, ItsExceptionReachesTheCallerFromAnyThread) {
               is_refused("without a derivative"));
 }
 
+TEST(ScoreFunction, MayGiveAWholeSplitOfTheKeysNoWeight) {
+  Dense p({.queries = 2, .keys = 2000});
+  const ScoreFunction window([](float x, Index, Index, Index query, Index key) {
+    return query - key < 128 ? x : -INFINITY;
+  });
+  forward(p.in, p.result, Causal{}, {.positions = Positions::bottom_right(), .score = &window});
+  EXPECT_TRUE(reference::check_forward(p.in, p.result, Window::causal(128),
+                                       {.positions = Positions::bottom_right()})
+                  .ok());
+}
+
 TEST(ScoreFunction, OutlivesItsVariableInALayer) {
   auto flat =
       std::make_unique<ScoreFunction>([](float, Index, Index, Index, Index) { return 0.0f; });

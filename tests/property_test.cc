@@ -65,6 +65,17 @@ TEST(Determinism, TheBitsDoNotDependOnTheThreads) {
   }
 }
 
+TEST(Determinism, NorWhereAChunkSplitsItsWindow) {
+  Dense p({.queries = 256, .keys = 16384, .heads = 1, .kv_heads = 1});
+  const auto on = [&](int threads) {
+    ThreadPool pool(threads);
+    forward(p.in, p.result, Window::causal(4096),
+            {.positions = Positions::bottom_right(), .executor = &pool});
+    return p.out;
+  };
+  EXPECT_TRUE(same_bits(on(1), on(4)));
+}
+
 TEST(Determinism, NorWhereManyWindowsShareABias) {
   Dense p({.batch = 777, .queries = 25, .keys = 25, .heads = 3, .kv_heads = 3, .dim = 16});
   const std::vector<float> bias = normals(Index{3} * 25 * 25, 9);

@@ -14,11 +14,11 @@ struct flashway_cache {  // NOLINT(readability-identifier-naming): C's name.
 namespace {
 
 fw::CacheType cache_type_of(const char* name, int64_t type) {
-  using enum fw::CacheType;
-  constexpr std::array types{bf16, f32, f16, int8, int4};
-  c::require(0 <= type && type < std::ssize(types), "the type of the cache's ", name, " is ", type,
-             "; expected one of its constants");
-  return types[detail::to_size(type)];
+  if (type == FLASHWAY_I4) return fw::CacheType::int4;
+  c::require(FLASHWAY_F32 <= type && type <= FLASHWAY_I8, "the type of the cache's ", name, " is ",
+             type,
+             "; expected FLASHWAY_F32, FLASHWAY_BF16, FLASHWAY_F16, FLASHWAY_I8 or FLASHWAY_I4");
+  return static_cast<fw::CacheType>(type);
 }
 
 /// Calls work(HeldSequences&), which is as const as the cache.

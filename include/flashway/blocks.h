@@ -7,7 +7,8 @@
 
 namespace flashway {
 
-/// Block sizes chosen at run time. A field that is 0 is chosen as by AutoBlocks.
+/// Block sizes chosen at run time. A field that is 0 is chosen as by AutoBlocks. Masks also use
+/// this pair of numbers, for blocks of their own.
 struct BlockSizes {
   Index q = 0;   ///< The queries of a task, which share each key block with their group's heads.
   Index kv = 0;  ///< The keys that are packed and multiplied at a time.

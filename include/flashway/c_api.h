@@ -39,7 +39,15 @@ FLASHWAY_C_API const char* flashway_active_target(void);
 
 /* ---- Tensors and lists */
 
-enum { FLASHWAY_F32, FLASHWAY_BF16, FLASHWAY_F16, FLASHWAY_I8, FLASHWAY_I32, FLASHWAY_I64 };
+enum {
+  FLASHWAY_F32,
+  FLASHWAY_BF16,
+  FLASHWAY_F16,
+  FLASHWAY_I8,
+  FLASHWAY_I32,
+  FLASHWAY_I64,
+  FLASHWAY_I4
+};
 
 /* [batch, seq, heads, dim], or for a bias or a mask [batch, heads, queries, keys], where an axis of
  * size 1 broadcasts. Strides are in elements. Inputs are never written. All zeros is no tensor. */
@@ -227,18 +235,10 @@ FLASHWAY_C_API flashway_status flashway_mask_stored(const int64_t* shape,
 
 typedef struct flashway_cache flashway_cache;
 
-enum {
-  FLASHWAY_CACHE_BF16,
-  FLASHWAY_CACHE_F32,
-  FLASHWAY_CACHE_F16,
-  FLASHWAY_CACHE_INT8,
-  FLASHWAY_CACHE_INT4
-};
-
 typedef struct flashway_cache_config {
   size_t size;
   int64_t kv_heads, dim, v_dim;
-  int64_t keys, values; /* Their types. */
+  int64_t keys, values; /* FLASHWAY_F32, _BF16, _F16, _I8 or _I4. */
   int64_t max_tokens;
   int64_t window;
   int64_t roll_back_depth; /* 0 means 64. */

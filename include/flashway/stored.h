@@ -31,7 +31,7 @@ inline Call call_of_shape(const PairAxes& shape) {
 
 /// What `mask` shows to a call of this shape, with these lengths and positions. The result goes by
 /// the tokens' indices, borrows nothing, and has bits only where 64 × 64 pairs are partly visible.
-/// With a batch or heads of 1, the mask is asked for the first, and the result serves them all.
+/// With a batch or heads of 1, it is asked as for such a call, and the result serves any.
 template <Mask M>
 DenseMask stored(const M& mask, const PairAxes& shape, const Lengths& lengths = {},
                  const Positions& positions = {}) {

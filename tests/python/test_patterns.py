@@ -61,7 +61,7 @@ def test_a_stored_mask_is_asked_once(framework):
 
     options = {"positions": fw.Positions.offset(5)}
     want = fw.reference.attention(Q, Q, Q, fw.Predicate(rule), **options)
-    mask, q = fw.stored(fw.Predicate(rule), 70, 70, batch=2, **options), FRAMEWORKS[framework](Q)
+    mask, q = fw.stored(fw.Predicate(rule), (2, 1, 70, 70), **options), FRAMEWORKS[framework](Q)
     attend = jax.jit(fw.attention) if framework == "jax" else fw.attention
     assert_near(attend(q, q, q, mask), want)
     assert len(asked) == 2

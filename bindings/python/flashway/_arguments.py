@@ -71,7 +71,7 @@ class Positions(Node):
         return Positions("offset", q, kv)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Bias(Node):
     """A bias by distance, which needs no memory for each pair. Any other is a bare array."""
 
@@ -85,7 +85,7 @@ class Bias(Node):
 
         The table broadcasts to [batch, heads, 1, n], and has a gradient.
         """
-        return Bias(table, before)
+        return Bias(table=table, before=before)
 
 
 @dataclass(frozen=True, eq=False)

@@ -60,7 +60,7 @@ def attention(
             bias or ALiBi reads positions. "bottom_right" makes the queries the last tokens.
         pages: `Pages`, or its table.
         precision: "bf16" lets the products round their operands where that is faster. "int8"
-            rounds them further, to about 1%, and has no gradients.
+            rounds them to bytes if the CPU multiplies those, is else "bf16", and has no gradients.
         blocks: The block sizes.
         backward_blocks: Those of the backward pass, if they differ.
         float_out: Makes the output float32, whatever the inputs are.

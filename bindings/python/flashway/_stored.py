@@ -34,19 +34,17 @@ class _Stored(Mask):
 
 def stored(
     mask: Mask | Array,
-    queries: int,
-    keys: int,
+    shape: tuple[int, int, int, int],
     *,
-    batch: int = 1,
-    heads: int = 1,
     lengths: Lengths | None = None,
     positions: Positions | Literal["top_left", "bottom_right"] | None = None,
 ) -> Mask:
-    """What `mask` shows to a call with these sizes, in a compact form to use in every layer.
+    """What `mask` shows to a call of [batch, heads, queries, keys], in a form for every layer.
 
     The result goes by the tokens' indices, and serves every framework. With a batch or heads of 1,
-    the mask is asked for the first, and the result serves them all. Its arrays must have values.
+    it is asked as for such a call, and the result serves any. Its arrays must have values.
     """
+    batch, heads, queries, keys = shape
     zero = np.float32(0)
     q = np.broadcast_to(zero, (batch, queries, heads, 1))
     k = np.broadcast_to(zero, (batch, keys, 1, 1))

@@ -176,7 +176,7 @@ class BackwardWorker {
     });
     rows_.for_each_row([&](const TaskRow& row) {
       if (rows_.is_inexact(row))
-        rows_.set_denominator(row, softmax_[row.panel].denominator(row.lane));
+        rows_.set_denominator(row, softmax_[row.panel].denominator(row.lane).or_nan());
     });
   }
 

@@ -77,6 +77,8 @@ struct Call {
   const CachedKeys* cache = nullptr;
   /// If set, the bias is a table by distance, and this entry is for a distance of 0.
   std::optional<Index> bias_before{};
+  /// For a part of the keys, to all of which a score function may give the logit -inf.
+  bool may_weigh_nothing = false;
 
   Index heads() const { return q.shape.heads; }
   Index group() const { return q.shape.heads / k.shape.heads; }

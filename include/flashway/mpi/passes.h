@@ -63,6 +63,12 @@ inline void ring_forward(Ring& ring, const Call& local, const OracleFactory& mak
 
 inline void add_to(const Tensor& terms, const Tensor& sums) { run_copy(terms, sums, /*add=*/true); }
 
+/// `values` as a contiguous table like this one, which may be left out.
+inline PairTensor table_in(const PairTensor& like, std::vector<float>& values) {
+  if (!like.given()) return {};
+  return erase(bhqk(values.data(), like.shape.batch, like.shape.heads, 1, like.shape.keys));
+}
+
 /// A table as a tensor of tokens, which run_copy() takes.
 inline Tensor as_tokens(const PairTensor& table) {
   const auto axes = [](const PairAxes& of) {
@@ -97,11 +103,6 @@ inline void ring_backward(Ring& ring, const Call& local, const GradientCall& d,
   std::vector<float> delta_errors, part_errors;
   Parcel d_kv, d_kv_sent, d_kv_part;
   std::vector<float> d_sinks, d_sinks_part, d_table, d_table_part;
-  const auto table_in = [&](std::vector<float>& values) {
-    const PairAxes& shape = d.bias.shape;
-    return d.bias.given() ? erase(bhqk(values.data(), shape.batch, shape.heads, 1, shape.keys))
-                          : PairTensor();
-  };
   const auto prepare = [&] {
     validate_backward(local, d);
     d_q = {ElementType::f32, tokens, d.q.shape, corrects ? d.q.shape : Axes()};
@@ -136,7 +137,7 @@ inline void ring_backward(Ring& ring, const Call& local, const GradientCall& d,
           .q = d.q.given() ? d_q_part.tensor(0, queries.count) : Tensor(),
           .k = d.k.given() ? d_kv_part.tensor(0, keys.count) : Tensor(),
           .v = d.v.given() ? d_kv_part.tensor(1, keys.count) : Tensor(),
-          .bias = table_in(d_table_part),
+          .bias = table_in(d.bias, d_table_part),
           .sinks = first ? Span<float>(d_sinks_part) : Span<float>(),
           .part = GradientCall::Part{part_errors,
                                      corrects ? d_q_part.tensor(1, queries.count) : Tensor()}};
@@ -150,7 +151,7 @@ inline void ring_backward(Ring& ring, const Call& local, const GradientCall& d,
       }
       std::transform(these.sinks.begin(), these.sinks.end(), d_sinks.begin(), d_sinks.begin(),
                      std::plus());
-      add_to(as_tokens(these.bias), as_tokens(table_in(d_table)));
+      add_to(as_tokens(these.bias), as_tokens(table_in(d.bias, d_table)));
       ring.link.finish(Link::gradients);
       add_to(these.k, slice(d_kv.tensor(0, ring.tokens(step)), keys));
       add_to(these.v, slice(d_kv.tensor(1, ring.tokens(step)), keys));
@@ -165,7 +166,7 @@ inline void ring_backward(Ring& ring, const Call& local, const GradientCall& d,
   ring.link.sum(d_sinks);
   ring.link.sum(d_table);
 
-  run_copy(as_tokens(table_in(d_table)), as_tokens(d.bias));
+  run_copy(as_tokens(table_in(d.bias, d_table)), as_tokens(d.bias));
   std::copy(d_sinks.begin(), d_sinks.end(), d.sinks.begin());
   if (corrects)
     correct_d_queries(d_q.tensor(0, tokens), d_q.tensor(1, tokens), delta_errors, d.lse);

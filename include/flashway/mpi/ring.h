@@ -217,6 +217,7 @@ class Ring {
     call.k = slice(keys_[0].tensor(0, shard_tokens), keys);
     call.v = slice(keys_[0].tensor(1, shard_tokens), keys);
     call.may_decode = false;
+    call.may_weigh_nothing = call.options.score != nullptr;
     call.heartbeat = &move_messages_;
     if (!first) call.sinks = {};
     call.options.positions = Positions::offset(query_offsets_, key_offsets_);

@@ -111,6 +111,10 @@ void attend_to_cache(const HeldSequences& held, Ints ids, Ints counts, Call call
                  Axes{});
   };
   const bool packed = call.q.shape.batch != ids.size();
+  require(
+      weights == nullptr || !packed || ids.size() < 2 || weights->shape.queries == call.q.shape.seq,
+      "these weights would be summed over the queries of several sequences; expected a row for "
+      "each query, or for each sequence a batch row of its own");
   call.cache = &cache;
   call.k = sizes(config.dim);
   call.v = sizes(config.v_dim);

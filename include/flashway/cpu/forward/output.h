@@ -88,6 +88,7 @@ class ForwardOutput {
     panel.for_each_lane([&](Index lane, Index head, Index query) {
       if (has_sinks && query == 0) sinks = Denominator::of(call_.sinks_of(head));
       Denominator total = denominators[to_size(lane)];
+      if (!call_.may_weigh_nothing) total = total.or_nan();
       if (has_sinks) total.merge(sinks);
       factors[to_size(lane)] = total.share(denominators[to_size(lane)].max);
       if (call_.lse.empty()) return;

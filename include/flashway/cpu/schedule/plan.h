@@ -122,8 +122,10 @@ void for_each_task(const Plan& plan, const Sequence& sequence, const Tiling& til
       for (Range heads{first, first}; heads.end < first + together;) {
         heads = {heads.end,
                  std::min(heads.end + tiling.task_heads, round_up(heads.end + 1, group))};
+        // A panel task's size may follow the threads, so its own queries must not place its splits.
+        const Viewers own{call, plan.mask, sequence, heads, queries};
         for_each_split(
-            {call, plan.mask, sequence, heads, queries}, tiling,
+            tiling.decode ? own : viewers_of(plan, sequence), tiling,
             [&](const Tokens& keys) { visit(Task{sequence, tiling, heads, queries, keys}); });
       }
     }
@@ -189,7 +191,7 @@ inline bool has_many_short_sequences(const Plan& plan) {
 
 /// The numbers of the sequences that have queries: the long ones, longest first, then the others.
 inline std::span<Index> sequences_in_turn(const Call& call, Arena& arena) {
-  Index* const numbers = arena.take<Index>(is_empty(call.q.shape) ? 0 : call.sequences());
+  auto* const numbers = arena.take<Index>(is_empty(call.q.shape) ? 0 : call.sequences());
   const auto pairs = [](const Sequence& of) { return of.queries.count * of.keys.count; };
   Index* end = numbers;
   for (const bool long_ones : {true, false}) {

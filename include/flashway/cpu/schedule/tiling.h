@@ -62,6 +62,8 @@ inline Tiling with_key_block(Tiling tiling, const Call& call, const Sequence& se
   }
   tiling.task_keys = std::max<Index>(1, sequence.keys.count);
   tiling.key_block = std::min(tiling.task_keys, call.blocks.kv > 0 ? call.blocks.kv : usual);
+  if (call.options.precision == Precision::int8)
+    tiling.key_block = std::min(tiling.key_block, most_byte_terms);
   return tiling;
 }
 

@@ -3,10 +3,10 @@
 HWY_BEFORE_NAMESPACE();
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
+// NOLINTBEGIN(readability-non-const-parameter): the product writes them.
 template <class Cell>
 void dot(const Tile& tile, Matrix keys, Index channels, const float* panel, float scale,
-         float* scores,
-         float* peaks) {  // NOLINT(readability-non-const-parameter): the product writes them.
+         float* scores, float* peaks) {
   multiply<Cell>({.rows = tile.keys,
                   .columns = tile.lanes,
                   .steps = ceil_div(channels, Cell::size),
@@ -21,6 +21,7 @@ void dot(const Tile& tile, Matrix keys, Index channels, const float* panel, floa
                   .scale = scale,
                   .peaks = peaks});
 }
+// NOLINTEND(readability-non-const-parameter)
 
 // A hidden pair has weight 0, but 0 · NaN is NaN. So where a partial tile has terms that are not
 // finite, the product runs on a copy with zeros in their place, and they are then added one by one

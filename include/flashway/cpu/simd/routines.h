@@ -228,6 +228,9 @@ struct Routines {
   }
 };
 
+/// More products of two bytes could overflow their 32-bit sum.
+inline constexpr Index most_byte_terms = 65536;
+
 /// Rows rounded to bytes, four to a cell. A number is its byte times its row's scale.
 struct ByteRows {
   Matrix cells;

@@ -17,6 +17,7 @@ struct Denominator {
   float max = std::numeric_limits<float>::lowest();
   float sum = 0.0f;
   float rounding = 0.0f;  ///< What the sum gains from the weights as the product took them.
+  bool saw_a_key = false;
 
   static Denominator of(Span<const float> logits) {
     Denominator total;
@@ -31,6 +32,14 @@ struct Denominator {
     sum = sum * own_factor + other.sum * other_factor;
     rounding = rounding * own_factor + other.rounding * other_factor;
     max = raised;
+    saw_a_key |= other.saw_a_key;
+  }
+
+  /// For that of all a row's keys. Visible logits that are all -inf may come from an infinite
+  /// input, which must not pass for 0.
+  Denominator or_nan() const {
+    return {max, saw_a_key && sum == 0.0f ? std::numeric_limits<float>::quiet_NaN() : sum,
+            rounding};
   }
 
   /// What normalises terms that were weighted by exp(logit - part_max). 0 for an empty row.

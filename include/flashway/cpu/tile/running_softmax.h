@@ -61,11 +61,8 @@ class RunningSoftmax {
   }
 
   Denominator denominator(std::size_t lane) const {
-    const auto total = static_cast<float>(sum(lane));
-    // Visible logits that are all -inf come from an infinite input, which must not pass for 0.
-    const bool undefined = total == 0.0f && (saw_a_key_ >> lane & 1) != 0;
-    return {state_.max[lane], undefined ? std::numeric_limits<float>::quiet_NaN() : total,
-            state_.rounding[lane]};
+    return {state_.max[lane], static_cast<float>(sum(lane)), state_.rounding[lane],
+            (saw_a_key_ >> lane & 1) != 0};
   }
 
   PerLane<Denominator> denominators(Index lanes) const {
