@@ -52,6 +52,7 @@ void add_emulation(const std::string& name, const Shape& shape, Pass pass,
       taken += detail::seconds_for([&] { workload->run(pass); });
     state.counters["emulated_speed_up_of_64"] = slept / taken;
   };
+  // NOLINTNEXTLINE(readability-redundant-string-cstr): Google Benchmark 1.7 takes no string.
   benchmark::RegisterBenchmark(("emulated_cores/" + name + "/" + name_of(pass)).c_str(), body)
       ->Iterations(1)
       ->UseRealTime()

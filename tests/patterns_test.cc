@@ -38,7 +38,7 @@ TEST(BlockSparse, MultipliesOnlyWhatIsListed) {
 
 TEST(BlockSparse, RefusesListsThatDoNotFit) {
   Dense p;
-  const auto with = [&](std::vector<int> lists, Index heads, Index blocks, BlockSizes size) {
+  const auto with = [&](const std::vector<int>& lists, Index heads, Index blocks, BlockSizes size) {
     return [=, &p] { p.run(BlockSparse(bhqk(lists.data(), 1, heads, blocks, 1), size)); };
   };
   EXPECT_THAT(with({0, 2}, 1, 2, {64, 64}), is_refused("key block 2, but 70 keys make only 2"));

@@ -51,7 +51,7 @@ class BiasReader {
     const Place place{call_.bias.shape.batch == 1 ? 0 : batch,
                       panel.heads.begin,
                       panel.heads.end,
-                      relative ? panel.queries.position - keys.position : panel.queries.index,
+                      relative ? distinct_distance(panel, keys) : panel.queries.index,
                       relative ? 0 : keys.index,
                       panel.queries.count,
                       keys.count};
@@ -75,6 +75,14 @@ class BiasReader {
     Place place{};
     BiasTile tile{};
   };
+
+  /// A tile's largest distance, which stops counting where the tile lies beyond an end of the
+  /// table.
+  Index distinct_distance(const Panel& panel, const Tokens& keys) const {
+    const Diagonals diagonals(panel.queries, keys);
+    return std::clamp<Index>(diagonals.largest_distance + call_.bias_before.value_or(0), 0,
+                             call_.bias.shape.keys + diagonals.count);
+  }
 
   /// Whether a tensor of pairs hides all of these, which is far quicker to see than to read them.
   bool hides_all(Index batch, Panel panel, const Tokens& keys) const {
