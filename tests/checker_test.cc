@@ -106,7 +106,7 @@ TEST(CheckBackward, RejectsADQThatTookTheOutputsRounding) {
   ASSERT_TRUE(p.is_right());
   // Given only a part of the keys, backward leaves the correction to its caller.
   detail::GradientCall uncorrected = detail::describe(p.d);
-  uncorrected.part.emplace();
+  uncorrected.part = detail::GradientCall::Part{};
   detail::run_backward(detail::describe(p.in, p.result, Full{}, {}, {}), uncorrected,
                        detail::OracleFor<Full>({}));
   EXPECT_GT(p.relative_error(&Dense<bf16>::d_q), 0.2);

@@ -8,7 +8,7 @@
 //   values  [token word][channel]
 //
 // An integer type is rotated first, which spreads an outlier channel over all, and a number is then
-// (its code - the middle code) · the token's scale. A value's mean is taken off before that.
+// its code's level · the token's scale. A value's mean is taken off before that.
 #pragma once
 
 #include <array>
@@ -25,7 +25,7 @@ inline constexpr Index page_tokens = 64;
 /// What an integer slab keeps for each token.
 struct TokenScales {
   std::array<float, page_tokens> scale;
-  std::array<float, page_tokens> offset;  ///< A key's sum of centred codes, or a value's mean.
+  std::array<float, page_tokens> offset;  ///< A key's sum of levels, or a value's mean.
 };
 
 /// The slabs of the keys, or those of the values.

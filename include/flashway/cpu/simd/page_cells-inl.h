@@ -42,9 +42,8 @@ struct IntegerCell : PageCell<FloatCell> {
   static constexpr Index per_word = PerWord;
   static constexpr int parts = Parts;
   static constexpr Index size = PerWord / Parts;
-  /// The largest number in A, and the code in B that stands for 0.
+  /// The largest number in A.
   static constexpr float top = size == 4 ? 255 : 32767;
-  static constexpr float middle = PerWord == 8 ? 7.5f : 0;
 
   static HWY_INLINE Vector as_float(Vector sum) { return hn::ConvertTo(df, hn::BitCast(di, sum)); }
 
@@ -77,15 +76,22 @@ struct BytePairs : IntegerCell<4, 2> {
 };
 
 struct Nibbles : IntegerCell<8, 2> {
+  /// What each code stands for: Lloyd and Max's levels for normal numbers with a deviation of 23,
+  /// as rotated ones are. They leave a sixth less squared error than even steps.
+  alignas(16) static constexpr std::int8_t levels[16] = {3,  9,  15,  22,  29,  37,  48,  63,
+                                                         -3, -9, -15, -22, -29, -37, -48, -63};
+  static constexpr float deviation = 23;
+
   static HWY_INLINE Vector part_of(const float* words, int part) {
     const auto bits = hn::BitCast(du, load(words));
+    const auto codes = hn::And(part == 0 ? bits : hn::ShiftRight<4>(bits), hn::Set(du, 0x0f0f0f0f));
     return hn::BitCast(
-        df, hn::And(part == 0 ? bits : hn::ShiftRight<4>(bits), hn::Set(du, 0x0f0f0f0f)));
+        df, hn::TableLookupBytes(hn::LoadDup128(d_bytes, levels), hn::BitCast(d_bytes, codes)));
   }
 
   static HWY_INLINE Vector multiply_add(Vector a, Vector b, Vector sum) {
     if constexpr (multiplies_quads) return add_quads(a, b, sum);
-    // Two products of a byte and a nibble are far from saturating.
+    // Two products of a byte and a level just fit 16 bits.
     const auto pairs = hn::SatWidenMulPairwiseAdd(d_shorts, hn::BitCast(d_unsigned_bytes, a),
                                                   hn::BitCast(d_bytes, b));
     return add_pairs(pairs, hn::Set(d_shorts, 1), sum);

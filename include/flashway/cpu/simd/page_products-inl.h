@@ -44,12 +44,11 @@ void multiply_slab(const SlabTile& at, Product product) {
 }
 
 /// Rounds `count` rows of one vector of lanes to zero + number / scale, and joins them into cells.
-/// Returns the sum of those integers. `cells` may be `numbers`.
+/// `cells` may be `numbers`.
 template <class Cell>
-HWY_INLINE Vector round_to_cells(const float* numbers, Index count, Vector scale, float zero,
-                                 float* cells) {
+HWY_INLINE void round_to_cells(const float* numbers, Index count, Vector scale, float zero,
+                               float* cells) {
   const Vector factor = hn::IfThenElseZero(hn::Gt(scale, hn::Zero(df)), hn::Div(splat(1), scale));
-  auto sum = hn::Zero(di);
   for (Index first = 0; first < count;
        first += Cell::per_word, cells += Cell::parts * panel_lanes) {
     hn::Vec<decltype(di)> joined[Cell::parts];
@@ -58,13 +57,11 @@ HWY_INLINE Vector round_to_cells(const float* numbers, Index count, Vector scale
       const auto level = hn::NearestInt(hn::MulAdd(load(numbers), factor, splat(zero)));
       const auto shifted = hn::ShiftLeftSame(level, i / Cell::parts * (32 / int{Cell::size}));
       joined[i % Cell::parts] = i < Cell::parts ? level : hn::Or(joined[i % Cell::parts], shifted);
-      sum = hn::Add(sum, level);
     }
     HWY_UNROLL(2)
     for (int part = 0; part < Cell::parts; ++part)
       store(hn::BitCast(df, joined[part]), cells + part * panel_lanes);
   }
-  return hn::ConvertTo(df, sum);
 }
 
 /// The integer that stands for 0 in a query. Their products' sum has to fit 32 bits.
@@ -85,8 +82,7 @@ void round_queries(float* panel, Index width, Index lanes, LaneScales& scales) {
       poison = hn::MulAdd(number, hn::Zero(df), poison);
     }
     const Vector scale = scale_for(largest, zero);
-    store(round_to_cells<Cell>(panel + lane, width, scale, zero, panel + lane),
-          scales.sum.data() + lane);
+    round_to_cells<Cell>(panel + lane, width, scale, zero, panel + lane);
     store(hn::Add(scale, poison), scales.scale.data() + lane);
   }
 }
@@ -112,16 +108,14 @@ void slab_dot(const SlabTile& at, Matrix queries, const LaneScales& scales, floa
        .accumulate = false,
        .scale = Cell::is_integer ? 1 : scale});
   if constexpr (Cell::is_integer) {
-    // Σ (a - zero) (b - middle) = Σ a b - middle Σ a - zero Σ (b - middle)
+    // Σ (a - zero) b = Σ a b - zero Σ b
     const TokenScales& keys = at.layout.scales(at.slab);
     const Vector zero = splat(zero_of_queries<Cell>(width));
     for (Index lane = at.lanes.begin; lane < at.lanes.end; ++lane) {
-      const Vector excess = splat(Cell::middle * scales.sum[to_size(lane)]);
       const Vector factor = splat(scale * scales.scale[to_size(lane)]);
       for (Index token = tokens.begin; token < tokens.end; token += vector_lanes) {
         float* const score = scores + lane * page_tokens + token;
-        const Vector sum =
-            hn::NegMulAdd(zero, load(keys.offset.data() + token), hn::Sub(load(score), excess));
+        const Vector sum = hn::NegMulAdd(zero, load(keys.offset.data() + token), load(score));
         store(hn::Mul(hn::Mul(sum, load(keys.scale.data() + token)), factor), score);
       }
     }
@@ -185,8 +179,7 @@ void round_weights(const PerLane<const TokenScales*>& values, Index lanes, Range
           largest, means);
     }
     const Vector scale = scale_for(largest, Cell::top);
-    store(round_to_cells<Cell>(to.cells + lane, whole.size(), scale, 0, to.cells + lane),
-          to.scales.sum.data() + lane);
+    round_to_cells<Cell>(to.cells + lane, whole.size(), scale, 0, to.cells + lane);
     store(scale, to.scales.scale.data() + lane);
     store(means, to.means.data() + lane);
   }
@@ -222,8 +215,7 @@ void slab_sum(const SlabTile& at, const float* weights, const float* rescale, Ma
     for (Index i = 0; i < width; i += vector_lanes) {
       Vector term = load(sum + i);
       if constexpr (Cell::is_integer) {
-        term = hn::Mul(hn::Sub(term, splat(Cell::middle * scales.sum[to_size(lane)])),
-                       splat(scales.scale[to_size(lane)]));
+        term = hn::Mul(term, splat(scales.scale[to_size(lane)]));
         term = hn::MulAdd(load(room.rotated_ones + i), splat(means[to_size(lane)]), term);
       }
       store(hn::MulAdd(load(total + i), factor, term), total + i);

@@ -10,7 +10,6 @@ namespace flashway::detail {
 /// For each lane of a panel or tile whose numbers were rounded to unsigned integers.
 struct alignas(64) LaneScales {
   PerLane<float> scale;
-  PerLane<float> sum;  ///< Of the integers.
 };
 
 /// One KV head's part of a tile: some lanes against some tokens of a slab.

@@ -3,24 +3,45 @@
 HWY_BEFORE_NAMESPACE();
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
-/// Writes the codes for one step between levels, centred. Returns their dot products with the
-/// numbers and with themselves.
-inline std::pair<float, float> centred_codes(const float* row, Index width, float step, float top,
-                                             float* codes) {
-  const Vector half = splat(top - std::floor(top));
-  Vector with_numbers = hn::Zero(df);
-  Vector with_codes = hn::Zero(df);
-  for (Index i = 0; i < width; i += vector_lanes) {
-    const Vector level = hn::Round(hn::MulSub(load(row + i), splat(1 / step), half));
-    const Vector code = hn::Clamp(hn::Add(level, half), splat(-top), splat(top));
-    with_numbers = hn::MulAdd(code, load(row + i), with_numbers);
-    with_codes = hn::MulAdd(code, code, with_codes);
-    store(code, codes + i);
+/// The level of four bits that is nearest to each number.
+HWY_INLINE Vector nearest_level(Vector numbers) {
+  Vector level = splat(Nibbles::levels[0]);
+  HWY_UNROLL(7)
+  for (int code = 1; code < 8; ++code) {
+    const Vector halfway =
+        splat(static_cast<float>(Nibbles::levels[code - 1] + Nibbles::levels[code]) / 2);
+    level = hn::IfThenElse(hn::Gt(hn::Abs(numbers), halfway), splat(Nibbles::levels[code]), level);
   }
-  return {hn::ReduceSum(df, with_numbers), hn::ReduceSum(df, with_codes)};
+  return hn::CopySignToAbs(level, numbers);
 }
 
-/// Replaces a rotated row by its centred codes, and returns their scale.
+HWY_INLINE hn::Vec<decltype(di)> code_of_level(Vector level) {
+  Vector code = hn::IfThenElseZero(hn::IsNegative(level), splat(8));
+  HWY_UNROLL(7)
+  for (int below = 0; below < 7; ++below) {
+    code = hn::Add(
+        code, hn::IfThenElseZero(hn::Gt(hn::Abs(level), splat(Nibbles::levels[below])), splat(1)));
+  }
+  return hn::NearestInt(code);
+}
+
+/// Writes the levels nearest to the row times `factor`. Returns their dot products with the row and
+/// with themselves.
+inline std::pair<float, float> to_levels(const float* row, Index width, float factor,
+                                         bool in_four_bits, float* levels) {
+  Vector with_numbers = hn::Zero(df);
+  Vector with_levels = hn::Zero(df);
+  for (Index i = 0; i < width; i += vector_lanes) {
+    const Vector scaled = hn::Mul(load(row + i), splat(factor));
+    const Vector level = in_four_bits ? nearest_level(scaled) : hn::Round(scaled);
+    with_numbers = hn::MulAdd(level, load(row + i), with_numbers);
+    with_levels = hn::MulAdd(level, level, with_levels);
+    store(level, levels + i);
+  }
+  return {hn::ReduceSum(df, with_numbers), hn::ReduceSum(df, with_levels)};
+}
+
+/// Replaces a rotated row by its levels, and returns their scale.
 inline float quantise(float* row, Index width, bool in_four_bits) {
   Vector largest = hn::Zero(df);
   for (Index i = 0; i < width; i += vector_lanes)
@@ -33,20 +54,20 @@ inline float quantise(float* row, Index width, bool in_four_bits) {
     store(number, row + i);
   }
 
-  // With 16 levels it pays to clip the largest numbers. The best step points nearest to the row.
-  const float top = in_four_bits ? 7.5f : 127;
-  float best_step = 1 / top;
+  // With 16 levels it pays to try some factors. The best one points nearest to the row.
+  const float spread = std::sqrt(hn::ReduceSum(df, squares) / static_cast<float>(width));
+  float best_factor = 127;
   float best_fit = 0;
-  for (int trial = 0; in_four_bits && trial < 8; ++trial) {
-    const float step = (1.04f - 0.05f * static_cast<float>(trial)) / top;
-    const auto [with_numbers, with_codes] = centred_codes(row, width, step, top, row + width);
-    if (const float fit = with_numbers * with_numbers / with_codes; fit > best_fit) {
+  for (int trial = 0; in_four_bits && spread > 0 && trial < 8; ++trial) {
+    const float factor = Nibbles::deviation / spread * (0.82f + 0.05f * static_cast<float>(trial));
+    const auto [with_numbers, with_levels] = to_levels(row, width, factor, true, row + width);
+    if (const float fit = with_numbers * with_numbers / with_levels; fit > best_fit) {
       best_fit = fit;
-      best_step = step;
+      best_factor = factor;
     }
   }
   // This scale leaves the error at right angles to the row, so a strong match keeps its logit.
-  const float with_numbers = centred_codes(row, width, best_step, top, row).first;
+  const float with_numbers = to_levels(row, width, best_factor, in_four_bits, row).first;
   return with_numbers > 0 ? hn::ReduceSum(df, squares) / with_numbers * size : 0;
 }
 
@@ -99,8 +120,7 @@ inline bool encode(const SlabLayout& layout, std::byte* slab, Index token, float
   Vector sum = hn::Zero(df);
   for (Index i = 0; i < width; i += vector_lanes) {
     sum = hn::Add(sum, load(row + i));
-    const auto code =
-        hn::NearestInt(hn::Add(load(row + i), splat(in_four_bits ? Nibbles::middle : 0)));
+    const auto code = in_four_bits ? code_of_level(load(row + i)) : hn::NearestInt(load(row + i));
     store(hn::BitCast(df, hn::And(code, hn::Set(di, 0xff))), row + i);
   }
   // A key's NaN then reaches its scores by itself. A value's must stay out of hidden pairs.
@@ -172,8 +192,7 @@ inline void load_token(const SlabLayout& layout, std::byte* slab, Index token, f
         row[channel] = std::to_integer<std::int8_t>(*code);
         break;
       case CacheType::int4:
-        row[channel] =
-            static_cast<float>(std::to_integer<int>(*code) >> bit % 8 & 15) - Nibbles::middle;
+        row[channel] = Nibbles::levels[std::to_integer<int>(*code) >> bit % 8 & 15];
         break;
     }
   }
