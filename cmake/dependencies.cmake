@@ -82,11 +82,13 @@ macro(flashway_find name)
     set(flashway_version ${flashway_oldest})
   endif()
 
+  # A request that is turned down would also forget the folder that the user named.
+  set(flashway_named_folder ${${flashway_package}_DIR})
   foreach(flashway_attempt installed fetched)
     foreach(flashway_wanted ${flashway_version} ${flashway_oldest})
       if(NOT ${flashway_package}_FOUND)
-        find_package(${flashway_package} ${flashway_wanted} CONFIG QUIET HINTS "${FLASHWAY_FETCH_DIR}/${name}"
-          ${flashway_${name}_SEARCH})
+        find_package(${flashway_package} ${flashway_wanted} CONFIG QUIET
+          HINTS ${flashway_named_folder} "${FLASHWAY_FETCH_DIR}/${name}" ${flashway_${name}_SEARCH})
       endif()
     endforeach()
     if(NOT ${flashway_package}_FOUND AND flashway_attempt STREQUAL "installed"
