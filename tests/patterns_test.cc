@@ -24,9 +24,9 @@ struct PairCounter {
 TEST(BlockSparse, MultipliesOnlyWhatIsListed) {
   for (const auto& [queries, list_heads] :
        {std::pair<Index, Index>{1, 2}, {64, 8}, {64, 1}, {32, 8}}) {
-    Dense p({.queries = 256, .keys = 2048, .heads = 8, .kv_heads = 2});
+    Dense p({.queries = 256, .keys = 512, .heads = 8, .kv_heads = 2});
     std::vector<int> lists(detail::to_size(list_heads * 256 / queries * 3));
-    for (int place = 0; int& block : lists) block = place++ * 11 % 32;
+    for (int place = 0; int& block : lists) block = place++ * 3 % 8;
     const BlockSparse mask(bhqk(lists.data(), 1, list_heads, 256 / queries, 3), {queries, 64});
     PairCounter counter;
     const Options options{.positions = Positions::top_left(), .score = &counter.function};
