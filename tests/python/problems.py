@@ -51,10 +51,13 @@ class Problem:
     d_out: np.ndarray
     d_lse: np.ndarray
 
+    def as_arguments(self, tensors):
+        if self.before is None:
+            return tensors
+        return {**tensors, "bias": fw.Bias.relative(tensors["bias"], self.before)}
+
     def call(self, function, convert, tensors, **more):
-        options = self.make_options(convert)
-        if self.before is not None:
-            tensors = {**tensors, "bias": fw.Bias.relative(tensors["bias"], self.before)}
+        options, tensors = self.make_options(convert), self.as_arguments(tensors)
         return function(**tensors, mask=self.make_mask(convert), **options, **more)
 
     def gradients(self):

@@ -30,7 +30,10 @@ def test_every_mix_of_options_with_every_array_traced(seed, kernel_calls):
     @jax.jit
     def run(tensors, mask, traced):
         results, pull = jax.vjp(
-            lambda x: fw.attention(**x, mask=mask, **traced, **options, return_lse=True), tensors
+            lambda x: fw.attention(
+                **problem.as_arguments(x), mask=mask, **traced, **options, return_lse=True
+            ),
+            tensors,
         )
         return results, pull((problem.d_out, problem.d_lse))[0]
 

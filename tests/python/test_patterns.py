@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import flashway as fw
 from problems import assert_near, draw_problem, realistic
@@ -49,6 +50,21 @@ def test_patterns_compile_and_the_weights_refuse_a_gradient():
         jax.grad(lambda q: mass(q, lists, table).sum())(Q)
     _, beside = jax.grad(lambda q: (q.sum(), mass(q, lists, table)), has_aux=True)(Q)
     assert_near(beside, want)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("sum_over", ["queries", ("batch", "heads")])
+def test_sharded_weights_with_lists_for_each_kv_head(axis_type, sum_over):
+    lists = np.array([[[0], [1]], [[1], [1]]])
+
+    def mass(q, k):
+        return weights_of(q, k, k, fw.BlockSparse(lists, fw.BlockSizes(64, 64)), sum_over)
+
+    mesh = jax.make_mesh((2, 2), ("rows", "heads"), (axis_type,) * 2)
+    sharding = NamedSharding(mesh, PartitionSpec("rows", None, "heads"))
+    with jax.set_mesh(mesh):
+        got = jax.jit(mass)(*jax.device_put((Q, Q[:, :, :2]), sharding))
+    assert_near(got, mass(Q, Q[:, :, :2]))
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
