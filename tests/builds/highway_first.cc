@@ -5,23 +5,20 @@
 #include "check_attention.h"
 
 // After flashway: its guard has to work as if nothing had happened.
-#include <hwy/contrib/math/math-inl.h>
+#include <hwy/print-inl.h>
 
 HWY_BEFORE_NAMESPACE();
 namespace {
-float own_exp(float x) {
+float own_sum(float x) {
   namespace hn = hwy::HWY_NAMESPACE;
   const hn::ScalableTag<float> tag;
-  return hn::GetLane(hn::Exp(tag, hn::Set(tag, x)));
+  const auto sum = hn::Add(hn::Set(tag, x), hn::Set(tag, x));
+  hn::Print(tag, "sum", sum);
+  return hn::GetLane(sum);
 }
 }  // namespace
 HWY_AFTER_NAMESPACE();
 
 static_assert(HWY_TARGET == HWY_STATIC_TARGET);
 
-int main() {
-  return attention_is_right() && right_with_other_flags() &&
-                 std::abs(own_exp(1) - std::exp(1.0f)) < 1e-5f
-             ? 0
-             : 1;
-}
+int main() { return attention_is_right() && right_with_other_flags() && own_sum(1) == 2 ? 0 : 1; }
