@@ -8,28 +8,17 @@ inline constexpr float exp2_cubic[] = {1.0f, 0.693282956f, 0.242211312f, 0.05500
 inline constexpr float exp2_quintic[] = {1.0f,          0.693146978f,   0.24022242f,
                                          0.0555073375f, 0.00967151667f, 0.00132647387f};
 
-// exp(x) = 2^whole · 2^fraction. AVX-512 has an instruction for each end of that.
+// exp(x) = 2^whole · 2^fraction. Adding this to x · log₂e rounds it to that whole number, and
+// leaves whole + 127 in the low bits.
+inline constexpr float rounder = 0x1.8p23f + 127.0f;
+
+HWY_INLINE Vector times_two_to(Vector whole_and_rounder, Vector x) {
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
-HWY_INLINE void split(Vector x, Vector log2_e, Vector& whole, Vector& fraction) {
-  whole = hn::Round(hn::Mul(x, log2_e));
-  fraction = hn::MulSub(x, log2_e, whole);
-}
-
-HWY_INLINE Vector times_two_to(Vector whole, Vector x) {
-  return {_mm512_scalef_ps(x.raw, whole.raw)};
-}
+  return {_mm512_scalef_ps(x.raw, hn::Sub(whole_and_rounder, splat(rounder)).raw)};
 #else
-/// Adding 1.5·2^23 rounds to a whole number n, and leaves n + 127 in the low bits.
-HWY_INLINE void split(Vector x, Vector log2_e, Vector& whole, Vector& fraction) {
-  const Vector rounder = splat(0x1.8p23f + 127.0f);
-  whole = hn::MulAdd(x, log2_e, rounder);
-  fraction = hn::MulSub(x, log2_e, hn::Sub(whole, rounder));
-}
-
-HWY_INLINE Vector times_two_to(Vector whole, Vector x) {
-  return hn::Mul(x, hn::BitCast(df, hn::ShiftLeft<23>(hn::BitCast(du, whole))));
-}
+  return hn::Mul(x, hn::BitCast(df, hn::ShiftLeft<23>(hn::BitCast(du, whole_and_rounder))));
 #endif
+}
 
 /// exp(x) for x below 88. exp(0) is exactly 1, and NaN stays NaN. The relative error is about
 /// 2e-7 + 2e-8·|x| at degree 5, and 1e-4 at degree 3, which is well inside bf16's rounding.
@@ -48,7 +37,8 @@ HWY_INLINE void exponentiate(Vector (&x)[Count]) {
   Vector series[Count];
   HWY_UNROLL(4)
   for (int i = 0; i < Count; ++i) {
-    split(x[i], log2_e, whole[i], fraction[i]);
+    whole[i] = hn::MulAdd(x[i], log2_e, splat(rounder));
+    fraction[i] = hn::MulSub(x[i], log2_e, hn::Sub(whole[i], splat(rounder)));
     series[i] = splat(coefficients[Degree]);
   }
   HWY_UNROLL(5)

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdint>
 #include <limits>
 
 #include "flashway/span.h"
@@ -17,7 +18,8 @@ struct Denominator {
   float max = std::numeric_limits<float>::lowest();
   float sum = 0.0f;
   float rounding = 0.0f;  ///< What the sum gains from the weights as the product took them.
-  bool saw_a_key = false;
+  /// A word, since g++ copies a struct with padding in overlapping pieces, which stalls.
+  std::uint32_t saw_a_key = 0;
 
   static Denominator of(Span<const float> logits) {
     Denominator total;
@@ -38,7 +40,7 @@ struct Denominator {
   /// For that of all a row's keys. Visible logits that are all -inf may come from an infinite
   /// input, which must not pass for 0.
   Denominator or_nan() const {
-    return {max, saw_a_key && sum == 0.0f ? std::numeric_limits<float>::quiet_NaN() : sum,
+    return {max, saw_a_key != 0 && sum == 0.0f ? std::numeric_limits<float>::quiet_NaN() : sum,
             rounding};
   }
 

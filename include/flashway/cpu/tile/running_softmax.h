@@ -62,7 +62,7 @@ class RunningSoftmax {
 
   Denominator denominator(std::size_t lane) const {
     return {state_.max[lane], static_cast<float>(sum(lane)), state_.rounding[lane],
-            (saw_a_key_ >> lane & 1) != 0};
+            static_cast<std::uint32_t>(saw_a_key_ >> lane & 1)};
   }
 
   PerLane<Denominator> denominators(Index lanes) const {
