@@ -54,6 +54,43 @@ TEST_P(Int8, ANeighbouringDocumentChangesNoBit) {
   }
 }
 
+TEST_P(Int8, TheCheckerAllowsForAProductThatLeavesTheFlatPartOfACap) {
+  Dense p(int8_sizes);
+  multiply(300, p.k);
+  const Options options{.soft_cap = 0.5f, .precision = Precision::int8};
+  forward(p.in, p.result, Causal{}, options);
+  const reference::Report report = reference::check_forward(p.in, p.result, Causal{}, options);
+  EXPECT_TRUE(report.ok()) << report;
+}
+
+void expect_only_the_right_sums_to_pass(Dense<>& p, const PairAxes& shape, const Options& options) {
+  std::vector<float> sums = poisoned(shape.batch * shape.heads * shape.queries * shape.keys);
+  const auto view = bhqk(sums.data(), shape.batch, shape.heads, shape.queries, shape.keys);
+  forward(p.in, p.result, Full{}, options);
+  weights(p.in, p.lse, view, Full{}, options);
+  const reference::Report report = reference::check_weights(p.in, p.lse, view, Full{}, options);
+  EXPECT_TRUE(report.ok()) << report;
+  multiply(0.8f, sums);
+  EXPECT_FALSE(reference::check_weights(p.in, p.lse, view, Full{}, options).ok());
+}
+
+TEST_P(Int8, TheCheckerAllowsForAQuerysErrorMovingAllItsWeights) {
+  Dense p({.queries = 64, .keys = 2000, .heads = 1, .kv_heads = 1, .dim = 4});
+  add(5, p.k);
+  const std::array sink{12.0f};
+  p.in.sinks = Sinks::shared(sink);
+  expect_only_the_right_sums_to_pass(p, {1, 1, 64, 1}, in_int8());
+}
+
+// Where int8 means bf16, a decoded sequence is still not rounded.
+TEST_P(Int8, TheCheckerAllowsForSumsOverRoundedAndUnroundedSequences) {
+  Dense p({.batch = 2});
+  const std::array queries{70, 2};
+  p.in.lengths = Lengths::padded(queries, {});
+  for (const Precision precision : {Precision::bf16, Precision::int8})
+    expect_only_the_right_sums_to_pass(p, {1, 4, 1, 70}, {.precision = precision});
+}
+
 TEST(Int8Sums, DoNotOverflowInAHugeBlock) {
   Dense p({.queries = 17, .keys = 70000, .heads = 1, .kv_heads = 1, .dim = 1, .v_dim = 1});
   multiply(0, p.q);

@@ -3,6 +3,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <deque>
+#include <functional>
 #include <limits>
 #include <vector>
 
@@ -53,12 +55,21 @@ reference::Difference worst_of(const std::string& name, const std::array<Index, 
 /// Holds each element of a call's results to its own tolerance.
 class Checker {
  public:
-  Checker(const Call& call, const Extras& extras, const TileOracle& mask) {
-    expectations_.emplace_back(call, extras, mask, ElementType::f32);
+  Checker(const Call& call, const Extras& extras, const TileOracle& mask) : leeway_(call, extras) {
+    std::deque<Numbers> unrounded;
     // The operands may have been rounded or not, and either is right.
-    if (call.options.precision != Precision::tensor && call.q.type != ElementType::bf16) {
-      expectations_.emplace_back(call, extras, mask, ElementType::bf16);
-    }
+    const bool may_round =
+        call.options.precision != Precision::tensor && call.q.type != ElementType::bf16;
+    const bool may_mix = may_round && extras.weights != nullptr && call.sequences() > 1;
+    expectations_.emplace_back(call, extras, mask, ElementType::f32, [&](const NaiveHead& h) {
+      if (may_mix) unrounded.push_back(h.weights);
+    });
+    if (!may_round) return;
+    expectations_.emplace_back(call, extras, mask, ElementType::bf16, [&](const NaiveHead& h) {
+      if (!may_mix) return;
+      leeway_.add(&NaiveResults::weights, h, finite_part(h.weights - unrounded.front()).abs());
+      unrounded.pop_front();
+    });
   }
 
   const NaiveResults& exact() const { return expectations_.front().exact; }
@@ -68,8 +79,9 @@ class Checker {
     return worst_of(name, got.sizes, [&](std::size_t flat) {
       const auto against = [&](const Expectation& expected) {
         const double want = (expected.exact.*result).values[flat];
-        return Comparison(got.values[flat], want, expected.tolerances.of(result, flat, want, type),
-                          type, result == &NaiveResults::lse);
+        const double tolerance =
+            expected.tolerances.of(result, flat, want, type) + (leeway_.*result).values[flat] / 2;
+        return Comparison(got.values[flat], want, tolerance, type, result == &NaiveResults::lse);
       };
       return std::min(against(expectations_.front()), against(expectations_.back()));
     });
@@ -78,10 +90,11 @@ class Checker {
  private:
   struct Expectation {
     Expectation(const Call& call, const Extras& extras, const TileOracle& mask,
-                ElementType operands)
+                ElementType operands, const std::function<void(const NaiveHead&)>& observe)
         : tolerances(call, extras, operands != ElementType::f32),
-          exact(NaiveAttention(call, extras, mask, operands).run([this](const NaiveHead& head) {
+          exact(NaiveAttention(call, extras, mask, operands).run([&](const NaiveHead& head) {
             tolerances.add(head);
+            observe(head);
           })) {}
 
     Tolerances tolerances;
@@ -89,6 +102,9 @@ class Checker {
   };
 
   std::vector<Expectation> expectations_;
+  /// Weights may be summed over sequences that were rounded and others that were not. Such a sum
+  /// lies within half of this of one of the expectations.
+  NaiveResults leeway_;
 };
 
 }  // namespace flashway::detail

@@ -41,8 +41,8 @@ class Tolerances {
 
     // A logit's error moves its own weight, and through the denominator all others.
     const Numbers x_error = std::abs(h.scale) * (dot_error(h.q, h.k) + byte_dot_error(h));
-    const Numbers unscored_error =
-        finite_part(x_error * h.cap_slope + unit * (2 * h.unscored.abs() + 2 * h.addends));
+    const Numbers unscored_error = finite_part(x_error * steepest_cap(h, x_error) +
+                                               unit * (2 * h.unscored.abs() + 2 * h.addends));
     const ScoreErrors scored = through_score_function(h, unscored_error);
     Numbers logit_error =
         finite_part(scored.value + unit * (h.logits.colwise() - h.lse.col(0)).abs());
@@ -50,6 +50,7 @@ class Tolerances {
       // A query's own error moves all its logits together, and these are too large to be linear.
       sums_.add(&NaiveResults::lse, h, (p * logit_error).rowwise().sum());
       logit_error = logit_error.min(50).expm1();
+      sums_.add(&NaiveResults::weights, h, p * (1 - p) * logit_error);
       add(&NaiveResults::out, h, byte_sum_errors(h, p * h.dropout));
     }
     const Numbers moved = (p * logit_error).square();
@@ -118,6 +119,13 @@ class Tolerances {
   void add(Doubles NaiveResults::* result, const NaiveHead& h, const Errors& errors) {
     squares_.add(result, h, errors.squares);
     sums_.add(result, h, errors.sums);
+  }
+
+  /// The cap's largest slope within `error` of each product, where bytes may leave its flat part.
+  Numbers steepest_cap(const NaiveHead& h, const Numbers& error) const {
+    const double cap = call_.options.soft_cap;
+    if (cap == 0 || !in_bytes_) return h.cap_slope;
+    return (h.cap_slope.max(0x1p-52) * (2 / cap * error).min(50).exp()).min(1);
   }
 
   struct ScoreErrors {
