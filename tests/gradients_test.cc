@@ -40,6 +40,17 @@ TEST_P(RealData, ADirectionThatAllKeysShareStaysOutOfDQ) {
   }
 }
 
+TEST_P(RealData, AMeanOfTheValuesStaysOutOfDKWhereOperandsAreRounded) {
+  Dense p(real_head);
+  const Options options{.precision = Precision::bf16};
+  p.run(Full{}, options);
+  const float usual = std::ranges::max(p.d_k);
+  std::ranges::fill(p.v, 64.0f);  // Then no key matters.
+  p.run(Full{}, options);
+  EXPECT_GT(usual, 0.1f);
+  EXPECT_THAT(p.d_k, testing::Each(testing::FloatNear(0, 1e-3f * usual)));
+}
+
 TEST_P(RealData, AFloatOutputMakesDeltaExact) {
   Dense<bf16> p(real_head);
   add(2, p.k);

@@ -48,6 +48,7 @@ class BackwardProducts {
     if (corrects_d_queries()) zero(weighted_keys_[number], call_.dim());
   }
 
+  /// With dO rounded as it is for dP, so that a mean of the values cancels in dP - Δ.
   void d_out_dot_out(Index number, PerLane<float>& products) const {
     const Panel panel = task_->panel(number);
     simd_.of(d_.out.type).read(PanelRows(d_.out, batch(), panel), staging_);

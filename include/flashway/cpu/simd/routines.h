@@ -159,7 +159,7 @@ struct Routines {
   void (*add_rows)(Matrix from, const float* factors, Index rows, Index width, Matrix to);
   /// to[i] += factor · from[i], one row after another, in a tensor of floats.
   void (*add_to_tensor)(Matrix from, float factor, const Rows& to);
-  /// sums[i] = a[i] · b[i], where a zero in `b` adds nothing.
+  /// sums[i] = a[i] · b[i], with `a` rounded as an operand is. A zero in `b` adds nothing.
   void (*dot_rows)(Matrix a, Matrix b, Index rows, Index width, float* sums);
 
   /// scores[key][lane] = scale · Σ keys[key][channel] · panel[channel][lane]. If there are `peaks`,

@@ -41,13 +41,14 @@ inline void add_rows(Matrix from, const float* factors, Index rows, Index width,
   }
 }
 
-inline void dot_rows(Matrix a, Matrix b, Index rows, Index width, float* sums) {
+template <class Cell>
+void dot_rows(Matrix a, Matrix b, Index rows, Index width, float* sums) {
   for (Index row = 0; row < rows; ++row) {
     Vector sum = hn::Zero(df);
     for (Index i = 0; i < width; i += vector_lanes) {
       const Vector right = load(b.row(row) + i);
       const Vector left = hn::IfThenZeroElse(hn::Eq(right, hn::Zero(df)), load(a.row(row) + i));
-      sum = hn::MulAdd(left, right, sum);
+      sum = hn::MulAdd(Cell::rounded(left), right, sum);
     }
     sums[row] = hn::ReduceSum(df, sum);
   }

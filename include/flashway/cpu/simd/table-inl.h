@@ -34,7 +34,7 @@ inline constexpr Routines routines{
     .transpose = &transpose,
     .add_rows = &add_rows,
     .add_to_tensor = &add_to_tensor,
-    .dot_rows = &dot_rows,
+    .dot_rows = &dot_rows<Cell>,
     .dot = &dot<Cell>,
     .sum_over_keys = &sum_over_keys<Cell>,
     .sum_over_lanes = &sum_over_lanes<Cell>,

@@ -100,6 +100,7 @@ struct FloatCell : PlainCell {
   static constexpr Bits exponent_bits = 0x7f800000;
   static constexpr int gradient_exp_degree = 5;
 
+  static HWY_INLINE Vector rounded(Vector numbers) { return numbers; }
   static HWY_INLINE Vector from(const Vector* numbers) { return numbers[0]; }
   static HWY_INLINE Vector add_numbers(Vector cell, Vector sum) { return hn::Add(cell, sum); }
 
@@ -129,6 +130,10 @@ struct PairCell : PlainCell {
 
   static HWY_INLINE Vector add_numbers(Vector cell, Vector sum) {
     return multiply_add(cell, hn::BitCast(df, hn::Set(du, 0x3f803f80)), sum);  // Times (1, 1).
+  }
+
+  static HWY_INLINE Vector rounded(Vector numbers) {
+    return hn::PromoteTo(df, hn::DemoteTo(hn::Rebind<bf16, Floats>(), numbers));
   }
 
   /// The rounded lanes of `a`, then those of `b`.
