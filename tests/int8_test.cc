@@ -77,9 +77,11 @@ void expect_only_the_right_sums_to_pass(Dense<>& p, const PairAxes& shape, const
 TEST_P(Int8, TheCheckerAllowsForAQuerysErrorMovingAllItsWeights) {
   Dense p({.queries = 64, .keys = 2000, .heads = 1, .kv_heads = 1, .dim = 4});
   add(5, p.k);
+  add(8, p.v);
   const std::array sink{12.0f};
   p.in.sinks = Sinks::shared(sink);
   expect_only_the_right_sums_to_pass(p, {1, 1, 64, 1}, in_int8());
+  EXPECT_TRUE(reference::check_forward(p.in, p.result, Full{}, in_int8()).ok());
 }
 
 // Where int8 means bf16, a decoded sequence is still not rounded.

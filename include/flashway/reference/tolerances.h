@@ -51,6 +51,10 @@ class Tolerances {
       sums_.add(&NaiveResults::lse, h, (p * logit_error).rowwise().sum());
       logit_error = logit_error.min(50).expm1();
       sums_.add(&NaiveResults::weights, h, p * (1 - p) * logit_error);
+      // Against the sinks, a move of all logits does not cancel.
+      const Numbers by_sinks = finite_part(h.sink_weights.rowwise().sum() *
+                                           (p * logit_error).rowwise().sum() / p.rowwise().sum());
+      sums_.add(&NaiveResults::out, h, finite_part(h.out).abs().colwise() * by_sinks.col(0));
       add(&NaiveResults::out, h, byte_sum_errors(h, p * h.dropout));
     }
     const Numbers moved = (p * logit_error).square();
