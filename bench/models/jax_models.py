@@ -14,7 +14,8 @@ import flashway as fw
 import flashway.jax
 import flashway.keras
 from contests import Contest, Way, best_times
-from flashway import _native, _numpy, _program
+from flashway._core import native, numpy_frontend
+from flashway._core.serialise import serialise
 
 TYPES = {"f32": "float32", "bf16": "bfloat16"}
 
@@ -36,18 +37,18 @@ def _peak_growth(way: Any) -> int:
 def _from_cpp(q: Any, k: Any, v: Any, lengths: Any) -> Way:
     """The C++ library's forward and backward on its own threads, into buffers that are kept."""
     q, k, v, lengths = map(np.asarray, (q, k, v, lengths))
-    call = _program.encode(
-        _numpy, q, k, v, fw.Causal(), lengths=fw.Lengths.padded(lengths, lengths)
+    call = serialise(
+        numpy_frontend, q, k, v, fw.Causal(), lengths=fw.Lengths.padded(lengths, lengths)
     )
     results = [np.empty_like(q), np.empty((1, q.shape[2], q.shape[1]), np.float32)]
     gradients = [np.ones_like(q), *map(np.empty_like, (q, k, v))]
 
     def way() -> Any:
         arrays = call.arrays + results
-        _native.run(_native.FORWARD, _native.packed(call.code, call.reals, arrays))
-        wanted = _native.Q | _native.K | _native.V
-        _native.run(
-            _native.BACKWARD, _native.packed(call.code, call.reals, arrays + gradients), wanted
+        native.run(native.FORWARD, native.packed(call.code, call.reals, arrays))
+        wanted = native.Q | native.K | native.V
+        native.run(
+            native.BACKWARD, native.packed(call.code, call.reals, arrays + gradients), wanted
         )
         return gradients[1]
 

@@ -250,7 +250,7 @@ def test_a_handler_that_xla_refuses_leaves_jax_working():
 import ctypes, jax, flashway as fw, flashway.jax
 # It answers XLA's question for its version with none.
 silent = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(lambda frame: None)
-fw._native.library.flashway_python_xla_handler = silent
+fw._core.native.library.flashway_python_xla_handler = silent
 x = jax.ShapeDtypeStruct((1, 2, 1, 1), "float32")
 try:
     jax.jit(fw.attention).lower(x, x, x)

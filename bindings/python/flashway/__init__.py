@@ -5,9 +5,13 @@
 """
 
 from . import reference
-from ._arguments import Bias, BlockSizes, Lengths, Pages, Positions, Sinks
-from ._attention import attention, weights
-from ._masks import (
+from ._api.attention import attention, weights
+from ._api.paged_cache import PagedCache
+from ._api.stored import stored
+from ._api.tile_map import TileMap, tile_map
+from ._api.tune import BlockTiming, Tuning, tune
+from ._core.arguments import Bias, BlockSizes, Lengths, Pages, Positions, Sinks
+from ._core.masks import (
     BlockSparse,
     Causal,
     Chunked,
@@ -21,12 +25,8 @@ from ._masks import (
     Segments,
     Window,
 )
-from ._native import CacheFull, active_target
-from ._paged_cache import PagedCache
-from ._stats import Stats, stats
-from ._stored import stored
-from ._tile_map import TileMap, tile_map
-from ._tune import BlockTiming, Tuning, tune
+from ._core.native import CacheFull, active_target
+from ._core.stats import Stats, stats
 
 __all__ = [
     "Bias",

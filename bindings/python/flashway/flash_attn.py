@@ -8,18 +8,19 @@ They also take float32, any head size and any page size. Results are always dete
 
 from typing import Any
 
-from ._requirements import require
+from ._core.requirements import require
 
 require("torch")
 
 import torch
 from torch import Tensor
 
-from . import _native, _torch
-from ._arguments import Lengths
-from ._kv_cache_update import rotated, slots_of
-from ._masks import Window
-from ._program import Program, encode
+from ._core import native
+from ._core.arguments import Lengths
+from ._core.masks import Window
+from ._core.serialise import SerialisedCall, serialise
+from .torch import _frontend as torch_frontend
+from .torch._kv_cache_update import rotated, slots_of
 
 __all__ = [
     "flash_attn_func",
@@ -34,7 +35,7 @@ __all__ = [
 _Sides = tuple[int, int]
 
 
-def _program(
+def _serialise(
     tensors: tuple[Tensor, ...],
     dropout_p: float,
     softmax_scale: float | None,
@@ -43,11 +44,11 @@ def _program(
     softcap: float,
     alibi_slopes: Tensor | None,
     **options: Any,
-) -> Program:
+) -> SerialisedCall:
     q, k, v = tensors
     left, right = (None if side < 0 else int(side) for side in window_size)
-    return encode(
-        _torch,
+    return serialise(
+        torch_frontend,
         q,
         k,
         v,
@@ -61,17 +62,17 @@ def _program(
     )
 
 
-def _attend(program: Program, with_lse: bool) -> tuple[Tensor, Tensor]:
-    out, lse = _torch.attend(program, with_lse)
+def _attend(call: SerialisedCall, with_lse: bool) -> tuple[Tensor, Tensor]:
+    out, lse = torch_frontend.attend(call, with_lse)
     return out, lse.masked_fill(lse == -torch.inf, torch.inf) if with_lse else lse
 
 
-def _results(program: Program, return_attn_probs: bool, varlen: bool = False) -> Any:
-    if return_attn_probs and program.reals[2] > 0:
+def _results(call: SerialisedCall, return_attn_probs: bool, varlen: bool = False) -> Any:
+    if return_attn_probs and call.reals[2] > 0:
         raise NotImplementedError(
             "flashway: return_attn_probs cannot return dropout's mask, which is never stored"
         )
-    out, lse = _attend(program, return_attn_probs)
+    out, lse = _attend(call, return_attn_probs)
     if varlen:
         out, lse = out[0], lse[0]
     return (out, lse, out.new_empty(0)) if return_attn_probs else out
@@ -102,10 +103,10 @@ def flash_attn_func(
 
     With `return_attn_probs` it returns the output, `lse` and an empty tensor.
     """
-    program = _program(
+    call = _serialise(
         (q, k, v), dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
     )
-    return _results(program, return_attn_probs)
+    return _results(call, return_attn_probs)
 
 
 def flash_attn_kvpacked_func(
@@ -121,7 +122,7 @@ def flash_attn_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_func`, for a kv of [batch, seq, 2, heads, dim]."""
-    program = _program(
+    call = _serialise(
         (q, *_unpacked("kv", kv, 2)),
         dropout_p,
         softmax_scale,
@@ -130,7 +131,7 @@ def flash_attn_kvpacked_func(
         softcap,
         alibi_slopes,
     )
-    return _results(program, return_attn_probs)
+    return _results(call, return_attn_probs)
 
 
 def flash_attn_qkvpacked_func(
@@ -145,7 +146,7 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_func`, for a qkv of [batch, seq, 3, heads, dim]."""
-    program = _program(
+    call = _serialise(
         _unpacked("qkv", qkv, 3),
         dropout_p,
         softmax_scale,
@@ -154,7 +155,7 @@ def flash_attn_qkvpacked_func(
         softcap,
         alibi_slopes,
     )
-    return _results(program, return_attn_probs)
+    return _results(call, return_attn_probs)
 
 
 def _varlen(
@@ -163,10 +164,10 @@ def _varlen(
     kv_starts: Tensor,
     *settings: Any,
     table: Tensor | None = None,
-) -> Program:
+) -> SerialisedCall:
     q, k, v = tensors
     tensors = (q[None], k[None], v[None]) if table is None else (q[None], k, v)
-    return _program(tensors, *settings, lengths=Lengths.packed(q_starts, kv_starts), pages=table)
+    return _serialise(tensors, *settings, lengths=Lengths.packed(q_starts, kv_starts), pages=table)
 
 
 def flash_attn_varlen_func(
@@ -192,8 +193,8 @@ def flash_attn_varlen_func(
     With a `block_table`, k and v are [pages, page size, heads, dim], and have no gradients.
     """
     settings = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    program = _varlen((q, k, v), cu_seqlens_q, cu_seqlens_k, *settings, table=block_table)
-    return _results(program, return_attn_probs, varlen=True)
+    call = _varlen((q, k, v), cu_seqlens_q, cu_seqlens_k, *settings, table=block_table)
+    return _results(call, return_attn_probs, varlen=True)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -214,8 +215,8 @@ def flash_attn_varlen_kvpacked_func(
 ) -> Any:
     """`flash_attn_varlen_func`, for a kv of [tokens, 2, heads, dim]."""
     settings = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    program = _varlen((q, *_unpacked("kv", kv, 2)), cu_seqlens_q, cu_seqlens_k, *settings)
-    return _results(program, return_attn_probs, varlen=True)
+    call = _varlen((q, *_unpacked("kv", kv, 2)), cu_seqlens_q, cu_seqlens_k, *settings)
+    return _results(call, return_attn_probs, varlen=True)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -233,8 +234,8 @@ def flash_attn_varlen_qkvpacked_func(
 ) -> Any:
     """`flash_attn_varlen_func`, for a qkv of [tokens, 3, heads, dim]."""
     settings = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    program = _varlen(_unpacked("qkv", qkv, 3), cu_seqlens, cu_seqlens, *settings)
-    return _results(program, return_attn_probs, varlen=True)
+    call = _varlen(_unpacked("qkv", qkv, 3), cu_seqlens, cu_seqlens, *settings)
+    return _results(call, return_attn_probs, varlen=True)
 
 
 def flash_attn_with_kvcache(
@@ -288,23 +289,23 @@ def flash_attn_with_kvcache(
         appends = []
         if k is not None and v is not None and ends is not None:
             _check_new_tokens(batch, ends, (k, v), caches)
-            positions = ends[:, None] + _torch.arange(k.shape[1])
+            positions = ends[:, None] + torch_frontend.arange(k.shape[1])
             slots = slots_of(positions, table, k_cache)
             if rotary_cos is not None and rotary_sin is not None:
                 in_order = causal or tuple(window_size) != (-1, -1)
-                q_positions = ends[:, None] + _torch.arange(q.shape[1] if in_order else 1)
+                q_positions = ends[:, None] + torch_frontend.arange(q.shape[1] if in_order else 1)
                 q = rotated(q, rotary_cos, rotary_sin, q_positions, rotary_interleaved)
                 k = rotated(k, rotary_cos, rotary_sin, positions, rotary_interleaved)
             appends, ends = [(caches[0], k), (caches[1], v)], ends + k.shape[1]
 
         settings = (0.0, softmax_scale, causal, window_size, softcap, alibi_slopes)
         lengths = Lengths.ranges(kv_begin=cache_leftpad, kv_end=ends)
-        program = _program((q, *caches), *settings, lengths=lengths, pages=table)
-        if appends and _torch.is_unobserved(program.arrays):
-            _native.run(_native.CHECK, _native.packed(program.code, program.reals, program.arrays))
+        call = _serialise((q, *caches), *settings, lengths=lengths, pages=table)
+        if appends and torch_frontend.is_unobserved(call.arrays):
+            native.run(native.CHECK, native.packed(call.code, call.reals, call.arrays))
         for cache, tokens in appends:
             cache[slots] = tokens
-        out, lse = _attend(program, return_softmax_lse)
+        out, lse = _attend(call, return_softmax_lse)
     return (out, lse) if return_softmax_lse else out
 
 

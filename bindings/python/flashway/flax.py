@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from ._requirements import require
+from ._core.requirements import require
 
 require("jax", "flax")
 
@@ -11,12 +11,12 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
 
-from . import _jax
-from ._arguments import BlockSizes
-from ._attention import attention
-from ._masks import Causal, Mask, as_mask
-from ._native import Array
-from ._program import encode
+from ._api.attention import attention
+from ._core.arguments import BlockSizes
+from ._core.masks import Causal, Mask, as_mask
+from ._core.native import Array
+from ._core.serialise import serialise
+from .jax import _frontend as jax_frontend
 
 __all__ = ["DotProductAttention", "attention_fn"]
 
@@ -59,8 +59,8 @@ def attention_fn(
 
     if mask is not None and not isinstance(mask, Mask):
         mask = pairs(jnp.asarray(mask) != 0)  # Flax makes its masks of floats.
-    program = encode(
-        _jax,
+    call = serialise(
+        jax_frontend,
         with_one_batch_axis(query),
         with_one_batch_axis(key),
         with_one_batch_axis(value),
@@ -71,7 +71,7 @@ def attention_fn(
         shared_dropout=broadcast_dropout,
         positions="top_left" if is_causal else None,
     )
-    out, _ = _jax.attend(program, False)
+    out, _ = jax_frontend.attend(call, False)
     return out.reshape(batch + out.shape[1:])
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from . import _native
-from ._native import Array
-from ._program import FLOAT_OUT, Program, result_shapes
+from . import native
+from .native import Array
+from .serialise import FLOAT_OUT, SerialisedCall, result_shapes
 
 SHARDS = False
 
@@ -45,19 +45,17 @@ def seed_words(seed: Any) -> Array:
     return np.uint64(int(seed) % 2**64) if isinstance(seed, Integral) else seed
 
 
-def attend(program: Program, return_lse: bool) -> tuple[Array, Array]:
-    q, _, v = program.arrays[:3]
-    shape, rows = result_shapes(program.code, q, v)
-    out = empty(q, shape, bool(program.code[FLOAT_OUT]))
+def attend(call: SerialisedCall, return_lse: bool) -> tuple[Array, Array]:
+    q, _, v = call.arrays[:3]
+    shape, rows = result_shapes(call.code, q, v)
+    out = empty(q, shape, bool(call.code[FLOAT_OUT]))
     results = [out, empty(q, rows, True)] if return_lse else [out]
-    _native.run(
-        _native.FORWARD, _native.packed(program.code, program.reals, program.arrays + results)
-    )
+    native.run(native.FORWARD, native.packed(call.code, call.reals, call.arrays + results))
     return out, results[-1]
 
 
-def weigh(program: Program, shape: tuple[int, ...]) -> Array:
+def weigh(call: SerialisedCall, shape: tuple[int, ...]) -> Array:
     result = np.empty(shape, np.float32)
-    request = _native.packed(program.code, program.reals, [*program.arrays, result])
-    _native.run(_native.WEIGHTS, request)
+    request = native.packed(call.code, call.reals, [*call.arrays, result])
+    native.run(native.WEIGHTS, request)
     return result

@@ -4,7 +4,7 @@ import threading
 from collections import Counter
 from dataclasses import dataclass
 
-from ._native import library
+from .native import library
 
 _fallbacks: Counter[str] = Counter()
 _lock = threading.Lock()

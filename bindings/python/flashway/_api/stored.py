@@ -6,12 +6,12 @@ from typing import Literal
 
 import numpy as np
 
-from . import _native
-from ._arguments import Lengths, Positions
-from ._frontends import AnyArrays
-from ._masks import Mask
-from ._native import Array
-from ._program import Program, encode
+from .._core import native
+from .._core.arguments import Lengths, Positions
+from .._core.masks import Mask
+from .._core.native import Array
+from .._core.serialise import SerialisedCall, serialise
+from .frontends import AnyArrays
 
 _Report = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
 
@@ -26,10 +26,10 @@ class _Stored(Mask):
     keys: int
     _static = ("queries", "keys")
 
-    def _write(self, program: Program) -> None:
-        program.code += (13, self.queries, self.keys)
-        program.integers("a stored mask", self.tiles, "bh..", 4)
-        program.integers("a stored mask", self.squares, "..", 2)
+    def _write(self, call: SerialisedCall) -> None:
+        call.code += (13, self.queries, self.keys)
+        call.integers("a stored mask", self.tiles, "bh..", 4)
+        call.integers("a stored mask", self.squares, "..", 2)
 
 
 def stored(
@@ -48,7 +48,7 @@ def stored(
     zero = np.float32(0)
     q = np.broadcast_to(zero, (batch, queries, heads, 1))
     k = np.broadcast_to(zero, (batch, keys, 1, 1))
-    program = encode(AnyArrays(), q, k, k, mask, lengths=lengths, positions=positions)
+    call = serialise(AnyArrays(), q, k, k, mask, lengths=lengths, positions=positions)
     arrays = [np.empty((batch, heads, -(-queries // 64), -(-keys // 64)), np.int32)]
 
     def report(tiles: int, squares: int, count: int) -> None:
@@ -56,6 +56,6 @@ def stored(
         for array, address in zip(arrays, (tiles, squares), strict=True):
             ctypes.memmove(array.ctypes.data, address, array.nbytes)
 
-    request = _native.packed(program.code, program.reals, program.arrays)
-    _native.raise_for(_native.library.flashway_python_store(request, _Report(report)))
+    request = native.packed(call.code, call.reals, call.arrays)
+    native.raise_for(native.library.flashway_python_store(request, _Report(report)))
     return _Stored(arrays[0], arrays[1], queries, keys)

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from . import _native, _torch
-from ._masks import Causal
-from ._program import Program, encode
-from ._stats import count_fallback
-from ._switch import Undo
-from ._torch_sdpa import scaled_dot_product_attention
+from .._core import native
+from .._core.masks import Causal
+from .._core.serialise import SerialisedCall, serialise
+from .._core.stats import count_fallback
+from .._core.switch import Undo
+from . import _frontend
+from ._sdpa import scaled_dot_product_attention
 
 _TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
@@ -25,13 +26,11 @@ _FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _FLASH_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 
-def _run(step: int, program: Program, arrays: list[Tensor], wanted: int = 0) -> None:
-    _native.run(
-        step, _native.packed(program.code, program.reals, program.arrays + arrays, True), wanted
-    )
+def _run(step: int, call: SerialisedCall, arrays: list[Tensor], wanted: int = 0) -> None:
+    native.run(step, native.packed(call.code, call.reals, call.arrays + arrays, True), wanted)
 
 
-def _program(
+def _serialise(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -39,15 +38,23 @@ def _program(
     is_causal: bool,
     attn_mask: Tensor | None = None,
     scale: float | None = None,
-) -> Program:
+) -> SerialisedCall:
     if dropout_p != 0:
         raise ValueError("flashway: PyTorch's flash operator for CPUs takes no dropout")
     mask = Causal() if is_causal else None
     with torch.autocast(
         "cpu", enabled=False
     ):  # The operator's results have the types of its inputs.
-        return encode(
-            _torch, q, k, v, mask, layout="bhsd", scale=scale, bias=attn_mask, positions="top_left"
+        return serialise(
+            _frontend,
+            q,
+            k,
+            v,
+            mask,
+            layout="bhsd",
+            scale=scale,
+            bias=attn_mask,
+            positions="top_left",
         )
 
 
@@ -56,7 +63,7 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     """The results have the strides that Inductor expects."""
     out, lse = torch.empty_like(q), q.new_empty(q.shape[:3], dtype=torch.float32)
-    _run(_native.FORWARD, _program(q, k, v, dropout_p, is_causal, **options), [out, lse])
+    _run(native.FORWARD, _serialise(q, k, v, dropout_p, is_causal, **options), [out, lse])
     # PyTorch's own backward, which runs after deactivate(), wants 0 for a row without keys.
     stored = lse.new_empty(q.shape[0], q.shape[2], q.shape[1]).transpose(1, 2)
     return out, torch.nan_to_num(lse, torch.nan, torch.inf, 0, out=stored)
@@ -75,10 +82,10 @@ def _backward(
     gradients = [
         torch.empty_permuted(x.shape, (0, 2, 1, 3), dtype=x.dtype, device="cpu") for x in (q, k, v)
     ]
-    wanted = _native.Q | _native.K | _native.V
+    wanted = native.Q | native.K | native.V
     _run(
-        _native.BACKWARD,
-        _program(q, k, v, *settings, **options),
+        native.BACKWARD,
+        _serialise(q, k, v, *settings, **options),
         [out, lse, d_out, *gradients],
         wanted,
     )
@@ -88,10 +95,10 @@ def _backward(
 def _route(q: Tensor, *arguments: Any, **options: Any) -> Any:
     if torch._fused_sdp_choice(q, *arguments, **options) != SDPBackend.FLASH_ATTENTION.value:
         if q.dtype not in _TYPES:
-            count_fallback(_native.type_name(q.dtype))
+            count_fallback(native.type_name(q.dtype))
         elif not torch.backends.cuda.flash_sdp_enabled():  # That flag serves the CPU too.
             count_fallback("sdpa_kernel excludes flash attention")
-        elif _torch.is_transformed():
+        elif _frontend.is_transformed():
             count_fallback("an unfused case under torch.func or forward mode")
         else:
             return scaled_dot_product_attention(q, *arguments, **options)
@@ -107,7 +114,7 @@ def override() -> Undo:
         def choose(keys: Any, first: Tensor, *arguments: Any, **options: Any) -> Any:
             if first.dtype in _TYPES:
                 return kernel(first, *arguments, **options)
-            count_fallback(_native.type_name(first.dtype))
+            count_fallback(native.type_name(first.dtype))
             return original.call_boxed(keys, first, *arguments, **options)
 
         library.impl(operator, choose, "CPU", with_keyset=True, allow_override=True)

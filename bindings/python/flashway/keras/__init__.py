@@ -9,17 +9,17 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from ._requirements import require
+from .._core.requirements import require
 
 require("keras")
 
 import keras
 
-from ._attention import attention
-from ._masks import Causal, as_mask
-from ._native import Array
-from ._stats import count_fallback
-from ._switch import Activation, Switch, Undo
+from .._api.attention import attention
+from .._core.masks import Causal, as_mask
+from .._core.native import Array
+from .._core.stats import count_fallback
+from .._core.switch import Activation, Switch, Undo
 
 __all__ = ["activate", "deactivate"]
 

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _native
-from ._program import FLOAT_OUT, gradient_bits, result_shapes
+from .._core import native
+from .._core.serialise import FLOAT_OUT, gradient_bits, result_shapes
 
 _torch_c = ctypes.CDLL(torch._C.__file__)
-_set_threads = _native.library.flashway_python_set_torch_threads
+_set_threads = native.library.flashway_python_set_torch_threads
 _set_threads(_torch_c.torch_parallel_for, _torch_c.torch_get_num_threads)
 # OpenMP's threads do not survive a fork, and it would wait for them for ever.
 os.register_at_fork(after_in_child=lambda: _set_threads(None, None))
@@ -61,7 +61,7 @@ def _empty_gradients(
 ) -> list[Tensor]:
     return [
         _in_order_of(x, x.shape, x.dtype)
-        if bit <= _native.V
+        if bit <= native.V
         else x.new_empty(x.shape, dtype=torch.float32)
         for bit, x in zip(gradient_bits(code), arrays, strict=False)
         if wanted & bit
@@ -72,7 +72,7 @@ def forward(
     arrays: Sequence[Tensor], code: Sequence[int], reals: Sequence[float], with_lse: bool = True
 ) -> list[Tensor]:
     results = _empty_results(arrays, code, reals, with_lse)
-    _native.run(_native.FORWARD, _native.packed(code, reals, [*arrays, *results], True))
+    native.run(native.FORWARD, native.packed(code, reals, [*arrays, *results], True))
     return results
 
 
@@ -81,7 +81,7 @@ def _backward(
 ) -> list[Tensor]:
     """After the program's own arrays come the output, `lse`, and the gradients by those."""
     gradients = _empty_gradients(arrays, code, reals, wanted)
-    _native.run(_native.BACKWARD, _native.packed(code, reals, [*arrays, *gradients], True), wanted)
+    native.run(native.BACKWARD, native.packed(code, reals, [*arrays, *gradients], True), wanted)
     return gradients
 
 
@@ -96,7 +96,7 @@ def _weights(
 ) -> list[Tensor]:
     """After the program's own arrays comes `lse`."""
     results = _empty_weights(arrays, code, reals, shape)
-    _native.run(_native.WEIGHTS, _native.packed(code, reals, [*arrays, *results], True))
+    native.run(native.WEIGHTS, native.packed(code, reals, [*arrays, *results], True))
     return results
 
 

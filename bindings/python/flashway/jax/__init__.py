@@ -5,18 +5,18 @@ Every array may be traced. A row that sees no key gives 0, where those give the 
 
 from typing import Any
 
-from ._requirements import require
+from .._core.requirements import require
 
 require("jax")
 
 import jax
 import jax.numpy as jnp
 
-from . import _jax  # noqa: F401  It makes the masks pytrees.
-from ._arguments import BlockSizes, Lengths, Sinks
-from ._attention import attention
-from ._masks import Causal, Mask, Segments, Window, as_mask
-from ._native import Array
+from .._api.attention import attention
+from .._core.arguments import BlockSizes, Lengths, Sinks
+from .._core.masks import Causal, Mask, Segments, Window, as_mask
+from .._core.native import Array
+from . import _frontend  # noqa: F401  It makes the masks pytrees.
 
 __all__ = ["dot_product_attention", "flash_attention"]
 

@@ -7,15 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import _numpy, _torch
-from ._masks import Causal, Mask
-from ._program import encode
-from ._torch_operators import forward
+from .._core import numpy_frontend
+from .._core.masks import Causal, Mask
+from .._core.serialise import serialise
+from . import _frontend
+from ._operators import forward
 
 _ANY = np.empty((1, 1, 1, 1), np.float32)
 _SIMPLE_CODES = {
-    (causal, scale is not None): encode(
-        _numpy,
+    (causal, scale is not None): serialise(
+        numpy_frontend,
         _ANY,
         _ANY,
         _ANY,
@@ -49,11 +50,11 @@ def scaled_dot_product_attention(
         code = _SIMPLE_CODES[bool(is_causal), scale is not None]
         return forward((query, key, value), code, (scale or 0.0, 0.0, 0.0), False)[0]
     for name, x in (("query", query), ("key", key), ("value", value)):
-        if _torch.asarray(name, x).ndim < 2:
+        if _frontend.asarray(name, x).ndim < 2:
             raise ValueError(
                 f"flashway: {name} has shape {tuple(x.shape)}; expected 2 axes or more"
             )
-    query, key, value = _torch.autocast(query, key, value)
+    query, key, value = _frontend.autocast(query, key, value)
     if not query.dtype == key.dtype == value.dtype:
         raise TypeError(
             f"flashway: query, key and value have the types {query.dtype}, {key.dtype} and "
@@ -83,8 +84,8 @@ def scaled_dot_product_attention(
         bias = attn_mask
     options: dict[str, Any] = {"bias": bias, "scale": scale, "positions": positions}
     drops_all = dropout_p == 1
-    program = encode(
-        _torch,
+    call = serialise(
+        _frontend,
         query,
         key,
         value,
@@ -93,7 +94,7 @@ def scaled_dot_product_attention(
         dropout=0.0 if drops_all else dropout_p,
         **options,
     )
-    out, _ = _torch.attend(program, False)
+    out, _ = _frontend.attend(call, False)
     if drops_all or v_dim == 0:
         out = out[..., :v_dim] * 0
     return out if batch is None else out.reshape(*batch, *out.shape[2:])
@@ -101,7 +102,7 @@ def scaled_dot_product_attention(
 
 def _is_simple(query: Tensor, key: Tensor, value: Tensor, scale: Any, enable_gqa: bool) -> bool:
     """Whether a call can skip the rest. For a step of decoding, that costs more than the kernel."""
-    if not _torch.is_unobserved([query, key, value]) or torch.is_autocast_enabled("cpu"):
+    if not _frontend.is_unobserved([query, key, value]) or torch.is_autocast_enabled("cpu"):
         return False
     if (
         query.is_neg()

@@ -1,6 +1,6 @@
 """How a call splits over a mesh: by batch rows, by heads and along mapped axes, never by tokens.
 
-Each array has a letter for each axis, as in `Program.axes`. A digit is an axis of a vmap.
+Each array has a letter for each axis, as in `SerialisedCall.axes`. A digit is an axis of a vmap.
 """
 
 import math

@@ -39,7 +39,7 @@ class CacheFull(RuntimeError):  # noqa: N818  It is C++'s name.
 
 _ERRORS = {1: ValueError, 2: MemoryError, 3: RuntimeError, 4: CacheFull}
 
-library = ctypes.CDLL(str(Path(__file__).with_name("_kernels.so")))
+library = ctypes.CDLL(str(Path(__file__).parents[1] / "_kernels.so"))
 library.flashway_python_error.restype = ctypes.c_char_p
 library.flashway_python_target.restype = ctypes.c_char_p
 library.flashway_python_calls.restype = ctypes.c_int64

@@ -5,20 +5,16 @@ from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any
 
-from ._requirements import require
-
-require("jax")
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from . import _native
-from ._native import Array
-from ._program import FLOAT_OUT, Program, gradient_bits, result_shapes
-from ._pytrees import register_with_jax
-from ._xla import Step, primitive
+from .._core import native
+from .._core.native import Array
+from .._core.pytrees import register_with_jax
+from .._core.serialise import FLOAT_OUT, SerialisedCall, gradient_bits, result_shapes
+from ._primitive import Step, primitive
 
 SHARDS = True
 
@@ -90,17 +86,17 @@ def _backward(forward: Step, saved: Any, incoming: Any) -> tuple[Array, ...]:
     if not isinstance(d_lse, SymbolicZero):
         given.append(d_lse)
         axes.append(forward.axes[-1])
-        wanted += _native.LSE
+        wanted += native.LSE
     results = []
     for bit, x, letters, need in zip(
         gradient_bits(forward.code), operands, forward.axes, needed.flags, strict=False
     ):
         if need:
-            results.append((x.shape, x.dtype if bit <= _native.V else jnp.dtype(jnp.float32)))
+            results.append((x.shape, x.dtype if bit <= native.V else jnp.dtype(jnp.float32)))
             axes.append(letters)
             wanted += bit
     step = dataclasses.replace(
-        forward, step=_native.BACKWARD, axes=tuple(axes), results=tuple(results), wanted=wanted
+        forward, step=native.BACKWARD, axes=tuple(axes), results=tuple(results), wanted=wanted
     )
     found = iter(primitive.bind(*operands, *given, step=step) if results else ())
     return tuple(
@@ -113,10 +109,10 @@ _attention = jax.custom_vjp(_forward, nondiff_argnums=(0,))
 _attention.defvjp(_forward_and_save, _backward, symbolic_zeros=True)
 
 
-def _check_shapes(program: Program) -> None:
+def _check_shapes(call: SerialisedCall) -> None:
     """Refuses now what needs no values, by checking a call whose arrays are all zeros."""
-    zeros = [np.broadcast_to(np.zeros((), x.dtype), x.shape) for x in program.arrays]
-    _native.run(_native.CHECK, _native.packed(program.code, program.reals, zeros))
+    zeros = [np.broadcast_to(np.zeros((), x.dtype), x.shape) for x in call.arrays]
+    native.run(native.CHECK, native.packed(call.code, call.reals, zeros))
 
 
 def _varying_alike(operands: Sequence[Array]) -> list[Array]:
@@ -139,21 +135,21 @@ def _with_results(step: Step, *operands: Array) -> Step:
 
 
 def _run(
-    program: Program,
+    call: SerialisedCall,
     kind: int,
     result_axes: tuple[str, ...],
     function: Callable[..., Any],
     with_results: Callable[..., Step],
 ) -> Any:
     """`with_results(step, *operands)` gives the step the shapes that one shard's results have."""
-    _check_shapes(program)
-    operands = program.arrays
+    _check_shapes(call)
+    operands = call.arrays
     step = Step(
         kind,
-        tuple(map(int, program.code)),
-        tuple(program.reals),
-        (*program.axes, *result_axes),
-        program.heads_stay_whole,
+        tuple(map(int, call.code)),
+        tuple(call.reals),
+        (*call.axes, *result_axes),
+        call.heads_stay_whole,
         (),
     )
 
@@ -177,8 +173,8 @@ def _run(
     )(*map(jax.reshard, operands, (jax.NamedSharding(mesh, spec) for spec in in_specs)))
 
 
-def attend(program: Program, return_lse: bool) -> tuple[Array, Array]:
-    out, lse = _run(program, _native.FORWARD, (program.axes[0], "bh."), _attention, _with_results)
+def attend(call: SerialisedCall, return_lse: bool) -> tuple[Array, Array]:
+    out, lse = _run(call, native.FORWARD, (call.axes[0], "bh."), _attention, _with_results)
     return out, lse
 
 
@@ -199,10 +195,10 @@ _weights.defvjp(
 )
 
 
-def weigh(program: Program, shape: tuple[int, ...]) -> Array:
+def weigh(call: SerialisedCall, shape: tuple[int, ...]) -> Array:
     def with_results(step: Step, *operands: Array) -> Step:
         batch, heads, _ = operands[-1].shape
         own = (min(shape[0], batch) or shape[0], min(shape[1], heads) or shape[1], *shape[2:])
         return dataclasses.replace(step, results=((own, jnp.dtype(jnp.float32)),))
 
-    return _run(program, _native.WEIGHTS, ("bh..",), _weights, with_results)[0]
+    return _run(call, native.WEIGHTS, ("bh..",), _weights, with_results)[0]

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin
 
-from . import _paged_cache
-from ._paged_cache import CacheType
-from ._torch_lazy import LazyTensor, Recipe
+from .._api import paged_cache
+from .._api.paged_cache import CacheType
+from ._lazy import LazyTensor, Recipe
 
 
 class Stored(NamedTuple):
     """A layer's keys (side 0) or values (side 1), with a sequence for each batch row."""
 
-    cache: _paged_cache.PagedCache
+    cache: paged_cache.PagedCache
     sequences: list[int]
     side: int
 
@@ -37,7 +37,7 @@ class _Layer(CacheLayerMixin):
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         batch, heads, _, dim = key_states.shape
         self.dtype, self.device = key_states.dtype, key_states.device
-        self.pages = _paged_cache.PagedCache(
+        self.pages = paged_cache.PagedCache(
             kv_heads=heads, dim=dim, v_dim=value_states.shape[3], **self._settings
         )
         self._sequences = [self.pages.add_sequence() for _ in range(batch)]

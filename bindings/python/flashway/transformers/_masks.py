@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
-from ._arguments import Positions
-from ._masks import Causal, Full, Mask, Segments, Window
-from ._torch_lazy import LazyTensor, Recipe
+from .._core.arguments import Positions
+from .._core.masks import Causal, Full, Mask, Segments, Window
+from ._lazy import LazyTensor, Recipe
 
 
 def make_mask(

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any, Protocol
 
-from ._arguments import Bias, BlockSizes, Lengths, Pages, Positions, Sinks
-from ._masks import Mask, as_mask
-from ._native import BIAS, SINKS, Array, K, Q, V, type_name
-from ._positions import CachedSequences
+from .arguments import Bias, BlockSizes, Lengths, Pages, Positions, Sinks
+from .masks import Mask, as_mask
+from .native import BIAS, SINKS, Array, K, Q, V, type_name
+from .positions import CachedSequences
 
 # The places of the first flags in the code.
 HEADS_FIRST, FLOAT_OUT, _HAS_BIAS, _HAS_SINKS = range(4)
@@ -33,7 +33,7 @@ class Frontend(Protocol):
     def autocast(self, q: Array, k: Array, v: Array) -> tuple[Array, Array, Array]: ...
 
 
-class Program:
+class SerialisedCall:
     """`code`, `reals` and `arrays` are the call. The first arrays are those that have gradients."""
 
     def __init__(self, frontend: Frontend) -> None:
@@ -119,7 +119,7 @@ def _real(name: str, value: Any) -> float:
     return float(value)
 
 
-def encode(
+def serialise(
     frontend: Frontend,
     q: Array,
     k: Array,
@@ -144,127 +144,125 @@ def encode(
     float_out: bool = False,
     shared_dropout: bool = False,
     cached: CachedSequences | None = None,
-) -> Program:
+) -> SerialisedCall:
     """Takes the arguments of `attention`. With `shared_dropout`, all rows and heads draw alike."""
-    program = Program(frontend)
+    call = SerialisedCall(frontend)
     _check_kind("lengths", lengths, Lengths)
-    program.lengths = lengths
-    program.choice("layout", layout, ("bshd", "bhsd"))
-    program.flag(float_out)
-    _write_tensors(program, *frontend.autocast(q, k, v), paged=pages is not None)
+    call.lengths = lengths
+    call.choice("layout", layout, ("bshd", "bhsd"))
+    call.flag(float_out)
+    _write_tensors(call, *frontend.autocast(q, k, v), paged=pages is not None)
     if cached is not None:
-        program.cached, program.keys = cached, max(cached.lengths, default=0)
+        call.cached, call.keys = cached, max(cached.lengths, default=0)
     if isinstance(bias, Bias):
-        program.code.append(2)
-        program.tensor("the table of a relative bias", bias.table, "bh..", 1)
-    elif program.flag(bias is not None):
-        program.tensor("the bias", bias, "bh..", 0)
-    if program.flag(sinks is not None):
-        _write_sinks(program, sinks if isinstance(sinks, Sinks) else Sinks.per_head(sinks))
+        call.code.append(2)
+        call.tensor("the table of a relative bias", bias.table, "bh..", 1)
+    elif call.flag(bias is not None):
+        call.tensor("the bias", bias, "bh..", 0)
+    if call.flag(sinks is not None):
+        _write_sinks(call, sinks if isinstance(sinks, Sinks) else Sinks.per_head(sinks))
     if isinstance(bias, Bias):
-        program.number("`before`, of a relative bias,", bias.before)
+        call.number("`before`, of a relative bias,", bias.before)
 
-    if program.flag(scale is not None):
-        program.reals[0] = _real("scale", scale)
+    if call.flag(scale is not None):
+        call.reals[0] = _real("scale", scale)
     if soft_cap is not None:
-        program.reals[1] = _real("soft_cap", soft_cap)
-    program.choice("bias_order", bias_order, ("after_cap", "before_cap", "before_scale"))
-    program.choice("precision", precision, ("tensor", "bf16", "int8"))
-    _write_blocks(program, "blocks", blocks)
-    _write_blocks(
-        program, "backward_blocks", blocks if backward_blocks is None else backward_blocks
-    )
-    if program.flag(alibi_slopes is not None):
-        slopes = program.array("alibi_slopes", alibi_slopes, program.sequence_axis + "h", 1)
-        _check_heads(program, "alibi_slopes", slopes, -1)
-    _write_dropout(program, _real("dropout", dropout), seed, shared_dropout)
+        call.reals[1] = _real("soft_cap", soft_cap)
+    call.choice("bias_order", bias_order, ("after_cap", "before_cap", "before_scale"))
+    call.choice("precision", precision, ("tensor", "bf16", "int8"))
+    _write_blocks(call, "blocks", blocks)
+    _write_blocks(call, "backward_blocks", blocks if backward_blocks is None else backward_blocks)
+    if call.flag(alibi_slopes is not None):
+        slopes = call.array("alibi_slopes", alibi_slopes, call.sequence_axis + "h", 1)
+        _check_heads(call, "alibi_slopes", slopes, -1)
+    _write_dropout(call, _real("dropout", dropout), seed, shared_dropout)
 
-    _write_lengths(program, lengths)
-    _write_pages(program, pages.table if isinstance(pages, Pages) else pages)
-    _write_positions(program, positions)
-    as_mask(mask)._write(program)
-    return program
+    _write_lengths(call, lengths)
+    _write_pages(call, pages.table if isinstance(pages, Pages) else pages)
+    _write_positions(call, positions)
+    as_mask(mask)._write(call)
+    return call
 
 
-def _write_tensors(program: Program, q: Array, k: Array, v: Array, paged: bool) -> None:
-    q_axes, seq = ("bh..", 2) if program.code[HEADS_FIRST] else ("b.h.", 1)
+def _write_tensors(call: SerialisedCall, q: Array, k: Array, v: Array, paged: bool) -> None:
+    q_axes, seq = ("bh..", 2) if call.code[HEADS_FIRST] else ("b.h.", 1)
     kv_axes = ("." if paged else "b") + q_axes[1:].replace("h", "k")
-    q = program.tensor("q", q, q_axes, 4)
-    k = program.tensor("k", k, kv_axes, 4)
-    v = program.tensor("v", v, kv_axes, 4)
+    q = call.tensor("q", q, q_axes, 4)
+    k = call.tensor("k", k, kv_axes, 4)
+    v = call.tensor("v", v, kv_axes, 4)
     if k.dtype != v.dtype or (q.dtype != k.dtype and type_name(q.dtype) != "float32"):
         raise TypeError(
             f"flashway: q, k and v have the types {q.dtype}, {k.dtype} and {v.dtype}; "
             "expected one type, or a float32 q with a 16-bit cache"
         )
-    program.batch, program.queries, program.heads = q.shape[0], q.shape[seq], q.shape[3 - seq]
-    program.keys, program.kv_heads = k.shape[seq], k.shape[3 - seq]
+    call.batch, call.queries, call.heads = q.shape[0], q.shape[seq], q.shape[3 - seq]
+    call.keys, call.kv_heads = k.shape[seq], k.shape[3 - seq]
 
 
-def _check_heads(program: Program, name: str, array: Array, axis: int) -> None:
-    if array.shape[axis] != program.heads:
+def _check_heads(call: SerialisedCall, name: str, array: Array, axis: int) -> None:
+    if array.shape[axis] != call.heads:
         raise ValueError(
             f"flashway: {name} has shape {tuple(array.shape)}; "
-            f"expected {program.heads} heads along axis {axis}"
+            f"expected {call.heads} heads along axis {axis}"
         )
 
 
-def _write_sinks(program: Program, sinks: Sinks) -> None:
-    logits = program.frontend.asarray("sinks", sinks.logits)
-    if program.flag(sinks.is_per_head):
+def _write_sinks(call: SerialisedCall, sinks: Sinks) -> None:
+    logits = call.frontend.asarray("sinks", sinks.logits)
+    if call.flag(sinks.is_per_head):
         _check_heads(
-            program, "sinks", program.array("sinks", logits, "h." if logits.ndim > 1 else "h", 1), 0
+            call, "sinks", call.array("sinks", logits, "h." if logits.ndim > 1 else "h", 1), 0
         )
     else:
-        program.array("shared sinks", logits, ".")
+        call.array("shared sinks", logits, ".")
 
 
-def _write_blocks(program: Program, name: str, blocks: BlockSizes | None) -> None:
+def _write_blocks(call: SerialisedCall, name: str, blocks: BlockSizes | None) -> None:
     _check_kind(name, blocks, BlockSizes)
     for size in (0, 0) if blocks is None else blocks:
-        program.number(f"a size in {name}", size)
+        call.number(f"a size in {name}", size)
         if size < 0:
             raise ValueError(f"flashway: a size in {name} is {size}; expected 0 or more")
 
 
-def _write_dropout(program: Program, rate: float, seed: Any, shared: bool) -> None:
-    program.reals[2] = rate
-    frontend = program.frontend
-    if program.flag(rate > 0):
+def _write_dropout(call: SerialisedCall, rate: float, seed: Any, shared: bool) -> None:
+    call.reals[2] = rate
+    frontend = call.frontend
+    if call.flag(rate > 0):
         if isinstance(seed, Integral) and not -(2**63) <= int(seed) < 2**64:
             raise ValueError(f"flashway: seed is {seed}; expected 64 bits at most")
-        words = program.integers("seed", frontend.seed_words(seed), ".")
+        words = call.integers("seed", frontend.seed_words(seed), ".")
         if words.ndim == 1 and not 1 <= words.shape[0] <= 2:
             raise ValueError(f"flashway: seed has {words.shape[0]} values; expected one, or a key")
     # The numbers of the sequences and the heads, which a shard could not tell from its own.
     numbered = rate > 0 and (shared or frontend.SHARDS)
-    for axis, count in ((program.sequence_axis, program.batch), ("h", program.heads)):
-        if program.flag(numbered and axis != "."):
-            program.array("numbers", frontend.arange(count) * (0 if shared else 1), axis)
+    for axis, count in ((call.sequence_axis, call.batch), ("h", call.heads)):
+        if call.flag(numbered and axis != "."):
+            call.array("numbers", frontend.arange(count) * (0 if shared else 1), axis)
 
 
-def _write_lengths(program: Program, lengths: Lengths | None) -> None:
+def _write_lengths(call: SerialisedCall, lengths: Lengths | None) -> None:
     if lengths is None:
-        program.code += (0, 0, 0, 0, 0)
+        call.code += (0, 0, 0, 0, 0)
         return
     for name in ("q_begin", "q_end", "kv_begin", "kv_end"):
-        program.optional_list(f"{name} of Lengths", getattr(lengths, name), program.sequence_axis)
-    if program.flag(lengths.is_packed) and not (lengths.q_end is None and lengths.kv_end is None):
+        call.optional_list(f"{name} of Lengths", getattr(lengths, name), call.sequence_axis)
+    if call.flag(lengths.is_packed) and not (lengths.q_end is None and lengths.kv_end is None):
         raise ValueError("flashway: packed Lengths were given ends; expected only beginnings")
 
 
-def _write_pages(program: Program, table: Array) -> None:
-    if not program.flag(table is not None):
-        program.code.append(0)
+def _write_pages(call: SerialisedCall, table: Array) -> None:
+    if not call.flag(table is not None):
+        call.code.append(0)
         return
-    per_row = program.integers("the page table", table, program.sequence_axis + ".", 2).shape[1]
-    program.code.append(per_row)
-    program.keys = program.keys * per_row if program.sequence_axis == "b" else None
+    per_row = call.integers("the page table", table, call.sequence_axis + ".", 2).shape[1]
+    call.code.append(per_row)
+    call.keys = call.keys * per_row if call.sequence_axis == "b" else None
 
 
-def _write_positions(program: Program, positions: Positions | str | None) -> None:
+def _write_positions(call: SerialisedCall, positions: Positions | str | None) -> None:
     if positions is None:
-        program.code.append(0)
+        call.code.append(0)
         return
     if isinstance(positions, str):
         if positions not in ("top_left", "bottom_right"):
@@ -274,10 +272,10 @@ def _write_positions(program: Program, positions: Positions | str | None) -> Non
             )
         positions = Positions("offset" if positions == "top_left" else "bottom_right")
     _check_kind("positions", positions, Positions)
-    program.positions = positions
-    program.code.append({"offset": 1, "bottom_right": 2}[positions.kind])
-    program.per_row("the query offset of Positions", positions.q)
-    program.per_row("the key offset of Positions", positions.kv)
+    call.positions = positions
+    call.code.append({"offset": 1, "bottom_right": 2}[positions.kind])
+    call.per_row("the query offset of Positions", positions.q)
+    call.per_row("the key offset of Positions", positions.kv)
 
 
 def result_shapes(code: Any, q: Array, v: Array) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -287,20 +285,20 @@ def result_shapes(code: Any, q: Array, v: Array) -> tuple[tuple[int, ...], tuple
     return (batch, second, third, v.shape[3]), rows
 
 
-def weights_shape(program: Program, sum_over: str | Sequence[str]) -> tuple[int, ...]:
+def weights_shape(call: SerialisedCall, sum_over: str | Sequence[str]) -> tuple[int, ...]:
     """[batch, heads, queries, keys], with 1 for each axis that is summed."""
     summed = (sum_over,) if isinstance(sum_over, str) else tuple(sum_over)
     if any(axis not in _PAIR_AXES for axis in summed):
         raise ValueError(f"flashway: sum_over is {sum_over!r}; expected some of {_PAIR_AXES}")
-    if program.keys is None:
+    if call.keys is None:
         raise NotImplementedError("flashway: weights cannot go with packed lengths and pages")
-    sizes = (program.batch, program.heads, program.queries, program.keys)
+    sizes = (call.batch, call.heads, call.queries, call.keys)
     return tuple(1 if axis in summed else n for axis, n in zip(_PAIR_AXES, sizes, strict=True))
 
 
-def write_lse(program: Program, lse: Array) -> None:
-    rows = (program.batch, program.heads, program.queries)
-    if tuple(program.array("lse", lse, "bh.", 3).shape) != rows:
+def write_lse(call: SerialisedCall, lse: Array) -> None:
+    rows = (call.batch, call.heads, call.queries)
+    if tuple(call.array("lse", lse, "bh.", 3).shape) != rows:
         raise ValueError(f"flashway: lse has shape {tuple(lse.shape)}; expected {rows}")
 
 

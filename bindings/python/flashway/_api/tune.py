@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from . import _native, _numpy
-from ._arguments import BlockSizes
-from ._frontends import eager_frontend_of
-from ._masks import Mask
-from ._native import Array
-from ._program import encode
+from .._core import native, numpy_frontend
+from .._core.arguments import BlockSizes
+from .._core.masks import Mask
+from .._core.native import Array
+from .._core.serialise import serialise
+from .frontends import eager_frontend_of
 
 _double, _int = ctypes.c_double, ctypes.c_int64
 _Report = ctypes.CFUNCTYPE(ctypes.c_bool, _double, _int, _int, _double, _double)
@@ -54,10 +54,10 @@ def tune(
     if "blocks" in options or "backward_blocks" in options:
         raise TypeError("flashway: tune chooses the blocks; give it q_sizes and kv_sizes")
     frontend = eager_frontend_of(q)
-    program = encode(frontend, q, k, v, mask, **options)
-    program.flag(backward)
-    program.integers("q_sizes", q_sizes, ".")
-    program.integers("kv_sizes", kv_sizes, ".")
+    call = serialise(frontend, q, k, v, mask, **options)
+    call.flag(backward)
+    call.integers("q_sizes", q_sizes, ".")
+    call.integers("kv_sizes", kv_sizes, ".")
     timings: dict[BlockSizes, BlockTiming] = {}
     raised: list[BaseException] = []
 
@@ -71,11 +71,11 @@ def tune(
             raised.append(error)
         return not raised
 
-    request = _native.packed(program.code, program.reals, program.arrays, frontend is not _numpy)
-    status = _native.library.flashway_python_tune(request, _double(seconds), _Report(report))
+    request = native.packed(call.code, call.reals, call.arrays, frontend is not numpy_frontend)
+    status = native.library.flashway_python_tune(request, _double(seconds), _Report(report))
     if raised:
         raise raised[0]
-    _native.raise_for(status)
+    native.raise_for(status)
     found = list(timings.values())
     fastest_forward = min(found, key=lambda timing: timing.forward)
     fastest_backward = min(found, key=lambda timing: timing.backward)

@@ -5,21 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from . import _numpy
-from ._native import Array
+from .._core import numpy_frontend
+from .._core.native import Array
 
 
 def frontend_of(q: Array) -> Any:
-    if _numpy.is_tensor(q):
-        from . import _torch
+    if numpy_frontend.is_tensor(q):
+        from ..torch import _frontend as torch_frontend
 
-        return _torch
+        return torch_frontend
     if isinstance(q, np.ndarray):
-        return _numpy
+        return numpy_frontend
     if "jax" in sys.modules and isinstance(q, sys.modules["jax"].Array):
-        from . import _jax
+        from ..jax import _frontend as jax_frontend
 
-        return _jax
+        return jax_frontend
     raise TypeError(
         f"flashway: q is a {type(q).__name__}; "
         "expected a NumPy array, a PyTorch tensor or a JAX array"
@@ -28,17 +28,19 @@ def frontend_of(q: Array) -> Any:
 
 def eager_frontend_of(q: Array) -> Any:
     """For the tools, which read values at once. NumPy views a JAX array without a copy."""
-    return frontend_of(q) if _numpy.is_tensor(q) else _numpy
+    return frontend_of(q) if numpy_frontend.is_tensor(q) else numpy_frontend
 
 
 class AnyArrays:
     """The NumPy frontend, for a mask that may hold tensors."""
 
     SHARDS = False
-    arange = staticmethod(_numpy.arange)
-    autocast = staticmethod(_numpy.autocast)
-    is_integer = staticmethod(_numpy.is_integer)
-    seed_words = staticmethod(_numpy.seed_words)
+    arange = staticmethod(numpy_frontend.arange)
+    autocast = staticmethod(numpy_frontend.autocast)
+    is_integer = staticmethod(numpy_frontend.is_integer)
+    seed_words = staticmethod(numpy_frontend.seed_words)
 
     def asarray(self, name: str, value: Array) -> Array:
-        return _numpy.asarray(name, value.numpy() if _numpy.is_tensor(value) else value)
+        return numpy_frontend.asarray(
+            name, value.numpy() if numpy_frontend.is_tensor(value) else value
+        )

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from ._arguments import BlockSizes
-from ._native import Array
-from ._positions import token_places
-from ._pytrees import Node
+from .arguments import BlockSizes
+from .native import Array
+from .positions import token_places
+from .pytrees import Node
 
 if TYPE_CHECKING:
-    from ._program import Program
+    from .serialise import SerialisedCall
 
 _UNBOUNDED = 2**63 - 1
 
@@ -23,7 +23,7 @@ class Mask(Node, abstract=True):
 
     __array_ufunc__ = None  # So that `array & mask` comes here.
 
-    def _write(self, program: "Program") -> None:
+    def _write(self, call: "SerialisedCall") -> None:
         raise NotImplementedError("flashway: for a mask of your own, use Predicate or DenseMask")
 
     def __and__(self, other: "Mask | Array") -> "Mask":
@@ -52,16 +52,16 @@ def as_mask(mask: Mask | Array) -> Mask:
 class Full(Mask):
     """Every pair is visible."""
 
-    def _write(self, program: "Program") -> None:
-        program.code.append(0)
+    def _write(self, call: "SerialisedCall") -> None:
+        call.code.append(0)
 
 
 @dataclass(frozen=True, eq=False)
 class Causal(Mask):
     """j <= p."""
 
-    def _write(self, program: "Program") -> None:
-        program.code.append(1)
+    def _write(self, call: "SerialisedCall") -> None:
+        call.code.append(1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,10 +79,10 @@ class Window(Mask):
             raise ValueError(f"flashway: Window.causal was given {keys} keys; expected 1 or more")
         return Window(keys - 1, 0)
 
-    def _write(self, program: "Program") -> None:
-        program.code.append(2)
+    def _write(self, call: "SerialisedCall") -> None:
+        call.code.append(2)
         for side in (self.left, self.right):
-            program.number("a side of Window", _UNBOUNDED if side is None else side)
+            call.number("a side of Window", _UNBOUNDED if side is None else side)
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,9 +92,9 @@ class Chunked(Mask):
     size: int
     _static = ("size",)
 
-    def _write(self, program: "Program") -> None:
-        program.code.append(3)
-        program.number("the size of Chunked", self.size)
+    def _write(self, call: "SerialisedCall") -> None:
+        call.code.append(3)
+        call.number("the size of Chunked", self.size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,9 +103,9 @@ class Prefix(Mask):
 
     length: Array
 
-    def _write(self, program: "Program") -> None:
-        program.code.append(4)
-        program.per_row("the length of Prefix", self.length)
+    def _write(self, call: "SerialisedCall") -> None:
+        call.code.append(4)
+        call.per_row("the length of Prefix", self.length)
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,12 +120,12 @@ class Segments(Mask):
     padding: Literal["negative", "zero", "none"] = "negative"
     _static = ("padding",)
 
-    def _write(self, program: "Program") -> None:
-        program.code.append(5)
-        program.choice("the padding of Segments", self.padding, ("negative", "zero", "none"))
+    def _write(self, call: "SerialisedCall") -> None:
+        call.code.append(5)
+        call.choice("the padding of Segments", self.padding, ("negative", "zero", "none"))
         kv = self.q if self.kv is None else self.kv
-        for side, given, tokens in (("q", self.q, program.queries), ("kv", kv, program.keys)):
-            ids = program.integers(f"the {side} of Segments", given, "b.", least_rank=1)
+        for side, given, tokens in (("q", self.q, call.queries), ("kv", kv, call.keys)):
+            ids = call.integers(f"the {side} of Segments", given, "b.", least_rank=1)
             if tokens is not None and ids.shape[-1] != tokens:
                 raise ValueError(
                     f"flashway: the {side} of Segments has shape {tuple(ids.shape)}; "
@@ -145,11 +145,11 @@ class DenseMask(Mask):
     policy: Literal["prefer_segments", "require_segments", "keep_dense"] = "prefer_segments"
     _static = ("policy",)
 
-    def _write(self, program: "Program") -> None:
-        program.code.append(6)
+    def _write(self, call: "SerialisedCall") -> None:
+        call.code.append(6)
         policies = ("prefer_segments", "require_segments", "keep_dense")
-        program.choice("the policy of DenseMask", self.policy, policies)
-        program.integers("a dense mask (a float one is a bias)", self.visible, "bh..")
+        call.choice("the policy of DenseMask", self.policy, policies)
+        call.integers("a dense mask (a float one is a bias)", self.visible, "bh..")
 
 
 @dataclass(frozen=True, eq=False)
@@ -164,16 +164,16 @@ class BlockSparse(Mask):
     size: BlockSizes
     _static = ("size",)
 
-    def _write(self, program: "Program") -> None:
-        program.code.append(11)
+    def _write(self, call: "SerialisedCall") -> None:
+        call.code.append(11)
         for size in BlockSizes(*self.size):
-            program.number("a size of BlockSparse", size)
-        lists = program.frontend.asarray("the lists of BlockSparse", self.lists)
+            call.number("a size of BlockSparse", size)
+        lists = call.frontend.asarray("the lists of BlockSparse", self.lists)
         heads = lists.shape[-3] if lists.ndim >= 3 else 1
-        if program.frontend.SHARDS and heads not in (1, program.heads, program.kv_heads):
-            program.heads_stay_whole = True
-        axes = "bk.." if program.frontend.SHARDS and heads == program.kv_heads else "bh.."
-        program.integers("the lists of BlockSparse", lists, axes, least_rank=1)
+        if call.frontend.SHARDS and heads not in (1, call.heads, call.kv_heads):
+            call.heads_stay_whole = True
+        axes = "bk.." if call.frontend.SHARDS and heads == call.kv_heads else "bh.."
+        call.integers("the lists of BlockSparse", lists, axes, least_rank=1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -189,20 +189,20 @@ class Neighborhood(Mask):
     dilation: int | tuple[int, ...] = 1
     _static = ("grid", "window", "dilation")
 
-    def _write(self, program: "Program") -> None:
-        program.code.append(12)
+    def _write(self, call: "SerialisedCall") -> None:
+        call.code.append(12)
         rank = len(self.grid) if isinstance(self.grid, Sequence) else 1
         for name in self._static:
             given = getattr(self, name)
             sizes = given if isinstance(given, Sequence) else (given,) * rank
             for size in sizes:
-                program.number(f"the {name} of Neighborhood", size)
+                call.number(f"the {name} of Neighborhood", size)
             if not 1 <= len(sizes) == rank <= 3 or any(size < 1 for size in sizes):
                 raise ValueError(
                     f"flashway: the {name} of Neighborhood is {given}; "
                     "expected a positive number for each of one to three axes"
                 )
-            program.code += [0] * (3 - rank)
+            call.code += [0] * (3 - rank)
 
 
 @dataclass(frozen=True, eq=False)
@@ -216,10 +216,10 @@ class Predicate(Mask):
     function: Callable[[Array, Array, Array, Array], Array]
     _static = ("function",)
 
-    def _write(self, program: "Program") -> None:
-        visible = self.function(*token_places(program))
+    def _write(self, call: "SerialisedCall") -> None:
+        visible = self.function(*token_places(call))
         # An endless window hides nothing, but makes unequal lengths ask for positions.
-        (DenseMask(visible) & Window())._write(program)
+        (DenseMask(visible) & Window())._write(call)
 
 
 @dataclass(frozen=True, eq=False)
@@ -228,11 +228,11 @@ class PerHead(Mask):
 
     masks: Sequence[Mask | Array]
 
-    def _write(self, program: "Program") -> None:
-        program.code += (7, len(self.masks))
-        program.heads_stay_whole = True
+    def _write(self, call: "SerialisedCall") -> None:
+        call.code += (7, len(self.masks))
+        call.heads_stay_whole = True
         for mask in self.masks:
-            as_mask(mask)._write(program)
+            as_mask(mask)._write(call)
 
 
 @dataclass(frozen=True, eq=False)
@@ -240,10 +240,10 @@ class _Both(Mask):
     first: Mask
     second: Mask
 
-    def _write(self, program: "Program") -> None:
-        program.code.append(8)
-        self.first._write(program)
-        self.second._write(program)
+    def _write(self, call: "SerialisedCall") -> None:
+        call.code.append(8)
+        self.first._write(call)
+        self.second._write(call)
 
 
 @dataclass(frozen=True, eq=False)
@@ -251,16 +251,16 @@ class _Either(Mask):
     first: Mask
     second: Mask
 
-    def _write(self, program: "Program") -> None:
-        program.code.append(9)
-        self.first._write(program)
-        self.second._write(program)
+    def _write(self, call: "SerialisedCall") -> None:
+        call.code.append(9)
+        self.first._write(call)
+        self.second._write(call)
 
 
 @dataclass(frozen=True, eq=False)
 class _Complement(Mask):
     mask: Mask
 
-    def _write(self, program: "Program") -> None:
-        program.code.append(10)
-        self.mask._write(program)
+    def _write(self, call: "SerialisedCall") -> None:
+        call.code.append(10)
+        self.mask._write(call)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ._native import Array
-from ._pytrees import Node
+from .native import Array
+from .pytrees import Node
 
 
 class BlockSizes(NamedTuple):

@@ -10,12 +10,19 @@ from typing import Any, Literal, NoReturn
 
 import numpy as np
 
-from . import _native, _numpy
-from ._frontends import eager_frontend_of
-from ._masks import Mask
-from ._native import Array, library
-from ._positions import CachedSequences
-from ._program import FLOAT_OUT, Program, encode, result_shapes, weights_shape, write_lse
+from .._core import native, numpy_frontend
+from .._core.masks import Mask
+from .._core.native import Array, library
+from .._core.positions import CachedSequences
+from .._core.serialise import (
+    FLOAT_OUT,
+    SerialisedCall,
+    result_shapes,
+    serialise,
+    weights_shape,
+    write_lse,
+)
+from .frontends import eager_frontend_of
 
 CacheType = Literal["f32", "bf16", "f16", "int8", "int4"]
 _TYPES = ("f32", "bf16", "f16", "int8", "int4")
@@ -28,21 +35,21 @@ class _Action(IntEnum):
     LENGTH, FIRST_HELD, FREE_TOKENS, BYTES_USED, WEIGHTS = range(8, 13)
 
 
-def _numbers(**numbers: int) -> Program:
-    program = Program(_numpy)
+def _numbers(**numbers: int) -> SerialisedCall:
+    call = SerialisedCall(numpy_frontend)
     for name, number in numbers.items():
-        program.number(name, number)
-    return program
+        call.number(name, number)
+    return call
 
 
-def _write_batch(program: Program, sequences: Array, counts: Array) -> None:
-    program.integers("sequences", sequences, ".")
-    program.optional_list("counts", counts, ".")
+def _write_batch(call: SerialisedCall, sequences: Array, counts: Array) -> None:
+    call.integers("sequences", sequences, ".")
+    call.optional_list("counts", counts, ".")
 
 
-def _refuse_gradients(program: Program) -> None:
+def _refuse_gradients(call: SerialisedCall) -> None:
     if (
-        any(getattr(x, "requires_grad", False) for x in program.arrays)
+        any(getattr(x, "requires_grad", False) for x in call.arrays)
         and sys.modules["torch"].is_grad_enabled()
     ):
         raise NotImplementedError("flashway: a PagedCache has no gradients; use torch.no_grad()")
@@ -72,15 +79,15 @@ class PagedCache:
         roll_back_depth: int = 64,
     ) -> None:
         self._shapes = (kv_heads, dim), (kv_heads, v_dim or dim)
-        program = _numbers(kv_heads=kv_heads, dim=dim, v_dim=v_dim or 0)
-        program.choice("keys", keys, _TYPES)
-        program.choice("values", values, _TYPES)
-        program.code += _numbers(
+        call = _numbers(kv_heads=kv_heads, dim=dim, v_dim=v_dim or 0)
+        call.choice("keys", keys, _TYPES)
+        call.choice("values", values, _TYPES)
+        call.code += _numbers(
             max_tokens=max_tokens, window=window or 0, roll_back_depth=roll_back_depth
         ).code
         self._handle = ctypes.c_void_p()
-        request = _native.packed(program.code, program.reals, [])
-        _native.raise_for(library.flashway_python_cache_create(request, ctypes.byref(self._handle)))
+        request = native.packed(call.code, call.reals, [])
+        native.raise_for(library.flashway_python_cache_create(request, ctypes.byref(self._handle)))
         weakref.finalize(self, library.flashway_python_cache_free, self._handle)
         self._lock = threading.Lock()
 
@@ -89,12 +96,12 @@ class PagedCache:
             "flashway: a PagedCache cannot be copied or pickled; fork or read its sequences"
         )
 
-    def _act(self, action: _Action, program: Program) -> int:
-        on_torch_threads = program.frontend is not _numpy
-        request = _native.packed(program.code, program.reals, program.arrays, on_torch_threads)
+    def _act(self, action: _Action, call: SerialisedCall) -> int:
+        on_torch_threads = call.frontend is not numpy_frontend
+        request = native.packed(call.code, call.reals, call.arrays, on_torch_threads)
         result = ctypes.c_int64()
         with self._lock:
-            _native.raise_for(
+            native.raise_for(
                 library.flashway_python_cache_act(
                     request, self._handle, action, ctypes.byref(result)
                 )
@@ -119,9 +126,9 @@ class PagedCache:
 
     def keep(self, sequence: int, start: int, numbers: Array) -> None:
         """Of the tokens from position `start` on, keeps those with these rising numbers."""
-        program = _numbers(sequence=sequence, start=start)
-        program.integers("numbers", np.asarray(numbers), ".", 1)
-        self._act(_Action.KEEP, program)
+        call = _numbers(sequence=sequence, start=start)
+        call.integers("numbers", np.asarray(numbers), ".", 1)
+        self._act(_Action.KEEP, call)
 
     def append(
         self,
@@ -133,13 +140,13 @@ class PagedCache:
         layout: Literal["bshd", "bhsd"] = "bshd",
     ) -> None:
         """Converts and adds keys and values. Raises `CacheFull` if they do not fit."""
-        program = Program(eager_frontend_of(k))
-        program.choice("layout", layout, ("bshd", "bhsd"))
-        _write_batch(program, sequences, counts)
-        program.tensor("k", k, "....", 4)
-        program.tensor("v", v, "....", 4)
-        _refuse_gradients(program)
-        self._act(_Action.APPEND, program)
+        call = SerialisedCall(eager_frontend_of(k))
+        call.choice("layout", layout, ("bshd", "bhsd"))
+        _write_batch(call, sequences, counts)
+        call.tensor("k", k, "....", 4)
+        call.tensor("v", v, "....", 4)
+        _refuse_gradients(call)
+        self._act(_Action.APPEND, call)
 
     def attend(
         self,
@@ -156,14 +163,14 @@ class PagedCache:
         It takes the same options, but for `lengths`, `pages`, `positions` and the block sizes. The
         key axis of a mask or a bias counts positions, up to the longest of the sequences.
         """
-        program = self._encode(sequences, q, mask, counts, options)
+        call = self._encode(sequences, q, mask, counts, options)
         frontend = eager_frontend_of(q)
-        q = program.arrays[0]
-        shape, rows = result_shapes(program.code, q, q)
-        out = frontend.empty(q, (*shape[:3], self._shapes[1][1]), bool(program.code[FLOAT_OUT]))
+        q = call.arrays[0]
+        shape, rows = result_shapes(call.code, q, q)
+        out = frontend.empty(q, (*shape[:3], self._shapes[1][1]), bool(call.code[FLOAT_OUT]))
         lse = frontend.empty(q, rows, True)
-        program.arrays += (out, lse)
-        self._act(_Action.ATTEND, program)
+        call.arrays += (out, lse)
+        self._act(_Action.ATTEND, call)
         return (out, lse) if return_lse else out
 
     def weights(
@@ -178,33 +185,33 @@ class PagedCache:
         **options: Any,
     ) -> Array:
         """`flashway.weights` for an `attend` that returned this `lse`."""
-        program = self._encode(sequences, q, mask, counts, {**options, "dropout": 0.0})
-        write_lse(program, lse)
-        result = eager_frontend_of(q).empty(q, weights_shape(program, sum_over), True)
-        program.arrays.append(result)
-        self._act(_Action.WEIGHTS, program)
+        call = self._encode(sequences, q, mask, counts, {**options, "dropout": 0.0})
+        write_lse(call, lse)
+        result = eager_frontend_of(q).empty(q, weights_shape(call, sum_over), True)
+        call.arrays.append(result)
+        self._act(_Action.WEIGHTS, call)
         return result
 
     def _encode(
         self, sequences: Array, q: Array, mask: Mask | Array, counts: Array, options: dict[str, Any]
-    ) -> Program:
+    ) -> SerialisedCall:
         if options.get("backward_blocks") is not None:
             raise ValueError("flashway: a PagedCache has no backward, and so no backward_blocks")
         cached = CachedSequences([self.length(x) for x in np.ravel(np.asarray(sequences))], counts)
-        program = encode(eager_frontend_of(q), q, q, q, mask, cached=cached, **options)
-        _write_batch(program, sequences, counts)
-        _refuse_gradients(program)
-        return program
+        call = serialise(eager_frontend_of(q), q, q, q, mask, cached=cached, **options)
+        _write_batch(call, sequences, counts)
+        _refuse_gradients(call)
+        return call
 
     def read(self, sequence: int) -> tuple[Array, Array]:
         """The keys and values that it holds, as float32 NumPy arrays of [tokens, KV heads, dim]."""
         start = self.first_held(sequence)
-        program = _numbers(sequence=sequence, start=start)
+        call = _numbers(sequence=sequence, start=start)
         k, v = (
             np.empty((self.length(sequence) - start, *shape), np.float32) for shape in self._shapes
         )
-        program.arrays += (k, v)
-        self._act(_Action.READ, program)
+        call.arrays += (k, v)
+        self._act(_Action.READ, call)
         return k, v
 
     def length(self, sequence: int) -> int:

@@ -3,17 +3,13 @@
 from numbers import Integral
 from typing import Any
 
-from ._requirements import require
-
-require("torch")
-
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ._program import Program, gradient_bits
-from ._torch_autograd import Attention, Settings
-from ._torch_operators import forward, forward_operator, weights_operator
+from .._core.serialise import SerialisedCall, gradient_bits
+from ._autograd import Attention, Settings
+from ._operators import forward, forward_operator, weights_operator
 
 SHARDS = False
 
@@ -84,26 +80,26 @@ def is_unobserved(arrays: list[Tensor]) -> bool:
     return True
 
 
-def attend(program: Program, return_lse: bool) -> tuple[Tensor, Tensor]:
-    arrays = program.arrays
+def attend(call: SerialisedCall, return_lse: bool) -> tuple[Tensor, Tensor]:
+    arrays = call.arrays
     if is_unobserved(arrays):
-        results = forward(arrays, program.code, program.reals, return_lse)
+        results = forward(arrays, call.code, call.reals, return_lse)
         return results[0], results[-1]
     if not arrays[0].is_meta and any(x.is_meta for x in arrays):
         raise ValueError("flashway: q is on the CPU, but another argument is on meta")
     if torch.is_grad_enabled() and any(
-        x.requires_grad for x in arrays[len(gradient_bits(program.code)) :]
+        x.requires_grad for x in arrays[len(gradient_bits(call.code)) :]
     ):
         raise NotImplementedError(
             "flashway: alibi_slopes have no gradient; detach them, or use a bias"
         )
     if not torch.compiler.is_compiling() and is_transformed():
-        out, lse = Attention.apply(Settings(program.code, program.reals), *arrays)
+        out, lse = Attention.apply(Settings(call.code, call.reals), *arrays)
     else:
-        out, lse = forward_operator(arrays, program.code, program.reals)
+        out, lse = forward_operator(arrays, call.code, call.reals)
     return out, lse
 
 
-def weigh(program: Program, shape: tuple[int, ...]) -> Tensor:
-    result: Tensor = weights_operator(program.arrays, program.code, program.reals, shape)[0]
+def weigh(call: SerialisedCall, shape: tuple[int, ...]) -> Tensor:
+    result: Tensor = weights_operator(call.arrays, call.code, call.reals, shape)[0]
     return result

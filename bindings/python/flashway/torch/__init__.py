@@ -3,13 +3,13 @@
 Importing this module also registers the operators, which loading an exported program needs.
 """
 
-from ._requirements import require
+from .._core.requirements import require
 
 require("torch")
 
-from ._switch import Activation, Switch
-from ._torch_override import override
-from ._torch_sdpa import scaled_dot_product_attention
+from .._core.switch import Activation, Switch
+from ._override import override
+from ._sdpa import scaled_dot_product_attention
 
 __all__ = ["activate", "deactivate", "scaled_dot_product_attention"]
 

@@ -14,9 +14,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
-from . import _native
-from ._native import Array
-from ._xla_sharding import Shape, Split
+from .._core import native
+from .._core.native import Array
+from ._sharding import Shape, Split
 
 _TARGET = "flashway_attention"
 
@@ -100,7 +100,7 @@ def _register_handler() -> None:
     jax.devices("cpu")
     try:
         jax.ffi.register_ffi_target(
-            _TARGET, jax.ffi.pycapsule(_native.library.flashway_python_xla_handler)
+            _TARGET, jax.ffi.pycapsule(native.library.flashway_python_xla_handler)
         )
     except RuntimeError as error:
         raise RuntimeError(

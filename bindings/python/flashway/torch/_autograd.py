@@ -6,9 +6,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from . import _native
-from ._program import gradient_bits
-from ._torch_operators import backward_operator, forward_operator, weights_operator
+from .._core import native
+from .._core.serialise import gradient_bits
+from ._operators import backward_operator, forward_operator, weights_operator
 
 
 def _save(ctx: Any, inputs: Any, output: Sequence[Tensor]) -> None:
@@ -29,7 +29,7 @@ def _gradients(
     given = [out, lse, (torch.zeros_like(out) if d_out is None else d_out).to(arrays[0].dtype)]
     if d_lse is not None:
         given.append(d_lse)
-        wanted += _native.LSE
+        wanted += native.LSE
     found = iter(operator(arrays + given, ctx.code, ctx.reals, wanted))
     return [
         next(found).to(x.dtype) if need else None for x, need in zip(arrays, needed, strict=True)

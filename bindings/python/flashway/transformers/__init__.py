@@ -5,7 +5,7 @@ The name avoids "flash" and "sdpa", which transformers takes for those implement
 
 from typing import Any
 
-from ._requirements import require
+from .._core.requirements import require
 
 require("torch", "transformers")
 
@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from . import _torch
-from ._attention import weights
-from ._masks import Causal
-from ._program import encode
-from ._torch_lazy import plain, source_of
-from ._transformers_cache import PagedCache
-from ._transformers_masks import make_mask
+from .._api.attention import weights
+from .._core.masks import Causal
+from .._core.serialise import serialise
+from ..torch import _frontend as torch_frontend
+from ._cache import PagedCache
+from ._lazy import plain, source_of
+from ._masks import make_mask
 
 __all__ = ["PagedCache"]
 
@@ -84,8 +84,8 @@ def _attention(
             found = keys.cache.weights(keys.sequences, query, lse, mask, **options)
     else:
         options["positions"] = positions
-        program = encode(_torch, query, plain(key), plain(value), mask, **options)
-        out, lse = _torch.attend(program, bool(output_attentions))
+        call = serialise(torch_frontend, query, plain(key), plain(value), mask, **options)
+        out, lse = torch_frontend.attend(call, bool(output_attentions))
         if output_attentions:
             found = weights(query, plain(key), lse, mask, **options)
     return out.transpose(1, 2).contiguous(), None if found is None else found.to(query.dtype)

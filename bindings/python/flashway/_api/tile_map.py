@@ -3,12 +3,12 @@
 import ctypes
 from dataclasses import dataclass
 
-from . import _native
-from ._arguments import BlockSizes, Positions
-from ._frontends import AnyArrays
-from ._masks import Mask, as_mask
-from ._native import Array
-from ._program import Program
+from .._core import native
+from .._core.arguments import BlockSizes, Positions
+from .._core.masks import Mask, as_mask
+from .._core.native import Array
+from .._core.serialise import SerialisedCall
+from .frontends import AnyArrays
 
 _Report = ctypes.CFUNCTYPE(None, ctypes.c_double, ctypes.c_char_p)
 
@@ -42,17 +42,17 @@ def tile_map(
 
     `query_offset` is the first query's position: `keys - queries` for bottom right.
     """
-    program = Program(AnyArrays())
-    program.batch, program.heads, program.queries, program.keys = batch, heads, queries, keys
-    program.positions = Positions.offset(query_offset)
-    as_mask(mask)._write(program)
+    call = SerialisedCall(AnyArrays())
+    call.batch, call.heads, call.queries, call.keys = batch, heads, queries, keys
+    call.positions = Positions.offset(query_offset)
+    as_mask(mask)._write(call)
     for size in (queries, keys, *tile, query_offset, batch, heads, row, head):
-        program.number("an argument of tile_map", size)
+        call.number("an argument of tile_map", size)
     found = []
 
     def report(skipped: float, picture: bytes) -> None:
         found.append(TileMap(picture.decode().splitlines()[:-1], skipped))
 
-    request = _native.packed(program.code, program.reals, program.arrays)
-    _native.raise_for(_native.library.flashway_python_tile_map(request, _Report(report)))
+    request = native.packed(call.code, call.reals, call.arrays)
+    native.raise_for(native.library.flashway_python_tile_map(request, _Report(report)))
     return found[0]

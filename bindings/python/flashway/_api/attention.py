@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from ._arguments import Bias, BlockSizes, Lengths, Pages, Positions, Sinks
-from ._frontends import frontend_of
-from ._masks import Mask
-from ._native import Array
-from ._program import encode, weights_shape, write_lse
+from .._core.arguments import Bias, BlockSizes, Lengths, Pages, Positions, Sinks
+from .._core.masks import Mask
+from .._core.native import Array
+from .._core.serialise import serialise, weights_shape, write_lse
+from .frontends import frontend_of
 
 
 def attention(
@@ -73,7 +73,7 @@ def attention(
         ValueError, TypeError: For a bad argument, which the message names.
     """
     frontend = frontend_of(q)
-    program = encode(
+    call = serialise(
         frontend,
         q,
         k,
@@ -96,7 +96,7 @@ def attention(
         backward_blocks=backward_blocks,
         float_out=float_out,
     )
-    out, lse = frontend.attend(program, return_lse)
+    out, lse = frontend.attend(call, return_lse)
     return (out, lse) if return_lse else out
 
 
@@ -116,7 +116,7 @@ def weights(
     needed. Asking for a gradient through the weights raises an error.
     """
     frontend = frontend_of(q)
-    program = encode(frontend, q, k, k, mask, **{**options, "dropout": 0.0})
-    shape = weights_shape(program, sum_over)
-    write_lse(program, lse)
-    return frontend.weigh(program, shape)
+    call = serialise(frontend, q, k, k, mask, **{**options, "dropout": 0.0})
+    shape = weights_shape(call, sum_over)
+    write_lse(call, lse)
+    return frontend.weigh(call, shape)

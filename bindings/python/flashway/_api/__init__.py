@@ -1,0 +1,1 @@
+"""The calls and tools that `flashway` exports, for any kind of array."""
