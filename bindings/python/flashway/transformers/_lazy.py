@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+
+from ._private import NO_TORCH_FUNCTION, tensor_without_storage, tree_map_only
 
 
 @dataclass
@@ -22,10 +23,10 @@ class Recipe:
 
 class LazyTensor(Tensor):
     recipe: Recipe
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = NO_TORCH_FUNCTION
 
     def __new__(cls, shape: Any, dtype: torch.dtype, recipe: Recipe) -> "LazyTensor":
-        tensor: LazyTensor = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+        tensor: LazyTensor = tensor_without_storage(cls, shape, dtype)
         tensor.recipe = recipe
         return tensor
 
@@ -51,6 +52,11 @@ def source_of(tensor: Tensor | None) -> Any:
         if isinstance(tensor, LazyTensor) and tensor.recipe.made is None
         else None
     )
+
+
+def origin_of(tensor: Tensor | None) -> Any:
+    """The source of a lazy tensor, even if it was made since."""
+    return tensor.recipe.source if isinstance(tensor, LazyTensor) else None
 
 
 def plain(tensor: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,7 +13,34 @@ from transformers import masking_utils
 
 from .._core.arguments import Positions
 from .._core.masks import Causal, Full, Mask, Segments, Window
+from ._default import defaults_to_eager
+from ._documents import positions_within
 from ._lazy import LazyTensor, Recipe
+from ._modes import is_asked_for_weights, values_are_hidden
+
+# One tensor for the queries and one for the keys, each [batch, tokens].
+_Pair = tuple[Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class MaskSource:
+    """What a lazy mask stands for."""
+
+    mask: Mask
+    positions: Positions
+    function: Callable[..., Any]
+    indices: _Pair
+    padding: Tensor | None
+    """False for the keys that are padding, [batch, 1, 1, keys]. None if there are none."""
+    wants_weights: bool
+    """Kept here so that a checkpointed layer still knows it when it runs again."""
+
+    def within(self, q_documents: Tensor, k_documents: Tensor) -> Mask:
+        """The mask, with its chunks counted from the start of each document."""
+        positions = positions_within(q_documents), positions_within(k_documents)
+        mask = _translate(self.function, self.indices, positions)
+        assert mask is not None
+        return mask if self.padding is None else mask & self.padding
 
 
 def make_mask(
@@ -25,38 +53,48 @@ def make_mask(
     attention_mask: Tensor | None = None,
     **options: Any,
 ) -> Tensor | None:
-    """For AttentionMaskInterface: eager attention's mask, whose source is a Mask and Positions."""
+    """For AttentionMaskInterface: the mask of the model's default attention, but made lazily."""
+    is_additive = defaults_to_eager(type(options.get("config")))
+    if q_length != 1:
+        # A model leaves causality to the attention function only if that is called "sdpa".
+        options["allow_is_causal_skip"] = False
 
-    def eager_mask(q_offset: int | Tensor, **changes: Any) -> Any:
-        arguments = (
-            batch_size,
-            q_length,
-            kv_length,
-            q_offset,
-            kv_offset,
-            mask_function,
-            attention_mask,
-        )
-        return masking_utils.eager_mask(*arguments, **{**options, **changes})
+    def make_dense(q_offset: int | Tensor, **changes: Any) -> Any:
+        make = masking_utils.eager_mask if is_additive else masking_utils.sdpa_mask
+        sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
+        return make(*sizes, mask_function, attention_mask, **{**options, **changes})
 
-    # Compiled code needs plain tensors. generate() may compile its steps, whose masks are small.
-    if q_length == 1 or torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return eager_mask(q_offset)
+    # A step of decoding has a small mask, or none.
+    if q_length == 1:
+        return make_dense(q_offset)
+    probe = torch.empty(0, device=options.get("device", "cpu"))
+    if values_are_hidden(probe) or not probe.is_cpu:
+        return make_dense(q_offset)
     q_offset = int(q_offset)  # A static cache goes on to change its tensor.
-    queries = torch.arange(q_offset, q_offset + q_length).expand(batch_size, -1)
-    keys = torch.arange(kv_offset, kv_offset + kv_length).expand(batch_size, -1)
-    mask = _translate(mask_function, queries, keys)
+    indices = (
+        torch.arange(q_offset, q_offset + q_length).expand(batch_size, -1),
+        torch.arange(kv_offset, kv_offset + kv_length).expand(batch_size, -1),
+    )
+    mask = _translate(mask_function, indices, indices)
     if mask is None:
-        return eager_mask(q_offset)
+        return make_dense(q_offset)
     padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-    if padding is not None and not (padding := padding[:, kv_offset : kv_offset + kv_length]).all():
-        mask &= padding[:, None, None, :]
+    if padding is not None:
+        padding = padding[:, None, None, kv_offset : kv_offset + kv_length]
+        if padding.all():
+            padding = None
+        else:
+            mask &= padding
     if isinstance(mask, Full) and options.get("allow_is_bidirectional_skip"):
         return None
-    make_dense = functools.partial(eager_mask, q_offset, allow_is_bidirectional_skip=False)
-    recipe = Recipe((mask, Positions.offset(q_offset, int(kv_offset))), make_dense)
+    positions = Positions.offset(q_offset, int(kv_offset))
     return LazyTensor(
-        (batch_size, 1, q_length, kv_length), options.get("dtype", torch.float32), recipe
+        (batch_size, 1, q_length, kv_length),
+        options.get("dtype", torch.float32) if is_additive else torch.bool,
+        Recipe(
+            MaskSource(mask, positions, mask_function, indices, padding, is_asked_for_weights()),
+            functools.partial(make_dense, q_offset, allow_is_bidirectional_skip=False),
+        ),
     )
 
 
@@ -68,9 +106,13 @@ def _maker_of(function: Any) -> str:
 
 
 def _translate(
-    function: Any, queries: Tensor, keys: Tensor, in_documents: bool = False
+    function: Any, indices: _Pair, positions: _Pair, in_documents: bool = False
 ) -> Mask | None:
-    """None for a function that is not known. `queries` and `keys` are the indices that it gets."""
+    """None for a function that is not known.
+
+    `indices` count the queries and the keys along their rows, and `positions` within documents.
+    """
+    queries, keys = indices
     maker = _maker_of(function)
     held = inspect.getclosurevars(function).nonlocals if maker else {}
     match maker:
@@ -84,7 +126,7 @@ def _translate(
             return Window(held["sliding_window"], held["sliding_window"])
         case "chunked_overlay":
             start, size = held["left_padding"][:, None], held["chunk_size"]
-            return Segments((queries - start) // size, (keys - start) // size, "none")
+            return Segments((positions[0] - start) // size, (positions[1] - start) // size, "none")
         case "packed_sequence_mask_function":
             ids = held["packed_sequence_mask"]
             return Segments(ids.gather(1, queries), ids.gather(1, keys), "none")
@@ -93,17 +135,16 @@ def _translate(
             return Segments(ids.gather(1, queries), ids.gather(1, keys))
         # Within a document, its own positions are as far apart as the indices are.
         case "remap_positions_for_packed_sequence" if in_documents:
-            positions = held["position_ids"]
-            return _translate(
-                held["mask_function"], positions.gather(1, queries), positions.gather(1, keys)
-            )
+            ids = held["position_ids"]
+            positions = ids.gather(1, queries), ids.gather(1, keys)
+            return _translate(held["mask_function"], positions, positions)
         case "and_masks" | "or_masks":
             functions = held["mask_functions"]
             if maker == "and_masks" and "packed_sequence_mask_function" in map(
                 _maker_of, functions
             ):
                 in_documents = True
-            parts = [_translate(part, queries, keys, in_documents) for part in functions]
+            parts = [_translate(part, indices, positions, in_documents) for part in functions]
             if parts and all(part is not None for part in parts):
                 return functools.reduce(
                     operator.and_ if maker == "and_masks" else operator.or_, parts

@@ -1,0 +1,113 @@
+"""The attention function that transformers calls for "fw"."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.masks import Causal, Segments, as_mask
+from ._default import defaults_to_eager, hand_back
+from ._documents import restart_chunks
+from ._keys import Keys
+from ._lazy import origin_of, plain, source_of
+from ._masks import MaskSource
+from ._modes import is_asked_for_weights
+from ._obstacles import count_obstacle, find_obstacle
+from ._packing import chunk_size_of, documents_of
+
+
+def attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    **arguments: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """Arguments that are not read, such as `sliding_window`, repeat what the mask says."""
+    get = arguments.get
+    origin: MaskSource | None = origin_of(attention_mask)
+    is_eager = defaults_to_eager(type(getattr(module, "config", None)))
+    # SDPA has no soft cap and no sinks, so eager attention defines a call with those.
+    follows_eager = is_eager or get("softcap") is not None or get("s_aux") is not None
+    is_causal = get("is_causal")
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", True)
+    is_causal = bool(not is_eager and is_causal and query.shape[-2] > 1)
+    wants_weights = bool(
+        get("output_attentions") or (origin and origin.wants_weights) or is_asked_for_weights()
+    )
+    if get("indices") is not None and attention_mask is not None and not is_eager:
+        attention_mask = _as_selection(attention_mask)
+    documents = documents_of(module, query, key, attention_mask, is_causal, arguments)
+    reason = find_obstacle(query, key, value, attention_mask, wants_weights, arguments)
+    source: MaskSource | None = None if reason else source_of(attention_mask)
+    if documents and not source and attention_mask is not None:
+        size = chunk_size_of(module)
+        if size and query.shape[2] == key.shape[2]:
+            attention_mask = restart_chunks(plain(attention_mask), documents[0], size)
+    if reason:
+        count_obstacle(reason)
+        return hand_back(
+            module,
+            query,
+            plain(key),
+            plain(value),
+            None if attention_mask is None else plain(attention_mask),
+            documents,
+            is_causal=is_causal,
+            follows_eager=follows_eager,
+            wants_weights=wants_weights,
+            arguments=arguments,
+        )
+
+    mask: Any = None
+    positions: Any = "top_left"
+    bias = get("position_bias")
+    lowest = torch.finfo(query.dtype).min
+    if source:
+        mask, positions = source.within(*documents) if documents else source.mask, source.positions
+    elif attention_mask is None:
+        mask = Causal() if is_causal else None
+    elif attention_mask.dtype != torch.bool:
+        bias = plain(attention_mask) if bias is None else bias + attention_mask
+    elif bias is not None:
+        bias = torch.where(attention_mask, bias, max(lowest, torch.finfo(bias.dtype).min))
+    elif follows_eager:
+        bias = torch.where(attention_mask, query.new_zeros(()), lowest)
+    else:
+        mask = plain(attention_mask)
+    if documents:
+        mask = as_mask(mask) & Segments(*documents)
+    if query.shape[0] < key.shape[0]:  # Learned queries serve every row.
+        query = query.expand(key.shape[0], -1, -1, -1)
+    options: dict[str, Any] = {
+        "layout": "bhsd",
+        "finite_bias_hides": False,
+        "scale": get("scaling"),
+        "soft_cap": get("softcap"),
+        "sinks": get("s_aux"),
+        "dropout": (get("dropout") or 0.0) if not is_eager or module.training else 0.0,
+    }
+    # Where the default adds the lowest number to hide a pair, an empty row weighs all keys alike.
+    evens_empty_rows = (
+        source is not None
+        and source.padding is not None
+        and (follows_eager or bias is not None)
+        and options["sinks"] is None
+    )
+    keys = Keys(key, value, positions, options)
+    out, lse = keys.attend(query, mask, bias, wants_weights or evens_empty_rows)
+    found = keys.weights(query, lse, mask, bias).to(query.dtype) if wants_weights else None
+    if evens_empty_rows and (empty := lse[:, 0].isneginf()).any():
+        out = out + keys.attend_evenly(query, empty, bias if follows_eager else None)
+        if found is not None:
+            found = found.masked_fill(empty[:, None, :, None], 1 / key.shape[2])
+    return out.transpose(1, 2).contiguous(), found
+
+
+def _as_selection(mask: Tensor) -> Tensor:
+    """An indexer gives its choice of keys as bools only to "sdpa", whose empty rows are 0."""
+    if mask.dtype == torch.bool:
+        return mask
+    return mask.masked_fill(mask == torch.finfo(mask.dtype).min, -torch.inf)

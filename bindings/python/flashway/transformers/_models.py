@@ -1,0 +1,162 @@
+"""Prepares each model that is asked to use "fw", and says so if it cannot."""
+
+import functools
+import inspect
+import sys
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from .._core.stats import Stats, count_fallback, stats
+from ._documents import from_position_ids
+from ._modes import weights_request
+from ._private import implementation_of
+
+NAME = "fw"
+_OWN_ATTENTION = "a model that does not call transformers' attention interface"
+# These give a mask only to the implementations that are called "eager" and "sdpa".
+_TIED_TO_NAMES = ("minimax_m3_vl_text",)
+
+
+@dataclass
+class _Watch:
+    """Sees whether a model's calls reach the kernels, until they have done so once."""
+
+    is_default: bool = False
+    """Whether the model was given its default attention in place of "fw"."""
+    has_run: bool = False
+    is_done: bool = False
+    has_warned: bool = False
+    before: Stats | None = None
+
+
+def prepare_new_models() -> None:
+    """Wraps the method by which a model accepts an implementation, as nothing can be registered."""
+    choose = PreTrainedModel.get_correct_attn_implementation
+
+    @functools.wraps(choose)
+    def choose_or_prepare(
+        model: PreTrainedModel, requested_attention: Any, *a: Any, **k: Any
+    ) -> Any:
+        if requested_attention != NAME:
+            return choose(model, requested_attention, *a, **k)
+        return _prepare(model, default=choose(model, None, *a, **k))
+
+    PreTrainedModel.get_correct_attn_implementation = choose_or_prepare
+
+
+def _prepare(model: PreTrainedModel, default: str) -> str:
+    """Returns the implementation that the model is to use."""
+    names = _names_beside(type(model))
+    for name, table in names.items():
+        # Such a table has a layer class for each implementation, and none of them calls "fw".
+        if name.endswith("ATTENTION_CLASSES") and isinstance(table, dict) and "eager" in table:
+            table.setdefault(NAME, table.get(default, table["eager"]))
+    if not hasattr(model, "flashway_watch"):
+        model.register_forward_pre_hook(_before_forward, with_kwargs=True)
+        model.register_forward_hook(_after_forward, always_call=True)
+        model.flashway_watch = _Watch()
+    if model.config.model_type not in _TIED_TO_NAMES and not _does_its_own_attention(model, names):
+        return NAME
+    model.flashway_watch.is_default = True
+    _warn_once(model, f'it does its own attention, and runs with "{default}"')
+    return default
+
+
+def _names_beside(kind: type) -> dict[str, Any]:
+    """The global names of the files that define a model class and its bases."""
+    bases = kind.__mro__[: kind.__mro__.index(PreTrainedModel)]
+    files = [sys.modules[base.__module__] for base in bases if base.__module__ in sys.modules]
+    return {name: value for file in files for name, value in vars(file).items()}
+
+
+def _does_its_own_attention(model: PreTrainedModel, names: dict[str, Any]) -> bool:
+    """Whether that is certain before it runs. Such a model may test for the names that it knows."""
+    if model.config.sub_configs or "ALL_ATTENTION_FUNCTIONS" in names:
+        return False
+    files = {base.__module__ for base in type(model).__mro__}
+    layers = [
+        value
+        for name, value in names.items()
+        if "Attention" in name and isinstance(value, type) and issubclass(value, torch.nn.Module)
+    ]
+    return bool(layers) and all(
+        base.__module__ in files or base.__module__.startswith("torch.") or base is object
+        for layer in layers
+        for base in layer.__mro__
+    )
+
+
+def _warn_once(model: PreTrainedModel, why: str) -> None:
+    if not model.flashway_watch.has_warned:
+        model.flashway_watch.has_warned = True
+        warnings.warn(f'flashway: {type(model).__name__} cannot use "{NAME}": {why}', stacklevel=2)
+
+
+@torch.compiler.assume_constant_result
+def _parameters_of(kind: type) -> tuple[tuple[str, ...], bool]:
+    """The positional parameters of `forward`, and whether it takes any keyword."""
+    return _read_parameters(kind)
+
+
+@functools.cache
+def _read_parameters(kind: Any) -> tuple[tuple[str, ...], bool]:
+    parameters = list(inspect.signature(kind.forward).parameters.values())[1:]
+    positional = tuple(x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD)
+    return positional, any(x.kind is x.VAR_KEYWORD for x in parameters)
+
+
+def _before_forward(model: PreTrainedModel, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Reads the arguments that many models keep from their attention function."""
+    uses_fw = implementation_of(model) == NAME
+    is_compiling = torch.compiler.is_compiling()
+    if not is_compiling and (uses_fw or model.flashway_watch.is_default):
+        _start_watching(model)
+    if not uses_fw:
+        return None
+    positional, takes_any_keyword = _parameters_of(type(model))
+    given = {**dict(zip(positional, args, strict=False)), **kwargs}
+    if not is_compiling and given.get("output_attentions") and weights_request.model is None:
+        weights_request.model = model
+    # The positions of a model with several parts are left to the part that they belong to.
+    if takes_any_keyword and not model.config.sub_configs:
+        documents = from_position_ids(given.get("position_ids"), given.get("attention_mask"))
+        if documents is not None:
+            return args, {**kwargs, "flashway_documents": documents}
+    return None
+
+
+def _start_watching(model: PreTrainedModel) -> None:
+    """The outermost model that is called speaks for its parts."""
+    watch = model.flashway_watch
+    if watch.is_done:
+        return
+    if not watch.has_run:
+        watch.has_run = True
+        for part in model.modules():
+            if part is not model and hasattr(part, "flashway_watch"):
+                part.flashway_watch.is_done = True
+    watch.before = stats()
+
+
+def _after_forward(model: PreTrainedModel, args: Any, output: Any) -> None:
+    """It also runs after an exception, and then `output` is None."""
+    if torch.compiler.is_compiling():
+        return
+    if weights_request.model is model:
+        weights_request.model = None
+    watch = model.flashway_watch
+    before, watch.before = watch.before, None
+    if before is None or output is None:
+        return
+    after = stats()
+    if after.calls > before.calls:
+        watch.is_done = True
+    elif reasons := [x for x, n in after.fallbacks.items() if n > before.fallbacks.get(x, 0)]:
+        _warn_once(model, f"all its calls were handed back, for {' and '.join(reasons)}")
+    else:
+        count_fallback(_OWN_ATTENTION)
+        _warn_once(model, "it does its own attention, or has none")

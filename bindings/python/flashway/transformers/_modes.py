@@ -1,0 +1,33 @@
+"""How the running model was called, as far as its layers are not told."""
+
+import threading
+
+import torch
+from transformers.utils.import_utils import is_tracing
+
+from ..torch._private import is_in_torch_func
+from ._private import is_collecting_weights
+
+
+class _Request(threading.local):
+    model: torch.nn.Module | None = None
+
+
+weights_request = _Request()
+"""Holds the outermost model of this thread that is running with `output_attentions`."""
+
+
+def is_asked_for_weights() -> bool:
+    """Many models keep `output_attentions` from their attention function, as eager needs none."""
+    if is_collecting_weights():
+        return True
+    return not torch.compiler.is_compiling() and weights_request.model is not None
+
+
+def values_are_hidden(tensor: torch.Tensor) -> bool:
+    """Whether code is being traced or transformed, and so may not branch on the tensor's values."""
+    return bool(is_tracing(tensor) or tensor.is_meta or is_in_torch_func())
+
+
+def needs_gradients(*tensors: torch.Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)

@@ -1,0 +1,61 @@
+"""Finds the calls that go back to the model's default attention."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.native import type_name
+from .._core.stats import count_fallback
+from ._lazy import source_of
+from ._modes import needs_gradients
+
+_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+# Arguments by which some models change the result, in ways that flashway does not compute.
+_UNSERVED = ("block_indices", "sinks", "head_mask")
+
+
+def find_obstacle(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    wants_weights: bool,
+    arguments: dict[str, Any],
+) -> str | None:
+    """Why the kernels cannot give what the model's default attention gives, if they cannot."""
+    if not query.is_cpu:
+        return f"tensors on {query.device.type}"
+    if query.dtype not in _TYPES:
+        return type_name(query.dtype)
+    if not (query.dtype is key.dtype is value.dtype or torch.is_autocast_enabled("cpu")):
+        return "queries, keys and values of different types"
+    if not query.ndim == key.ndim == value.ndim == 4 or query.shape[0] not in (1, key.shape[0]):
+        return "tensors that are not [batch, heads, tokens, dim]"
+    if torch.jit.is_tracing():
+        return "tracing for TorchScript"
+    if torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export():
+        return "export to ONNX"
+    for name in _UNSERVED:
+        if arguments.get(name) is not None and arguments[name] is not False:
+            return f"the argument {name}"
+    if isinstance(arguments.get("scaling"), Tensor):
+        return "a scale that is a tensor"
+    if arguments.get("dropout") == 1:
+        return "a dropout of 1"
+    if mask is not None:
+        if not (mask.dtype == torch.bool or mask.dtype in _TYPES):
+            return f"a mask of {type_name(mask.dtype)}"
+        if source_of(mask) and mask.shape[2:] != (query.shape[2], key.shape[2]):
+            return "a mask that was made for other lengths"
+    if wants_weights and needs_gradients(query, key, value, mask, arguments.get("position_bias")):
+        return "output_attentions with gradients"
+    if wants_weights and arguments.get("s_aux") is not None:
+        return "output_attentions with sinks"  # Models differ on whether the weights sum to 1.
+    return None
+
+
+@torch.compiler.assume_constant_result
+def count_obstacle(reason: str) -> None:
+    """Compiled code counts when it is traced."""
+    count_fallback(reason)

@@ -1,0 +1,55 @@
+"""Decides which documents a call of the attention function keeps apart."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._documents import from_offsets, from_position_ids
+from ._lazy import origin_of
+from ._masks import MaskSource
+
+
+def documents_of(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    arguments: dict[str, Any],
+) -> tuple[Tensor, Tensor] | None:
+    """The ids of the queries' and the keys' documents, [batch, tokens] each, if rows are packed."""
+    batch, queries, keys = query.shape[0], query.shape[-2], key.shape[-2]
+    if queries == 1:
+        return None
+    source: MaskSource | None = origin_of(mask)
+    # An empty static cache has slots after the queries' own keys, which the mask hides.
+    own_keys = keys == queries or (source is not None and is_causal and source.positions.q == 0)
+    q_offsets, k_offsets = arguments.get("cu_seq_lens_q"), arguments.get("cu_seq_lens_k")
+    if q_offsets is not None:
+        ids = from_offsets(q_offsets, batch, queries)
+        if ids is None and own_keys and (is_causal or source is not None):
+            raise ValueError(
+                f"flashway: cu_seq_lens_q ends at {int(q_offsets[-1])}; expected the "
+                f"{batch * queries} tokens that {type(module).__name__} was given"
+            )
+        # A part of the model that has other tokens, such as a vision tower, may get them too.
+        if ids is not None and k_offsets is not None and k_offsets is not q_offsets:
+            key_ids = from_offsets(k_offsets, batch, keys)
+            if key_ids is not None:
+                return ids, key_ids
+    else:
+        ids = arguments.get("flashway_documents")
+        if ids is None and (mask is None or (source is not None and source.padding is None)):
+            ids = from_position_ids(arguments.get("position_ids"))
+    if ids is None or not own_keys or ids.shape[0] not in (1, batch) or ids.shape[1] != queries:
+        return None
+    ids = ids.expand(batch, -1)
+    return ids, torch.cat([ids, ids[:, -1:].expand(-1, keys - queries)], 1)
+
+
+def chunk_size_of(module: Any) -> int | None:
+    config, layer = getattr(module, "config", None), getattr(module, "layer_idx", None)
+    size: int | None = getattr(config, "attention_chunk_size", None)
+    kinds = getattr(config, "layer_types", None) if size and layer is not None else None
+    return size if kinds and kinds[layer] == "chunked_attention" else None

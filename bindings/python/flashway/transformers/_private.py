@@ -1,0 +1,39 @@
+"""Every private name of transformers and PyTorch that this package uses."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from transformers import PreTrainedModel
+from transformers.utils.output_capturing import _active_collector
+
+__all__ = [
+    "NO_TORCH_FUNCTION",
+    "implementation_of",
+    "is_collecting_weights",
+    "supports_sdpa",
+    "tensor_without_storage",
+    "tree_map_only",
+]
+
+NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+
+
+def tensor_without_storage(kind: Any, shape: Any, dtype: torch.dtype) -> Any:
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device="cpu")
+
+
+def implementation_of(model: PreTrainedModel) -> str | None:
+    name: str | None = model.config._attn_implementation
+    return name
+
+
+def supports_sdpa(kind: type[PreTrainedModel]) -> bool:
+    return bool(kind._supports_sdpa)
+
+
+def is_collecting_weights() -> bool:
+    """Whether transformers' hooks are gathering the layers' attention weights."""
+    collected = _active_collector.get()
+    return bool(collected) and any(key.endswith("attentions") for key in collected)

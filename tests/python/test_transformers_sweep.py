@@ -1,0 +1,89 @@
+"""Many types of transformers models, on "fw" and under the switch, against their default."""
+
+import pytest
+import transformers
+from huggingface_hub.errors import StrictDataclassFieldValidationError
+
+import flashway as fw
+import flashway.torch
+import flashway.transformers
+from problems import assert_near
+from tiny_models import (
+    outputs_and_gradient,
+    tiny_config,
+    tiny_inputs,
+    tiny_model,
+    uses_the_interface,
+)
+
+DECODERS = """
+    afmoe apertus arcee biogpt bitnet codegen cohere cohere2 ctrl deepseek_v3 deepseek_v32 diffllama
+    doge ernie4_5 exaone4 falcon gemma gemma2 gemma3_text gemma4_text glm glm4 glm4_moe glm_moe_dsa
+    gpt2 gpt_bigcode gpt_neox gpt_oss gptj granite granite_swa granitemoe helium hunyuan_v1_dense
+    inkling_text jetmoe lfm2 llama llama4_text mimo_v2_flash minimax minimax_m2 ministral mistral
+    mixtral modernbert-decoder moshi nanochat nemotron olmo olmo2 olmo3 olmoe opt persimmon phi phi3
+    phimoe qwen2 qwen2_moe qwen3 qwen3_moe qwen3_vl_text seed_oss smollm3 stablelm starcoder2
+    vaultgemma
+"""
+ENCODERS = """
+    albert bert camembert data2vec-text distilbert electra ernie eurobert layoutlm markuplm
+    mobilebert modernbert nomic_bert roberta splinter xlm-roberta
+"""
+ENCODER_DECODERS = """
+    bart bigbird_pegasus blenderbot longt5 m2m_100 marian mbart mt5 nllb-moe pegasus pegasus_x
+    plbart switch_transformers t5 t5gemma t5gemma2 umt5
+"""
+VISION = """
+    altclip beit clip deit dinov2 gemma3 ijepa llava owlvit paligemma pixtral siglip swin videomae
+    vit vit_mae vivit yolos
+"""
+AUDIO = """
+    data2vec-audio hubert nemotron_asr_streaming_encoder parakeet_encoder sew speech_to_text
+    unispeech wav2vec2 wav2vec2-bert wav2vec2-conformer whisper
+"""
+# These do their own attention, or give a mask only to the implementations that they know by name.
+UNSERVED = """
+    bloom data2vec-vision deberta-v2 git gpt_neo minimax_m3_vl_text mpnet mpt
+    sam_hq_vision_model sam_vision_model xglm xlnet
+"""
+SERVED = (DECODERS + ENCODERS + ENCODER_DECODERS + VISION + AUDIO).split()
+IS_OLDER = tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27)
+
+
+@pytest.mark.parametrize("model_type", SERVED + UNSERVED.split())
+def test_no_difference(model_type, recwarn):
+    if IS_OLDER and model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} has no {model_type}")
+    try:
+        config = tiny_config(model_type)
+    except StrictDataclassFieldValidationError as error:
+        if not IS_OLDER:
+            raise
+        pytest.skip(f"this transformers refuses its own default config: {error}")
+    if model_type == "gemma2" and IS_OLDER:  # There its default is SDPA, which drops the soft cap.
+        config._attn_implementation = "eager"
+    default = tiny_model(config)
+    inputs = tiny_inputs(default)
+    want = outputs_and_gradient(default, inputs)
+    assert all(x.isfinite().all() for x in want)
+    assert want[-1].any()
+
+    with fw.profile() as on_fw:
+        got = outputs_and_gradient(tiny_model(config, "fw"), inputs)
+    assert_same(got, want)
+    has_warned = any('cannot use "fw"' in str(x.message) for x in recwarn)
+    is_served = model_type in SERVED and (not IS_OLDER or uses_the_interface(default))
+    assert bool(on_fw.calls) == is_served
+    assert has_warned == bool(on_fw.fallbacks) == (not is_served)
+
+    with fw.torch.activate(), fw.profile() as switched:
+        got = outputs_and_gradient(default, inputs)
+    assert_same(got, want)
+    if is_served and default.config._attn_implementation == "sdpa":
+        assert switched.calls
+
+
+def assert_same(got, want):
+    for ours, theirs in zip(got, want, strict=True):
+        assert ours.dtype == theirs.dtype
+        assert_near(ours, theirs, 2e-4)
