@@ -255,6 +255,16 @@ def test_padded_rows_without_gradients(family, kernel_calls, no_dense_mask):
     assert_near(got, want, 2e-4)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_padded_rows_with_a_position_bias_in_16_bits(dtype, has_gradients, kernel_calls):
+    """The lowest float16 is too small to even out the weights of a row that is all padding."""
+    inputs = {"decoder_input_ids": IDS, "decoder_attention_mask": LEFT}
+    with torch.set_grad_enabled(has_gradients), kernel_calls():
+        want, got = (model.to(dtype)(IDS, **inputs).logits for model in models("t5"))
+    assert_near(got, want, 8 * torch.finfo(dtype).eps)
+
+
 def test_the_soft_cap_is_honoured():
     capped, ours = models("gemma2")
     got = ours(IDS).logits

@@ -94,8 +94,17 @@ def test_calls_that_are_handed_back(model_type):
     assert (profile.calls, profile.fallbacks.keys()) == (0, {"float64"})
 
 
-def test_an_empty_static_cache(kernel_calls):
+def test_a_call_of_forward_itself(kernel_calls):
+    """That skips the model's hooks."""
     eager, ours = models("llama")
+    with kernel_calls(2):
+        got = ours.forward(**FORMS["positions"]).last_hidden_state
+    assert_near(got[:, 6:], eager(DOCUMENTS[2][None]).last_hidden_state, 2e-4)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt_oss"])
+def test_an_empty_static_cache(model_type, kernel_calls):
+    eager, ours = models(model_type)
     cache = transformers.StaticCache(ours.config, max_cache_len=20)
     with torch.no_grad(), kernel_calls(2):
         got = ours(**PACKED, past_key_values=cache).last_hidden_state

@@ -1,6 +1,7 @@
 """Many types of transformers models, on "fw" and under the switch, against their default."""
 
 import pytest
+import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassFieldValidationError
 
@@ -9,6 +10,8 @@ import flashway.torch
 import flashway.transformers
 from problems import assert_near
 from tiny_models import (
+    IDS,
+    IMAGE,
     outputs_and_gradient,
     tiny_config,
     tiny_inputs,
@@ -60,7 +63,8 @@ def test_no_difference(model_type, recwarn):
         if not IS_OLDER:
             raise
         pytest.skip(f"this transformers refuses its own default config: {error}")
-    if model_type == "gemma2" and IS_OLDER:  # There its default is SDPA, which drops the soft cap.
+    if IS_OLDER and model_type in ("gemma2", "t5gemma", "vaultgemma"):
+        # There the default is SDPA, which drops the soft cap.
         config._attn_implementation = "eager"
     default = tiny_model(config)
     inputs = tiny_inputs(default)
@@ -81,6 +85,26 @@ def test_no_difference(model_type, recwarn):
     assert_same(got, want)
     if is_served and default.config._attn_implementation == "sdpa":
         assert switched.calls
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", "llava", "paligemma"])
+def test_an_image_among_the_text(model_type, kernel_calls):
+    """Gemma 3 and PaliGemma let the image's tokens see each other."""
+    config = tiny_config(model_type, image_token_index=4)
+    config.mm_tokens_per_image = 4
+    count = 4 if model_type == "gemma3" else 16
+    is_image = torch.zeros(3, 24, dtype=torch.bool)
+    is_image[:, 4 : 4 + count] = True
+    inputs = {
+        "input_ids": torch.cat([IDS, IDS], 1)[:, :24].masked_fill(is_image, 4),
+        "attention_mask": (torch.arange(24) >= torch.tensor([[0], [1], [3]])).long(),
+        "pixel_values": torch.randn(3, 3, IMAGE, IMAGE, generator=torch.Generator().manual_seed(0)),
+    }
+    if model_type != "llava":
+        inputs["token_type_ids"] = (is_image if model_type == "gemma3" else ~is_image).long()
+    want = outputs_and_gradient(tiny_model(config), inputs)
+    with kernel_calls():
+        assert_same(outputs_and_gradient(tiny_model(config, "fw"), inputs), want)
 
 
 def assert_same(got, want):

@@ -131,4 +131,5 @@ def outputs_and_gradient(model, inputs):
 
 def uses_the_interface(model):
     """Older releases of transformers have more models that do their own attention."""
-    return hasattr(sys.modules[type(model).__module__], "ALL_ATTENTION_FUNCTIONS")
+    files = {sys.modules[type(part).__module__] for part in model.modules()}
+    return any(hasattr(file, "ALL_ATTENTION_FUNCTIONS") for file in files)

@@ -30,6 +30,7 @@ def attention(
     is_eager = defaults_to_eager(type(getattr(module, "config", None)))
     # SDPA has no soft cap and no sinks, so eager attention defines a call with those.
     follows_eager = is_eager or get("softcap") is not None or get("s_aux") is not None
+    # Only SDPA reads a missing mask as causal.
     is_causal = get("is_causal")
     if is_causal is None:
         is_causal = getattr(module, "is_causal", True)
@@ -39,7 +40,7 @@ def attention(
     )
     if get("indices") is not None and attention_mask is not None and not is_eager:
         attention_mask = _as_selection(attention_mask)
-    documents = documents_of(module, query, key, attention_mask, is_causal, arguments)
+    documents = documents_of(module, query, key, attention_mask, arguments)
     reason = find_obstacle(query, key, value, attention_mask, wants_weights, arguments)
     source: MaskSource | None = None if reason else source_of(attention_mask)
     if documents and not source and attention_mask is not None:
@@ -64,7 +65,6 @@ def attention(
     mask: Any = None
     positions: Any = "top_left"
     bias = get("position_bias")
-    lowest = torch.finfo(query.dtype).min
     if source:
         mask, positions = source.within(*documents) if documents else source.mask, source.positions
     elif attention_mask is None:
@@ -72,9 +72,9 @@ def attention(
     elif attention_mask.dtype != torch.bool:
         bias = plain(attention_mask) if bias is None else bias + attention_mask
     elif bias is not None:
-        bias = torch.where(attention_mask, bias, max(lowest, torch.finfo(bias.dtype).min))
+        bias = torch.where(attention_mask, bias, _lowest_of(key, bias))
     elif follows_eager:
-        bias = torch.where(attention_mask, query.new_zeros(()), lowest)
+        bias = torch.where(attention_mask, query.new_zeros(()), _lowest_of(query))
     else:
         mask = plain(attention_mask)
     if documents:
@@ -100,10 +100,18 @@ def attention(
     out, lse = keys.attend(query, mask, bias, wants_weights or evens_empty_rows)
     found = keys.weights(query, lse, mask, bias).to(query.dtype) if wants_weights else None
     if evens_empty_rows and (empty := lse[:, 0].isneginf()).any():
-        out = out + keys.attend_evenly(query, empty, bias if follows_eager else None)
+        if follows_eager:  # It adds in the logits' own type, which leaves nothing of them.
+            out = out + keys.attend_to_all(query, empty, bias, torch.finfo(torch.float32).min)
+        else:
+            out = out + keys.attend_to_all(query, empty, None, _lowest_of(key, bias))
         if found is not None:
             found = found.masked_fill(empty[:, None, :, None], 1 / key.shape[2])
     return out.transpose(1, 2).contiguous(), found
+
+
+def _lowest_of(*tensors: Tensor) -> float:
+    """The lowest number that all their types hold."""
+    return max(float(torch.finfo(x.dtype).min) for x in tensors)
 
 
 def _as_selection(mask: Tensor) -> Tensor:

@@ -9,8 +9,12 @@ from .._api.attention import weights
 from .._core.masks import Segments
 from .._core.serialise import serialise
 from ..torch import _frontend as torch_frontend
+from ..torch._sdpa import scaled_dot_product_attention
 from ._lazy import plain, source_of
 from ._modes import needs_gradients
+
+# Added to a number below this, any logit is lost to rounding. float16 has no such number.
+_ABSORBS_LOGITS = -1e30
 
 
 class Keys:
@@ -31,8 +35,16 @@ class Keys:
             cache, sequences, _ = self.stored
             return cache.attend(sequences, query, mask, bias=bias, return_lse=True, **self.options)
         tensors = (query, self.key, self.value)
+        if mask is None and bias is None and not return_lse and self._has_only_a_scale():
+            # Most steps of decoding come here, and PyTorch's signature has the shortest path.
+            scale = self.options["scale"]
+            return scaled_dot_product_attention(*tensors, scale=scale, enable_gqa=True), None
         call = serialise(torch_frontend, *tensors, mask, bias=bias, **self.options)
         return torch_frontend.attend(call, return_lse)
+
+    def _has_only_a_scale(self) -> bool:
+        options = self.options
+        return options["soft_cap"] is None and options["sinks"] is None and not options["dropout"]
 
     def weights(self, query: Tensor, lse: Tensor, mask: Any, bias: Any) -> Any:
         if self.stored:
@@ -40,12 +52,12 @@ class Keys:
             return cache.weights(sequences, query, lse, mask, bias=bias, **self.options)
         return weights(query, self.key, lse, mask, bias=bias, **self.options)
 
-    def attend_evenly(self, query: Tensor, empty: Tensor, bias: Tensor | None) -> Any:
-        """The `empty` rows with the lowest number added to every logit. The others are 0."""
-        lowest = torch.full((), torch.finfo(torch.float32).min)
-        if self.options["dropout"] == 0 and not needs_gradients(query, self.key, self.value, bias):
-            # All those rows are the mean of the values, so one query stands for them.
-            return self.attend(query[:, :, :1], None, lowest, False)[0] * empty[:, None, :, None]
-        all_keys = empty.new_ones(self.key.shape[2])
-        mask = Segments(empty.int(), all_keys.int(), "zero")
-        return self.attend(query, mask, lowest if bias is None else bias.float() + lowest, False)[0]
+    def attend_to_all(self, query: Tensor, rows: Tensor, bias: Tensor | None, lowest: float) -> Any:
+        """Attends with `lowest` added to every logit. Only `rows` are computed; others are 0."""
+        added = torch.full((), lowest, dtype=torch.float32)
+        has_gradients = needs_gradients(query, self.key, self.value, bias)
+        if lowest < _ABSORBS_LOGITS and self.options["dropout"] == 0 and not has_gradients:
+            # Every row is the mean of the values, so one query stands for them all.
+            return self.attend(query[:, :, :1], None, added, False)[0] * rows[:, None, :, None]
+        mask = Segments(rows.int(), rows.new_ones(self.key.shape[2]).int(), "zero")
+        return self.attend(query, mask, added if bias is None else bias.float() + added, False)[0]

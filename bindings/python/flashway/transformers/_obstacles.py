@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._core.native import type_name
 from .._core.stats import count_fallback
+from ..torch._private import has_dispatch_of_its_own
 from ._lazy import source_of
 from ._modes import needs_gradients
 
@@ -26,6 +27,8 @@ def find_obstacle(
     """Why the kernels cannot give what the model's default attention gives, if they cannot."""
     if not query.is_cpu:
         return f"tensors on {query.device.type}"
+    if has_dispatch_of_its_own(query):
+        return f"a tensor of the class {type(query).__name__}"
     if query.dtype not in _TYPES:
         return type_name(query.dtype)
     if not (query.dtype is key.dtype is value.dtype or torch.is_autocast_enabled("cpu")):

@@ -15,7 +15,6 @@ def documents_of(
     query: Tensor,
     key: Tensor,
     mask: Tensor | None,
-    is_causal: bool,
     arguments: dict[str, Any],
 ) -> tuple[Tensor, Tensor] | None:
     """The ids of the queries' and the keys' documents, [batch, tokens] each, if rows are packed."""
@@ -23,6 +22,7 @@ def documents_of(
     if queries == 1:
         return None
     source: MaskSource | None = origin_of(mask)
+    is_causal = getattr(module, "is_causal", False)
     # An empty static cache has slots after the queries' own keys, which the mask hides.
     own_keys = keys == queries or (source is not None and is_causal and source.positions.q == 0)
     q_offsets, k_offsets = arguments.get("cu_seq_lens_q"), arguments.get("cu_seq_lens_k")
