@@ -1,3 +1,5 @@
+import inspect
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -34,7 +36,9 @@ def test_nnx(decode, kernel_calls):
             4, 16, num_kv_heads=2, decode=decode, rngs=nnx.Rngs(0), **options
         )
         if not decode:
-            return layer(X[0], is_causal=True, mask=jnp.ones((3, 1, 11, 11)).at[..., 4].set(0))
+            takes_it = "is_causal" in inspect.signature(layer.__call__).parameters  # From 0.12.8.
+            causal = {"is_causal": True} if takes_it else {}
+            return layer(X[0], mask=jnp.ones((3, 1, 11, 11)).at[..., 0].set(0), **causal)
         layer.init_cache(X[0].shape)
         return jnp.concatenate([layer(X[0, :, n : n + 1]) for n in range(11)], 1)
 
@@ -55,12 +59,19 @@ def test_broadcast_dropout(broadcast):
     assert fw.flax.attention_fn(0 * EYE, EYE, EYE, **options, deterministic=True).all()
 
 
-def test_sowing_the_weights_is_refused():
-    layer = nnx.MultiHeadAttention(
-        2, 16, decode=False, attention_fn=fw.flax.attention_fn, rngs=nnx.Rngs(0)
-    )
-    with pytest.raises(NotImplementedError, match="sow_weights"):
+def test_sowing_the_weights_goes_back_to_flax():
+    def sown(**options):
+        layer = nnx.MultiHeadAttention(2, 16, decode=False, rngs=nnx.Rngs(0), **options)
         layer(X[0], sow_weights=True)
+        old = linen.MultiHeadDotProductAttention(2, **options)
+        weights = old.init(jax.random.key(0), X[0])
+        state = old.apply(weights, X[0], sow_weights=True, mutable="intermediates")[1]
+        return jax.tree.leaves((nnx.state(layer, nnx.Intermediate), state))
+
+    before = fw.stats().fallbacks.get("sow_weights", 0)
+    got = sown(attention_fn=fw.flax.attention_fn)
+    assert len(got) == 2 and fw.stats().fallbacks["sow_weights"] == before + 2
+    jax.tree.map(assert_near, got, sown())
 
 
 def test_the_layer_takes_any_sizes_and_its_options():

@@ -245,12 +245,14 @@ print(jax.jit(lambda mask: fw.attention(x, x, x, mask))(fw.Causal()).mean(), fw.
     assert run_python("-c", code).split()[0] == "1.0"
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 10, 2), reason="these take the handler at once")
 def test_a_handler_that_xla_refuses_leaves_jax_working():
     code = """
-import ctypes, jax, flashway as fw, flashway.jax
+import ctypes, jax, flashway as fw
 # It answers XLA's question for its version with none.
 silent = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(lambda frame: None)
 fw._core.native.library.flashway_python_xla_handler = silent
+import flashway.jax
 x = jax.ShapeDtypeStruct((1, 2, 1, 1), "float32")
 try:
     jax.jit(fw.attention).lower(x, x, x)
@@ -260,6 +262,18 @@ print(jax.numpy.ones(3).sum())
 """
     message = run_python("-c", code)
     assert "cannot serve the jaxlib" in message and message.endswith("3.0\n")
+
+
+def test_symbolic_sizes(kernel_calls):
+    def step(v):
+        return jax.value_and_grad(lambda v: fw.attention(0 * v, v, v, fw.Causal()).sum())(v)
+
+    symbolic = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, tokens, 1, 1"), jnp.float32)
+    assert jax.eval_shape(step, symbolic)[1].shape == symbolic.shape
+    allowed = [jax.export.DisabledSafetyCheck.custom_call("flashway_attention")]
+    exported = jax.export.export(jax.jit(step), disabled_checks=allowed)(symbolic)
+    with kernel_calls(2):
+        assert_values(jax.block_until_ready(exported.call(VALUES))[1], [11 / 6, 5 / 6, 1 / 3])
 
 
 def test_what_cannot_be_done_is_refused():
@@ -276,8 +290,6 @@ def test_what_cannot_be_done_is_refused():
         loss(VALUES, mask=fw.Segments(np.array([0, 2**32, 2**33])))
     with pytest.raises(TypeError, match="scale is a"):
         jax.jit(lambda scale: loss(VALUES, scale=scale))(2.0)
-    with pytest.raises(NotImplementedError, match="second derivative"):
-        jax.grad(lambda v: jax.grad(loss)(v).sum())(VALUES)
     with pytest.raises(NotImplementedError, match="alibi_slopes"):
         jax.grad(lambda slopes: loss(VALUES, alibi_slopes=slopes))(jnp.ones(1))
     with pytest.raises(Exception, match="range within 0 to 3"):

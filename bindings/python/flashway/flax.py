@@ -8,15 +8,15 @@ from ._core.requirements import require
 require("jax", "flax")
 
 import jax.numpy as jnp
-from flax import nnx
+from flax import linen, nnx
 from flax.nnx.nn.dtypes import promote_dtype
 
 from ._api.attention import attention
 from ._core.arguments import BlockSizes
 from ._core.masks import Causal, Mask, as_mask
 from ._core.native import Array
-from ._core.serialise import serialise
-from .jax import _frontend as jax_frontend
+from ._core.stats import count_fallback
+from .jax import _stand_in
 
 __all__ = ["DotProductAttention", "attention_fn"]
 
@@ -42,37 +42,78 @@ def attention_fn(
     """For the `attention_fn` of `nnx.MultiHeadAttention` and `linen.MultiHeadDotProductAttention`.
 
     `mask` may also be one of flashway's. The softmax is always in float32, and every `precision` is
-    met. Linen passes only the arguments that a signature names, so this one names them all.
+    met. What the kernels cannot serve, such as `sow_weights`, goes back to Flax and is counted.
+    Linen passes only the arguments that a signature names, so this one names them all.
     """
-    if module is not None:
-        raise NotImplementedError("flashway: sow_weights needs the weights, which are never stored")
-    if qk_attn_weights_einsum is not None or attn_weights_value_einsum is not None:
-        raise NotImplementedError("flashway: the fused products cannot use an einsum of your own")
-    query, key, value = promote_dtype((query, key, value), dtype=dtype)
-    batch = query.shape[:-3]
-
-    def with_one_batch_axis(x: Array) -> Array:
-        return jnp.broadcast_to(x, batch + x.shape[-3:]).reshape(math.prod(batch), *x.shape[-3:])
-
-    def pairs(x: Array) -> Array:
-        return with_one_batch_axis(x) if len(batch) > 1 and x.ndim > 3 else x
-
+    q, k, v = promote_dtype((query, key, value), dtype=dtype)
     if mask is not None and not isinstance(mask, Mask):
-        mask = pairs(jnp.asarray(mask) != 0)  # Flax makes its masks of floats.
-    call = serialise(
-        jax_frontend,
-        with_one_batch_axis(query),
-        with_one_batch_axis(key),
-        with_one_batch_axis(value),
-        as_mask(mask) & Causal() if is_causal else mask,
-        bias=None if bias is None else pairs(bias),
-        dropout=0.0 if deterministic else dropout_rate,
+        mask = jnp.asarray(mask) != 0  # Flax makes its masks of floats.
+    bias = None if bias is None else jnp.asarray(bias)
+    rate = 0.0 if deterministic else dropout_rate
+    einsums = {
+        "qk_attn_weights_einsum": qk_attn_weights_einsum,
+        "attn_weights_value_einsum": attn_weights_value_einsum,
+    }
+    arrays = _with_one_batch_axis(q, k, v, bias, mask)
+    reason: str | None
+    if module is not None:
+        reason = "sow_weights"
+    elif any(einsums.values()):
+        reason = "an einsum of the layer's own"
+    elif rate >= 1:
+        reason = "dropout of every weight"
+    else:
+        reason = _stand_in.obstacle(*arrays) if arrays else "shapes that do not fit"
+    if reason:
+        if isinstance(mask, Mask):
+            raise NotImplementedError(
+                f"flashway: {reason} needs Flax, which takes only dense masks"
+            )
+        count_fallback(reason)
+        shared = (q, k, v, bias, mask, broadcast_dropout, dropout_rng, dropout_rate, deterministic)
+        needs_nnx = isinstance(module, nnx.Module) or is_causal or q.shape[-2:] != k.shape[-2:]
+        if needs_nnx:
+            if any(einsums.values()):
+                raise ValueError("flashway: Flax's einsums go with neither is_causal nor GQA")
+            causal = {"is_causal": True} if is_causal else {}  # Flax 0.12.8 added it.
+            return nnx.dot_product_attention(*shared, dtype, precision, module, **causal)
+        return linen.dot_product_attention(
+            *shared, dtype, precision, module, force_fp32_for_softmax, **einsums
+        )
+
+    query, key, value, bias, mask = arrays
+    out, _ = _stand_in.attend(
+        query,
+        key,
+        value,
+        as_mask(mask) & Causal() if is_causal else as_mask(mask),
+        hidden_logit=float(jnp.finfo(q.dtype).min),
+        bias=bias,
+        float_out=force_fp32_for_softmax,  # Linen's float32 weights widen its output.
+        positions="top_left" if is_causal else None,
+        dropout=max(rate, 0.0),
         seed=dropout_rng,
         shared_dropout=broadcast_dropout,
-        positions="top_left" if is_causal else None,
     )
-    out, _ = jax_frontend.attend(call, False)
-    return out.reshape(batch + out.shape[1:])
+    return out.reshape(q.shape[:-3] + out.shape[1:])
+
+
+def _with_one_batch_axis(q: Array, k: Array, v: Array, *pair_arrays: Any) -> list[Any]:
+    """The arrays with their batch axes merged, or none if those axes do not fit the query's."""
+    batch = q.shape[:-3]
+    if any(x.ndim < 3 or x.shape[:-3] != batch for x in (q, k, v)):
+        return []
+    batched = [x for x in pair_arrays if getattr(x, "ndim", 0) > 3]
+    if not all(_stand_in.broadcasts_to(x.shape[:-3], batch) for x in batched):
+        return []
+
+    def merged(x: Array) -> Array:
+        return jnp.broadcast_to(x, batch + x.shape[-3:]).reshape(math.prod(batch), *x.shape[-3:])
+
+    return [
+        *map(merged, (q, k, v)),
+        *(merged(x) if len(batch) > 1 and getattr(x, "ndim", 0) > 3 else x for x in pair_arrays),
+    ]
 
 
 class DotProductAttention(nnx.Module):

@@ -1,8 +1,9 @@
 """flashway under the signatures of `jax.nn.dot_product_attention` and of ejKernel.
 
-Every array may be traced. A row that sees no key gives 0, where those give the mean of the values.
+Every array may be traced. Import this module before you load a serialised executable.
 """
 
+from numbers import Integral
 from typing import Any
 
 from .._core.requirements import require
@@ -16,7 +17,8 @@ from .._api.attention import attention
 from .._core.arguments import BlockSizes, Lengths, Sinks
 from .._core.masks import Causal, Mask, Segments, Window, as_mask
 from .._core.native import Array
-from . import _frontend  # noqa: F401  It makes the masks pytrees.
+from .._core.stats import count_fallback
+from . import _stand_in
 
 __all__ = ["dot_product_attention", "flash_attention"]
 
@@ -44,34 +46,66 @@ def dot_product_attention(
     query_seq_lengths: Array = None,
     key_value_seq_lengths: Array = None,
     local_window_size: _Sides = None,
-    implementation: None = None,
+    implementation: str | None = None,
     return_residual: bool = False,
 ) -> Array:
-    """`jax.nn.dot_product_attention`. The values may also have a head size of their own."""
-    if implementation is not None:
-        raise ValueError(
-            f"flashway: implementation is {implementation!r}; expected None, as this is flashway's"
+    """`jax.nn.dot_product_attention`. The values may also have a head size of their own.
+
+    What the kernels cannot serve, such as float64 or cuDNN, goes back to JAX and is counted.
+    """
+    q, k, v = (x[(None,) * (4 - x.ndim)] for x in map(jnp.asarray, (query, key, value)))
+    bias, mask, *lengths = (
+        x if x is None or isinstance(x, Mask) else jnp.asarray(x)
+        for x in (bias, mask, query_seq_lengths, key_value_seq_lengths)
+    )
+    if reason := _stand_in.obstacle(q, k, v, bias, mask) or _obstacle_in_options(
+        implementation, scale, local_window_size, lengths, q.shape[0]
+    ):
+        count_fallback(reason)
+        return jax.nn.dot_product_attention(
+            query,
+            key,
+            value,
+            bias,
+            mask,
+            scale=scale,
+            is_causal=is_causal,
+            query_seq_lengths=query_seq_lengths,
+            key_value_seq_lengths=key_value_seq_lengths,
+            local_window_size=local_window_size,
+            implementation=implementation,
+            return_residual=return_residual,
         )
-    query, key, value = map(jnp.asarray, (query, key, value))
-    rows = query.shape[:-1]
-    query, key, value = (x[None] if x.ndim == 3 else x for x in (query, key, value))
-    if isinstance(scale, jax.Array):  # It may be traced, and have a gradient.
-        query, scale = (query * scale).astype(query.dtype), 1.0
-    out, lse = attention(
-        query,
-        key,
-        value,
+    out, lse = _stand_in.attend(
+        q,
+        k,
+        v,
         _mask(mask, is_causal, local_window_size),
+        hidden_logit=_stand_in.JAX_HIDDEN_LOGIT,
         bias=bias,
         scale=scale,
-        lengths=Lengths.padded(query_seq_lengths, key_value_seq_lengths),
-        positions="top_left",
-        return_lse=True,
+        query_lengths=lengths[0],
+        key_lengths=lengths[1],
     )
+    rows = jnp.shape(query)[:-1]
     out = out.reshape(*rows, out.shape[-1])
     if not return_residual:
         return out
-    return out, jax.lax.stop_gradient(lse).swapaxes(1, 2).reshape(rows).astype(key.dtype)
+    return out, jax.lax.stop_gradient(lse).swapaxes(1, 2).reshape(rows).astype(k.dtype)
+
+
+def _obstacle_in_options(
+    implementation: str | None, scale: Any, window: _Sides, lengths: list[Array], batch: int
+) -> str | None:
+    if implementation not in (None, "xla"):
+        return f"implementation={implementation!r}"
+    if scale is not None and jnp.ndim(scale) > 0:
+        return "a scale that is no scalar"
+    if not all(isinstance(side, Integral) and int(side) >= 0 for side in jax.tree.leaves(window)):
+        return "a window that is traced or negative"
+    if any(x is not None and (x.shape != (batch,) or x.dtype.kind not in "iu") for x in lengths):
+        return "lengths that are not one integer for each row"
+    return None
 
 
 def flash_attention(

@@ -10,11 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from .._core import native
+from .._core import codes, native
+from .._core.call import SerialisedCall
 from .._core.native import Array
 from .._core.pytrees import register_with_jax
-from .._core.serialise import FLOAT_OUT, SerialisedCall, gradient_bits, result_shapes
-from ._primitive import Step, primitive
+from .._core.settings import result_shapes, settings_of
+from . import _derivatives, _lowering  # noqa: F401  They give the primitive its rules.
+from ._primitive import NO_KEYS, Step, primitive
 
 SHARDS = True
 
@@ -26,7 +28,7 @@ def asarray(name: str, value: Any) -> Array:
         narrowed = value.astype(jax.dtypes.canonicalize_dtype(value.dtype))
         if not np.array_equal(narrowed, value):
             raise ValueError(f"flashway: {name} does not fit JAX's {narrowed.dtype}")
-    return jnp.asarray(value)
+    return value if isinstance(value, jax.Array) else jnp.asarray(value)
 
 
 def arange(count: int) -> Array:
@@ -62,57 +64,12 @@ class _Needed:
     flags: tuple[bool, ...]
 
 
-def _forward_and_save(step: Step, *primals: Any) -> Any:
-    needed = tuple(x.perturbed and jnp.issubdtype(x.value.dtype, jnp.floating) for x in primals)
-    if any(needed[len(gradient_bits(step.code)) :]):
-        raise NotImplementedError("flashway: alibi_slopes have no gradient; stop it, or use a bias")
-    operands = [x.value for x in primals]
-    results = _forward(step, *operands)
-    return results, (operands, results, _Needed(needed))
-
-
-def _backward(forward: Step, saved: Any, incoming: Any) -> tuple[Array, ...]:
-    operands, (out, lse), needed = saved
-    d_out, d_lse = incoming
-    given = [
-        out,
-        lse,
-        (jnp.zeros_like(out) if isinstance(d_out, SymbolicZero) else d_out).astype(
-            operands[0].dtype
-        ),
-    ]
-    axes = [*forward.axes, forward.axes[-2]]
-    wanted = 0
-    if not isinstance(d_lse, SymbolicZero):
-        given.append(d_lse)
-        axes.append(forward.axes[-1])
-        wanted += native.LSE
-    results = []
-    for bit, x, letters, need in zip(
-        gradient_bits(forward.code), operands, forward.axes, needed.flags, strict=False
-    ):
-        if need:
-            results.append((x.shape, x.dtype if bit <= native.V else jnp.dtype(jnp.float32)))
-            axes.append(letters)
-            wanted += bit
-    step = dataclasses.replace(
-        forward, step=native.BACKWARD, axes=tuple(axes), results=tuple(results), wanted=wanted
-    )
-    found = iter(primitive.bind(*operands, *given, step=step) if results else ())
-    return tuple(
-        next(found).astype(x.dtype) if need else None
-        for x, need in zip(operands, needed.flags, strict=True)
-    )
-
-
-_attention = jax.custom_vjp(_forward, nondiff_argnums=(0,))
-_attention.defvjp(_forward_and_save, _backward, symbolic_zeros=True)
-
-
 def _check_shapes(call: SerialisedCall) -> None:
     """Refuses now what needs no values, by checking a call whose arrays are all zeros."""
+    if any(jax.export.is_symbolic_dim(size) for x in call.arrays for size in x.shape):
+        return  # The kernels check again when they run.
     zeros = [np.broadcast_to(np.zeros((), x.dtype), x.shape) for x in call.arrays]
-    native.run(native.CHECK, native.packed(call.code, call.reals, zeros))
+    native.run(codes.Step.CHECK, native.packed(call.code, call.reals, zeros))
 
 
 def _varying_alike(operands: Sequence[Array]) -> list[Array]:
@@ -130,7 +87,11 @@ def _with_results(step: Step, *operands: Array) -> Step:
     shape, rows = result_shapes(step.code, q, v)
     float32 = jnp.dtype(jnp.float32)
     return dataclasses.replace(
-        step, results=((shape, float32 if step.code[FLOAT_OUT] else q.dtype), (rows, float32))
+        step,
+        results=(
+            (shape, float32 if settings_of(step.code, step.reals).float_out else q.dtype),
+            (rows, float32),
+        ),
     )
 
 
@@ -140,6 +101,7 @@ def _run(
     result_axes: tuple[str, ...],
     function: Callable[..., Any],
     with_results: Callable[..., Step],
+    portable_pairs: Callable[..., Any] | None = None,
 ) -> Any:
     """`with_results(step, *operands)` gives the step the shapes that one shard's results have."""
     _check_shapes(call)
@@ -148,15 +110,16 @@ def _run(
         kind,
         tuple(map(int, call.code)),
         tuple(call.reals),
+        len(operands),
         (*call.axes, *result_axes),
         call.heads_stay_whole,
-        (),
+        portable_pairs=portable_pairs,
     )
 
     def on_shard(*shards: Array) -> Any:
         return function(with_results(step, *shards), *_varying_alike(shards))
 
-    # Shardings that are part of the types are known now. Others are met in _xla.py, when compiling.
+    # Shardings that are part of the types are known now. Others are met in _lowering.py.
     shardings = [jax.typeof(x).sharding for x in operands]
     mesh = next((sharding.mesh for sharding in shardings if any(sharding.spec)), None)
     if mesh is None:
@@ -173,9 +136,18 @@ def _run(
     )(*map(jax.reshard, operands, (jax.NamedSharding(mesh, spec) for spec in in_specs)))
 
 
-def attend(call: SerialisedCall, return_lse: bool) -> tuple[Array, Array]:
-    out, lse = _run(call, native.FORWARD, (call.axes[0], "bh."), _attention, _with_results)
+def attend_with_finite_lse(
+    call: SerialisedCall, portable_pairs: Callable[..., Any] | None = None
+) -> tuple[Array, Array]:
+    """The `lse` of an empty row is NO_KEYS."""
+    axes = (call.axes[0], "bh.")
+    out, lse = _run(call, codes.Step.FORWARD, axes, _forward, _with_results, portable_pairs)
     return out, lse
+
+
+def attend(call: SerialisedCall, return_lse: bool) -> tuple[Array, Array]:
+    out, lse = attend_with_finite_lse(call)
+    return out, jnp.where(lse == NO_KEYS, -jnp.inf, lse) if return_lse else None
 
 
 def _refuse_gradient(step: Step, saved: _Needed, incoming: Any) -> tuple[None, ...]:
@@ -201,4 +173,4 @@ def weigh(call: SerialisedCall, shape: tuple[int, ...]) -> Array:
         own = (min(shape[0], batch) or shape[0], min(shape[1], heads) or shape[1], *shape[2:])
         return dataclasses.replace(step, results=((own, jnp.dtype(jnp.float32)),))
 
-    return _run(call, native.WEIGHTS, ("bh..",), _weights, with_results)[0]
+    return _run(call, codes.Step.WEIGHTS, ("bh..",), _weights, with_results)[0]

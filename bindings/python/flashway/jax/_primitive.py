@@ -1,24 +1,37 @@
-"""The JAX primitive that runs one step of a program through XLA's FFI."""
+"""The JAX primitive that runs one step of a call. Its lowering and derivatives are elsewhere.
+
+Each step takes the call's arrays, and then:
+
+| Step     | Further operands                               | Results                  |
+|----------|------------------------------------------------|--------------------------|
+| FORWARD  |                                                | out, lse                 |
+| BACKWARD | out, lse, d_out, and d_lse if it is `wanted`   | the gradients in `wanted`|
+| TANGENT  | out, lse, the tangents in `wanted`             | those of out and lse     |
+| WEIGHTS  | lse                                            | the weights              |
+| PAIRS    | the first query of a chunk                     | as in _core/unfused.py   |
+"""
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src.dispatch import prim_requires_devices_during_lowering
-from jax.experimental.custom_partitioning import custom_partitioning
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import batching
 from jax.sharding import NamedSharding, PartitionSpec
 
-from .._core import native
 from .._core.native import Array
+from .._core.settings import gradient_bits
+from . import _private
 from ._sharding import Shape, Split
 
-_TARGET = "flashway_attention"
+TANGENT = -1
+"""The step for forward mode. It has no kernel, but its transpose is BACKWARD."""
+
+NO_KEYS = float(np.finfo(np.float32).max)
+"""The `lse` of an empty row between the steps, where `jax.debug_infs` would object to -inf."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,21 +41,29 @@ class Step:
     step: int
     code: tuple[int, ...]
     reals: tuple[float, ...]
+    arrays: int
+    """How many of the operands are the call's arrays."""
     axes: tuple[str, ...]
     heads_stay_whole: bool
-    results: tuple[tuple[Shape, Any], ...]
+    results: tuple[tuple[Shape, Any], ...] = ()
     wanted: int = 0
     mapped: int = 0
+    """How many leading axes of every array belong to vmaps. Size 1 stands for a shared array."""
+    portable_pairs: Callable[..., Any] | None = None
+    """PAIRS in JAX's own operations, with which every step can run without this library."""
 
     def split(self, operands: Sequence[Any]) -> Split:
         shapes = [x.shape for x in operands] + [shape for shape, _ in self.results]
         return Split(self.axes, shapes, self.heads_stay_whole)
 
+    def wanted_places(self) -> list[int]:
+        """The places of the arrays whose gradients or tangents `wanted` names."""
+        return [place for place, bit in enumerate(gradient_bits(self.code)) if self.wanted & bit]
 
-primitive = Primitive(_TARGET)
+
+primitive = Primitive("flashway_attention")
 primitive.multiple_results = True
-# Its lowering uses custom_partitioning, which does. JAX has no public way to say so.
-prim_requires_devices_during_lowering.add(primitive)
+primitive.def_impl(functools.partial(_private.run_eagerly, primitive))
 
 
 @primitive.def_abstract_eval
@@ -59,19 +80,8 @@ def _result_types(*operands: Any, step: Step) -> list[Any]:
     ]
 
 
-@functools.partial(jax.jit, static_argnames="step")
-def _compiled(*operands: Array, step: Step) -> Any:
-    return primitive.bind(*operands, step=step)
-
-
-@primitive.def_impl
-def _run_now(*operands: Array, step: Step) -> Any:
-    with jax.disable_jit(False):
-        return _compiled(*operands, step=step)
-
-
 def _map(operands: Sequence[Array], dims: Sequence[int | None], step: Step) -> Any:
-    """The handler loops over the leading axes. Size 1 stands for an operand that is shared."""
+    """The handler loops over the leading axes."""
     pairs = list(zip(operands, dims, strict=True))
     size = next(x.shape[dim] for x, dim in pairs if dim is not None)
     step = dataclasses.replace(
@@ -86,81 +96,4 @@ def _map(operands: Sequence[Array], dims: Sequence[int | None], step: Step) -> A
     return results, [0] * len(results)
 
 
-def _refuse_second_derivative(*_: Any, **__: Any) -> NoReturn:
-    raise NotImplementedError("flashway: attention has no second derivative")
-
-
 batching.primitive_batchers[primitive] = _map
-ad.primitive_jvps[primitive] = _refuse_second_derivative
-
-
-@functools.cache
-def _register_handler() -> None:
-    # A handler that is refused while the back end starts would keep it from ever starting.
-    jax.devices("cpu")
-    try:
-        jax.ffi.register_ffi_target(
-            _TARGET, jax.ffi.pycapsule(native.library.flashway_python_xla_handler)
-        )
-    except RuntimeError as error:
-        raise RuntimeError(
-            f"flashway: this build cannot serve the jaxlib of JAX {jax.__version__}; "
-            f"install the newest of both. XLA says: {error}"
-        ) from None
-
-
-def _call_handler(step: Step, shapes: Sequence[Shape], operands: Sequence[Array]) -> Any:
-    types = [
-        jax.ShapeDtypeStruct(shape, dtype)
-        for shape, (_, dtype) in zip(shapes, step.results, strict=True)
-    ]
-    return jax.ffi.ffi_call(_TARGET, types)(
-        *operands,
-        step=np.int64(step.step),
-        wanted=np.int64(step.wanted),
-        mapped=np.int64(step.mapped),
-        code=np.array(step.code, np.int64),
-        reals=np.array(step.reals, np.float64),
-    )
-
-
-def _partition(step: Step, mesh: Any, operands: Sequence[Any], _results: Any) -> Any:
-    split = step.split(operands)
-    specs = split.follow([x.sharding.spec for x in operands], mesh)
-    shardings = [NamedSharding(mesh, spec) for spec in specs]
-    of_operands, of_results = shardings[: len(operands)], shardings[len(operands) :]
-
-    def on_shard(*shards: Array) -> Any:
-        shapes = [
-            sharding.shard_shape(shape)
-            for sharding, (shape, _) in zip(of_results, step.results, strict=True)
-        ]
-        results = _call_handler(step, shapes, shards)
-        return list(map(split.summed, results, specs[len(operands) :]))
-
-    return mesh, on_shard, of_results, tuple(of_operands)
-
-
-def _lower(context: Any, *operands: Any, step: Step) -> Any:
-    _register_handler()
-
-    def whole(*arrays: Array) -> Any:
-        return list(_call_handler(step, [shape for shape, _ in step.results], arrays))
-
-    function: Any = whole
-    if getattr(context.module_context.axis_context, "num_devices", 1) > 1:
-        function = custom_partitioning(whole)
-        function.def_partition(
-            functools.partial(_partition, step),
-            sharding_rule=step.split(context.avals_in).shardy_rule(len(operands)),
-        )
-    return mlir.lower_fun(function, multiple_results=True)(context, *operands)
-
-
-def _refuse_device(context: Any, *_: Any, step: Step) -> NoReturn:
-    platforms = " or ".join(context.platforms or context.module_context.platforms)
-    raise ValueError(f"flashway: the arrays are on {platforms}; expected the CPU")
-
-
-mlir.register_lowering(primitive, _lower, platform="cpu")
-mlir.register_lowering(primitive, _refuse_device)
