@@ -38,6 +38,17 @@ python_environment() {
   cp "$2" "$root/.deps/$1/.recipe"
 }
 
+# A folder for PYTHONPATH with just these packages, which then hide an environment's own.
+# python_overlay NAME REQUIREMENTS_FILE PYTHON
+python_overlay() {
+  is_made "$1" "$(<"$2")" && return
+  echo "installing Python packages into .deps/$1" >&2
+  rm -rf "$root/.deps/$1"
+  "$3" -m pip install --quiet --disable-pip-version-check --no-compile --no-deps \
+    --target "$root/.deps/$1" --requirement "$2" >&2
+  cp "$2" "$root/.deps/$1/.recipe"
+}
+
 # Installs the packages unless the command or file is there. need_debian_packages WHAT PACKAGE...
 need_debian_packages() {
   if have "$1" || [[ -e $1 ]]; then return; fi

@@ -14,7 +14,7 @@ import flashway as fw
 import flashway.jax
 import flashway.keras
 from contests import Contest, Way, best_times
-from flashway._core import native, numpy_frontend
+from flashway._core import codes, native, numpy_frontend
 from flashway._core.serialise import serialise
 
 TYPES = {"f32": "float32", "bf16": "bfloat16"}
@@ -45,10 +45,10 @@ def _from_cpp(q: Any, k: Any, v: Any, lengths: Any) -> Way:
 
     def way() -> Any:
         arrays = call.arrays + results
-        native.run(native.FORWARD, native.packed(call.code, call.reals, arrays))
-        wanted = native.Q | native.K | native.V
+        native.run(codes.Step.FORWARD, native.packed(call.code, call.reals, arrays))
+        wanted = codes.Wanted.D_Q | codes.Wanted.D_K | codes.Wanted.D_V
         native.run(
-            native.BACKWARD, native.packed(call.code, call.reals, arrays + gradients), wanted
+            codes.Step.BACKWARD, native.packed(call.code, call.reals, arrays + gradients), wanted
         )
         return gradients[1]
 
@@ -94,7 +94,7 @@ def keras_layer(element_type: str) -> Contest:
     def way() -> Way:
         call = jax.jit(lambda weights, batch: model.stateless_call(weights, [], batch)[0])
         compiled = call.lower(weights, batch).compile()
-        return lambda: np.asarray(compiled(weights, batch), np.float32)[:, :1792]
+        return lambda: np.asarray(compiled(weights, batch), np.float32)
 
     theirs = way()
     with fw.keras.activate():

@@ -19,6 +19,7 @@ CASES = {
         "small_step",
     ),
     "jax_models": ("causal", "keras_layer"),
+    "keras_hub_models": ("gemma_generate", "gemma_train"),
 }
 # The largest difference between the two results, as a share of their norm.
 TOLERANCE = {"f32": 1e-3, "bf16": 0.2}
