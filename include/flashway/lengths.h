@@ -1,6 +1,8 @@
 // Where each sequence lies in the tensors, and which positions its tokens have.
 #pragma once
 
+#include <optional>
+
 #include "flashway/span.h"
 
 namespace flashway {
@@ -60,8 +62,8 @@ struct Pages {
   /// [sequences, pages per row]. Entries may repeat. Those past a row's length, and those whose
   /// keys the mask hides from all queries, may hold anything.
   Ints table{};
-  /// The table's width. State it if the table has spare rows: 0 means its size / the sequences.
-  Index per_row = 0;
+  /// The table's width, which must be stated with it. The table may have spare rows.
+  std::optional<Index> per_row{};
 };
 
 /// The positions of each sequence's first query and first key.

@@ -9,10 +9,10 @@ namespace flashway {
 namespace detail {
 
 template <Mask M>
-DenseMask stored_for(const Call& call, const M& mask) {
+BlockBits stored_bits(const Call& call, const M& mask) {
   const MaskExtent extent = validate_inputs(call);
   const auto oracle = make_oracle(mask, extent);
-  return DenseMask(BlockBits(pairs_of(extent), MaskByIndex(call, oracle)));
+  return {pairs_of(extent), MaskByIndex(call, oracle)};
 }
 
 /// A call that has only sizes.
@@ -31,7 +31,8 @@ inline Call call_of_shape(const PairAxes& shape) {
 
 /// What `mask` shows to a call of this shape, with these lengths and positions. The result goes by
 /// the tokens' indices, borrows nothing, and has bits only where 64 × 64 pairs are partly visible.
-/// With a batch or heads of 1, it is asked as for such a call, and the result serves any.
+/// If the shape has a batch of 1, the mask is evaluated for row 0, and the result broadcasts to any
+/// batch. The same holds for the heads.
 template <Mask M>
 DenseMask stored(const M& mask, const PairAxes& shape, const Lengths& lengths = {},
                  const Positions& positions = {}) {
@@ -39,7 +40,7 @@ DenseMask stored(const M& mask, const PairAxes& shape, const Lengths& lengths = 
   call.lengths = detail::Access::state(lengths);
   call.options.positions = positions;
   call.mask_traits = detail::traits_of(mask);
-  return detail::stored_for(call, mask);
+  return DenseMask(detail::stored_bits(call, mask));
 }
 
 }  // namespace flashway

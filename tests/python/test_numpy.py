@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 import tracemalloc
 
 import ml_dtypes
@@ -161,7 +162,7 @@ def test_tune():
         (ValueError, "DenseMask has shape", {"mask": np.ones((3, 70), bool)}),
         (
             ValueError,
-            "RequireSegments",
+            "require_segments",
             {"mask": fw.DenseMask(~np.eye(70, dtype=bool), "require_segments")},
         ),
         (ValueError, "70 ids along its last axis", {"mask": fw.Segments(np.zeros((70, 2), int))}),
@@ -183,12 +184,118 @@ def test_tune():
         (ValueError, "4 heads", {"sinks": np.ones(8)}),
         (TypeError, "lengths is a list", {"lengths": [70, 70]}),
         (ValueError, "range within 0 to 70", {"lengths": fw.Lengths.padded([1, 71])}),
+        (TypeError, r"the class Causal; call it, as in flashway.Causal\(\)", {"mask": fw.Causal}),
+        (TypeError, "the mask is 'causal'; expected", {"mask": "causal"}),
+        (TypeError, "the mask is True", {"mask": True}),
+        (TypeError, "a function; .*Predicate", {"mask": lambda s, h, p, j: j <= p}),
+        (TypeError, "the bias is a Causal", {"bias": fw.Causal()}),
+        (TypeError, "v is None", {"v": None}),
+        (TypeError, "k is a MaskedArray", {"k": np.ma.masked_less(K, 0)}),
+        (ValueError, 'needs positions="bottom_right" if', {"q": Q[:, :1], "mask": fw.Causal()}),
+        (TypeError, "a side of Window is True", {"mask": fw.Window(True)}),
+        (TypeError, "the length of Prefix is True", {"mask": fw.Prefix(True)}),
+        (TypeError, "Prefix has the type bool", {"mask": fw.Prefix([True, False])}),
+        (
+            TypeError,
+            "kv_end of Lengths has the type bool",
+            {"lengths": fw.Lengths.padded(kv=[True] * 2)},
+        ),
+        (TypeError, "query offset of Positions is True", {"positions": fw.Positions.offset(True)}),
+        (TypeError, "the page table has the type bool", {"pages": np.ones((2, 1), bool)}),
+        (TypeError, "sinks has the type bool", {"sinks": np.ones(4, bool)}),
+        (TypeError, "alibi_slopes has the type bool", {"alibi_slopes": np.ones(4, bool)}),
+        (TypeError, "scale is a bool", {"scale": False}),
+        (TypeError, "soft_cap is a bool", {"soft_cap": True}),
+        (TypeError, "seed is True", {"dropout": 0.5, "seed": True}),
+        (TypeError, "return_lse is 'no'", {"return_lse": "no"}),
+        (ValueError, "too small for a float", {"soft_cap": 1e-60}),
+        (ValueError, "unsigned", {"positions": fw.Positions.offset(np.array([2**64 - 1] * 2))}),
+        (ValueError, "unsigned", {"mask": fw.BlockSparse(np.array([2**64 - 1]), (70, 70))}),
+        (ValueError, "kv_end of Lengths is empty", {"lengths": fw.Lengths.padded(kv=[])}),
+        (ValueError, "alibi_slopes is empty", {"alibi_slopes": np.ones((0, 4))}),
         (ValueError, "backward_blocks is -1", {"backward_blocks": fw.BlockSizes(-1)}),
     ],
 )
 def test_a_bad_argument_is_named(error, words, change, kernel_calls):
     with kernel_calls(0), pytest.raises(error, match=words):
         fw.attention(**{"q": Q, "k": K, "v": V, **change})
+
+
+def test_bools_in_block_sparse_are_a_map_of_blocks():
+    blocks = np.tril(np.ones((4, 4), bool))
+    x = Q[:, :8]
+    want = fw.attention(x, x, x, np.kron(blocks, np.ones((2, 2), bool)))
+    assert_near(fw.attention(x, x, x, fw.BlockSparse(blocks, (2, 2))), want)
+
+
+def test_unsigned_ids_are_never_negative():
+    v = np.arange(4, dtype=np.float32).reshape(1, 4, 1, 1)
+    ids = np.array([5, 5, 2**63 + 9, 2**63 + 9], np.uint64)
+    assert_values(fw.attention(0 * v, v, v, fw.Segments(ids)), [0.5, 0.5, 2.5, 2.5])
+
+
+def test_a_page_table_without_columns_has_no_keys():
+    pool, table = np.ones((2, 16, 2, 24), np.float32), np.zeros((2, 0), np.int32)
+    assert not fw.attention(Q, pool, pool, pages=table).any()
+    with pytest.raises(ValueError, match="keys from 0 to 3; expected a range within 0 to 0"):
+        fw.attention(Q, pool, pool, pages=table, lengths=fw.Lengths.padded(kv=[3, 3]))
+
+
+def test_spare_rows_of_a_page_table_are_not_read():
+    table = np.broadcast_to(np.array([1, 0]), (2**40, 2))
+    want = fw.attention(Q, *(np.concatenate([x[1], x[0]])[None].repeat(2, 0) for x in (K, V)))
+    assert_near(fw.attention(Q, K, V, pages=table), want)
+
+
+@pytest.mark.parametrize("neighbour", ["a true bias", "a mask in no order", "nothing hidden"])
+@pytest.mark.parametrize("queries", [1, 70])
+def test_a_rows_bits_do_not_depend_on_its_neighbours_bias(neighbour, queries):
+    q, k = realistic(rng, 2, queries, 4, 16), realistic(rng, 2, 1024, 4, 16)
+    bias = np.zeros((2, 1, queries, 1024), np.float32)
+    if neighbour == "a true bias":
+        bias[1, 0, 0, 7] = 0.5
+    elif neighbour == "a mask in no order":
+        bias[1] = np.where(rng.random((queries, 1024)) < 0.5, 0, -np.inf)
+    for padding in range(1, 1024, 11):
+        bias[0, :, :, :padding] = -np.inf
+        both = fw.attention(q, k, k, bias=bias)
+        for row in (slice(0, 1), slice(1, 2)):
+            assert np.array_equal(both[row], fw.attention(q[row], k[row], k[row], bias=bias[row]))
+
+
+def test_a_stored_band_takes_memory_in_step_with_its_length():
+    def size(tokens):
+        mask = fw.stored(fw.Window.causal(64), (1, 1, tokens, tokens))
+        return mask.runs.nbytes + mask.squares.nbytes
+
+    assert size(400_000) < 10.1 * size(40_000) < 7e6
+
+
+def test_the_sinks_get_the_gradient_of_a_padded_rows_lse():
+    import torch
+
+    q = torch.tensor(Q[:1, :4, :1, :8])
+    found = []
+    for padding in (
+        {"lengths": fw.Lengths.padded([2], [2])},
+        {"mask": fw.Segments([0, 0, -1, -1])},
+    ):
+        sinks = torch.zeros(1, requires_grad=True)
+        fw.attention(q, q, q, sinks=sinks, return_lse=True, **padding)[1].sum().backward()
+        found.append(sinks.grad)
+    assert_near(*found)
+    assert found[0] >= 2
+
+
+def test_a_profile_tells_the_calls_and_their_share_of_the_time():
+    x = np.ones((1, 1024, 2, 64), np.float32)
+    with fw.profile() as profile:
+        fw.attention(x, x, x)
+        time.sleep(0.05)
+    assert (profile.calls, profile.fallbacks) == (1, {})
+    assert 0 < profile.attention_seconds <= profile.seconds - 0.05
+    assert profile.attention_share == profile.attention_seconds / profile.seconds
+    assert str(profile).startswith("flashway: 1 calls took")
 
 
 def test_masks_do_not_combine_with_and():

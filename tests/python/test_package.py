@@ -1,5 +1,6 @@
 """The wheel as a whole."""
 
+import importlib.metadata
 import re
 import subprocess
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import flashway as fw
+from flashway._core.requirements import OLDEST
 from problems import run_python
 
 ROOT = Path(__file__).parents[2]
@@ -29,6 +31,16 @@ def test_a_released_program_runs_unchanged(program, tmp_path):
 def test_the_python_in_the_docs_runs(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     run_python("-c", "\n".join([*blocks, "assert fw.stats().calls > 0"]), cwd=tmp_path)
+
+
+def test_the_version_and_the_extras():
+    assert fw.__version__ == importlib.metadata.version("flashway")
+    required = set(importlib.metadata.requires("flashway"))
+    oldest = (ROOT / "tests/python/oldest_requirements.txt").read_text()
+    for package, version in OLDEST.items():
+        floor = ".".join(map(str, version))
+        assert f'{package}>={floor}; extra == "{package}"' in required
+        assert f"{package}=={floor}" in oldest
 
 
 def test_the_library_needs_only_the_system_and_exports_only_its_own():

@@ -1,4 +1,7 @@
 import copy
+import multiprocessing
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -80,3 +83,75 @@ def test_refusals():
         cache.attend(sequence, x.requires_grad_())
     with pytest.raises(TypeError, match="fork"):
         copy.deepcopy(cache)
+
+
+def test_a_call_sees_one_length_while_another_thread_appends():
+    cache = fw.PagedCache(kv_heads=1, dim=4, max_tokens=4096, keys="f32", values="f32")
+    sequence, token = cache.add_sequence(), np.ones((1, 1, 1, 4), np.float32)
+    cache.append(sequence, token, token)
+    appending = threading.Thread(target=cache.append, args=(sequence, token, 3 * token))
+
+    def visible(_sequence, _head, p, j):
+        appending.start()
+        appending.join(0.2)  # It has to wait for this call.
+        return j <= p
+
+    assert_near(cache.attend(sequence, token, fw.Predicate(visible)), token)
+    appending.join()
+    assert cache.length(sequence) == 2
+
+
+def test_reads_are_whole_while_another_thread_rolls_back():
+    cache = fw.PagedCache(kv_heads=1, dim=4, max_tokens=4096, keys="f32", values="f32")
+    sequence, tokens = cache.add_sequence(), np.ones((1, 9, 1, 4), np.float32)
+    done = threading.Event()
+
+    def change():
+        while not done.is_set():
+            cache.append(sequence, tokens, tokens)
+            cache.roll_back(sequence, 9)
+
+    changing = threading.Thread(target=change)
+    changing.start()
+    try:
+        for _ in range(2000):
+            k, v = cache.read(sequence)
+            assert k.sum() == v.sum() == k.size in (0, 36)
+    finally:
+        done.set()
+        changing.join()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_fork_while_another_thread_attends():
+    cache = fw.PagedCache(kv_heads=1, dim=4, max_tokens=64)
+    sequence, token = cache.add_sequence(), np.ones((1, 1, 1, 4), np.float32)
+    cache.append(sequence, token, token)
+    inside = threading.Event()
+
+    def slow(_sequence, _head, p, j):
+        inside.set()
+        time.sleep(0.2)
+        return j <= p
+
+    threading.Thread(target=cache.attend, args=(sequence, token, fw.Predicate(slow))).start()
+    inside.wait()
+    fork = multiprocessing.get_context("fork")
+    child = fork.Process(target=cache.attend, args=(sequence, token), daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0 and cache.length(sequence) == 1
+
+
+def test_zero_and_empty_do_not_stand_for_none():
+    for name in ("window", "v_dim"):
+        with pytest.raises(ValueError, match=f"{name} is 0"):
+            fw.PagedCache(kv_heads=1, dim=4, max_tokens=64, **{name: 0})
+    cache, token = (
+        fw.PagedCache(kv_heads=1, dim=4, max_tokens=64),
+        np.ones((1, 1, 1, 4), np.float32),
+    )
+    with pytest.raises(ValueError, match="counts is empty"):
+        cache.append([cache.add_sequence()], token, token, counts=[])
+    with pytest.raises(TypeError, match="sequence is False"):
+        cache.length(False)

@@ -162,9 +162,10 @@ def test_unfused_cases_compile_when_activated(kernel_calls):
     assert_near(out, theirs(*tensors))
 
 
-def test_backward_may_come_after_deactivation():
+def test_backward_may_come_after_deactivation(kernel_calls):
     mask = torch.ones(5, 5).tril(-1).bool()
-    check(lambda *tensors: activated(*tensors), [*torch.randn(3, 1, 2, 5, 8), mask])
+    with kernel_calls(1):  # Forward is ours, and backward is PyTorch's.
+        check(lambda *tensors: activated(*tensors), [*torch.randn(3, 1, 2, 5, 8), mask])
 
 
 def test_what_is_handed_back_is_counted_by_reason(kernel_calls):

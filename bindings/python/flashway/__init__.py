@@ -26,7 +26,10 @@ from ._core.masks import (
     Window,
 )
 from ._core.native import CacheFull, active_target
-from ._core.stats import Stats, stats
+from ._core.native import version as _version
+from ._core.stats import Profile, Stats, profile, stats
+
+__version__ = _version()
 
 __all__ = [
     "Bias",
@@ -47,6 +50,7 @@ __all__ = [
     "Positions",
     "Predicate",
     "Prefix",
+    "Profile",
     "Segments",
     "Sinks",
     "Stats",
@@ -55,6 +59,7 @@ __all__ = [
     "Window",
     "active_target",
     "attention",
+    "profile",
     "reference",
     "stats",
     "stored",

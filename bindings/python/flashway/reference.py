@@ -11,16 +11,11 @@ import numpy as np
 
 from ._api.frontends import eager_frontend_of
 from ._core import native
+from ._core.call import SerialisedCall
 from ._core.masks import Mask
 from ._core.native import Array
-from ._core.serialise import (
-    HEADS_FIRST,
-    SerialisedCall,
-    gradient_bits,
-    result_shapes,
-    serialise,
-    weights_shape,
-)
+from ._core.serialise import serialise, weights_shape
+from ._core.settings import gradient_bits, result_shapes, settings_of
 
 __all__ = ["attention", "gradients", "weights"]
 
@@ -100,6 +95,6 @@ def weights(
 
 def _token_major(call: SerialisedCall, shape: tuple[int, ...]) -> Array:
     """An array whose memory is [batch, seq, heads, dim], as the reference writes it."""
-    if not call.code[HEADS_FIRST]:
+    if not settings_of(call.code, call.reals).heads_first:
         return np.empty(shape)
     return np.empty((shape[0], shape[2], shape[1], shape[3])).swapaxes(1, 2)

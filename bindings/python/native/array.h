@@ -5,28 +5,66 @@
 #include <cstring>
 #include <vector>
 
+#include "codes.h"
 #include "flashway/flashway.h"
 
 namespace flashway::python {
 
+using detail::Range;
 using detail::require;
+using Type = codes::ArrayType;
 
-/// In the order of `_TYPES` in _native.py. The first three are ElementType's.
-enum class Type { f32, bf16, f16, f64, i8, u8, i16, u16, i32, u32, i64 };
+/// Calls visit(T{}) with the C++ type that has the same bits.
+template <class Visit>
+auto visit_type(Type type, const Visit& visit) {
+  switch (type) {
+    case Type::float32:
+      return visit(float{});
+    case Type::bfloat16:
+      return visit(bf16{});
+    case Type::float16:
+      return visit(f16{});
+    case Type::float64:
+      return visit(double{});
+    case Type::int8:
+      return visit(std::int8_t{});
+    case Type::int16:
+      return visit(std::int16_t{});
+    case Type::uint16:
+      return visit(std::uint16_t{});
+    case Type::int32:
+      return visit(std::int32_t{});
+    case Type::uint32:
+      return visit(std::uint32_t{});
+    case Type::int64:
+      return visit(std::int64_t{});
+    case Type::uint64:
+      return visit(std::uint64_t{});
+    default:
+      return visit(std::uint8_t{});
+  }
+}
 
-constexpr Index size_of(Type type) {
-  constexpr std::array<Index, 11> sizes{4, 2, 2, 8, 1, 1, 2, 2, 4, 4, 8};
-  return sizes[static_cast<std::size_t>(type)];
+inline Index size_of(Type type) {
+  return visit_type(type, [](auto element) { return Index{sizeof element}; });
 }
 
 /// Fewer than four axes get leading ones of size 1, as in broadcasting. Strides are in elements.
 struct Array {
   std::byte* data = nullptr;
-  Type type = Type::f32;
+  Type type = Type::float32;
   std::array<Index, 4> shape{1, 1, 1, 1};
   std::array<Index, 4> strides{};
 
   Index count() const { return shape[0] * shape[1] * shape[2] * shape[3]; }
+
+  bool is_contiguous() const {
+    Index expected = 1;
+    for (std::size_t axis = 4; axis-- > 0; expected *= shape[axis]) {
+      if (shape[axis] > 1 && strides[axis] != expected) return false;
+    }
+    return true;
+  }
 
   detail::Tensor tensor(bool heads_first) const {
     const std::size_t seq = heads_first ? 2 : 1;
@@ -43,25 +81,26 @@ struct Array {
     return {reinterpret_cast<const T*>(data), pair_axes(shape), pair_axes(strides)};
   }
 
-  /// For an array that the package has made contiguous.
+  /// For a contiguous array of that type.
   template <class T>
   Span<T> span() const {
     return {reinterpret_cast<T*>(data), count()};
   }
 
-  /// Lists are short, so a copy frees them from any rule on strides and types.
+  /// The elements in row-major order, whatever their strides and type.
   template <class T>
   std::vector<T> copied() const {
-    std::vector<T> values(detail::to_size(count()));
-    for (Index flat = 0; flat < std::ssize(values); ++flat) {
-      Index offset = 0;
-      Index rest = flat;
-      for (std::size_t axis = 4; rest > 0; rest /= shape[axis]) {
-        --axis;
-        offset += rest % shape[axis] * strides[axis];
+    std::vector<T> values;
+    values.reserve(detail::to_size(count()));
+    visit_type(type, [&]<class Stored>(Stored) {
+      for (Index row = 0; std::ssize(values) < count(); ++row) {
+        const Index offset = row / shape[2] / shape[1] * strides[0] +
+                             row / shape[2] % shape[1] * strides[1] + row % shape[2] * strides[2];
+        for (Index i = 0; i < shape[3]; ++i) {
+          values.push_back(converted<T>(reinterpret_cast<Stored*>(data) + offset + i * strides[3]));
+        }
       }
-      values[detail::to_size(flat)] = element<T>(data + offset * size_of(type));
-    }
+    });
     return values;
   }
 
@@ -69,39 +108,22 @@ struct Array {
   static PairAxes pair_axes(const std::array<Index, 4>& of) { return {of[0], of[1], of[2], of[3]}; }
 
   detail::ElementType element_type() const {
-    require(type <= Type::f16, "a tensor is not float32, bfloat16 or float16");
-    return static_cast<detail::ElementType>(type);
+    if (type == Type::bfloat16) return detail::ElementType::bf16;
+    if (type == Type::float16) return detail::ElementType::f16;
+    require(type == Type::float32, "a tensor is not float32, bfloat16 or float16");
+    return detail::ElementType::f32;
   }
 
-  template <class T>
-  T element(const std::byte* address) const {
-    const auto load = [&]<class Stored>(Stored value) {
-      std::memcpy(static_cast<void*>(&value), address, sizeof value);
-      return hwy::ConvertScalarTo<T>(value);
-    };
-    switch (type) {
-      case Type::f32:
-        return load(float{});
-      case Type::bf16:
-        return load(bf16{});
-      case Type::f16:
-        return load(f16{});
-      case Type::f64:
-        return load(double{});
-      case Type::i8:
-        return load(std::int8_t{});
-      case Type::u8:
-        return load(std::uint8_t{});
-      case Type::i16:
-        return load(std::int16_t{});
-      case Type::u16:
-        return load(std::uint16_t{});
-      case Type::i32:
-        return load(std::int32_t{});
-      case Type::u32:
-        return load(std::uint32_t{});
-      default:
-        return load(std::int64_t{});
+  template <class T, class Stored>
+  static T converted(const Stored* address) {
+    if constexpr (Element<Stored>) {
+      return static_cast<T>(detail::load_float(address));
+    } else {
+      if constexpr (std::same_as<Stored, std::uint64_t> && std::same_as<T, Index>) {
+        require(*address >> 63 == 0, "an array holds an unsigned integer from 2**63 up, ",
+                "which only segment ids and a seed may");
+      }
+      return static_cast<T>(*address);
     }
   }
 };

@@ -1,11 +1,11 @@
-// What _native.py calls.
+// What _core/native.py calls.
 #include <algorithm>
 #include <sstream>
 #include <stdexcept>
 #include <vector>
 
-#include "../../c/status.h"
 #include "cache.h"
+#include "errors.h"
 #include "flashway/tune.h"
 #include "steps.h"
 #include "torch_threads.h"
@@ -15,7 +15,7 @@ namespace {
 
 TorchThreads torch_threads;
 
-/// The start of what `_packed` in _native.py makes. The code follows, and then for each array its
+/// The start of what `packed` in _core/native.py makes. The code follows, and then for each array its
 /// address, type, rank, sizes and strides.
 struct Header {
   Reals reals;
@@ -24,10 +24,10 @@ struct Header {
   Index array_count;
 };
 
-/// Calls work(Program&, Executor*).
+/// Calls work(CallReader&, Executor*).
 template <class Work>
 flashway_status unpack(const Header* header, const Work& work) {
-  return c::guarded([&] {
+  return guarded([&] {
     const auto* word = reinterpret_cast<const Index*>(header + 1);
     const std::span code(word, detail::to_size(header->code_size));
     word += header->code_size;
@@ -41,8 +41,8 @@ flashway_status unpack(const Header* header, const Work& work) {
       std::copy_n(word + 3 + rank, rank, array.strides.end() - rank);
       word += 3 + 2 * rank;
     }
-    Program program(code, header->reals, arrays);
-    work(program, header->on_torch_threads != 0 ? &torch_threads : nullptr);
+    CallReader reader(code, header->reals, arrays);
+    work(reader, header->on_torch_threads != 0 ? &torch_threads : nullptr);
   });
 }
 
@@ -52,7 +52,9 @@ extern "C" {
 
 const char* flashway_python_error() { return c::last_error.data(); }
 const char* flashway_python_target() { return active_target(); }
-Index flashway_python_calls() { return kernel_calls(); }
+const char* flashway_python_version() { return FLASHWAY_PYTHON_VERSION; }
+Index flashway_python_calls() { return KernelCall::count(); }
+double flashway_python_kernel_seconds() { return KernelCall::seconds(); }
 
 void flashway_python_set_torch_threads(TorchThreads::ParallelFor parallel_for,
                                        TorchThreads::Count count) {
@@ -61,8 +63,8 @@ void flashway_python_set_torch_threads(TorchThreads::ParallelFor parallel_for,
 }
 
 int flashway_python_run(const Header* header, int step, int wanted) {
-  return unpack(header, [&](Program& program, Executor* threads) {
-    run_step(static_cast<Step>(step), {wanted}, program, threads);
+  return unpack(header, [&](CallReader& reader, Executor* threads) {
+    run_step(static_cast<Step>(step), {wanted}, reader, threads);
   });
 }
 
@@ -70,11 +72,11 @@ int flashway_python_run(const Header* header, int step, int wanted) {
 int flashway_python_tune(const Header* header, double seconds,
                          bool (*report)(double spent, Index q, Index kv, double forward,
                                         double backward)) {
-  return unpack(header, [&](Program& program, Executor* threads) {
-    Request request(program);
+  return unpack(header, [&](CallReader& reader, Executor* threads) {
+    Request request(reader);
     request.call.options.executor = threads;
     const TuneOptions tuning{
-        seconds, program.flag(), program.array().copied<Index>(), program.array().copied<Index>(),
+        seconds, reader.flag(), reader.array().copied<Index>(), reader.array().copied<Index>(),
         [&](double spent, const BlockTiming& timing) {
           if (report(spent, timing.blocks.q, timing.blocks.kv, timing.forward, timing.backward))
             return;
@@ -87,9 +89,9 @@ int flashway_python_tune(const Header* header, double seconds,
 /// `report` gets the share that is skipped and the tiles, as TileMap prints them.
 int flashway_python_tile_map(const Header* header,
                              void (*report)(double skipped, const char* picture)) {
-  return unpack(header, [&](Program& program, Executor* /*threads*/) {
-    const AnyMask mask = read_mask(program);
-    const auto next = [&] { return program.number(); };
+  return unpack(header, [&](CallReader& reader, Executor* /*threads*/) {
+    const AnyMask mask = read_mask(reader.choice<MaskCode>(), reader);
+    const auto next = [&] { return reader.number(); };
     const TileMap map{
         mask, next(), next(), {{next(), next()}, next(), next(), next(), next(), next()}};
     std::ostringstream picture;
@@ -98,21 +100,21 @@ int flashway_python_tile_map(const Header* header,
   });
 }
 
-/// `report` gets the two arrays of StoredArrays.
+/// `report` gets the two arrays of square_masks.h, in runs.
 int flashway_python_store(const Header* header,
-                          void (*report)(const void* tiles, const void* squares,
+                          void (*report)(const void* runs, Index width, const void* squares,
                                          Index square_count)) {
-  return unpack(header, [&](Program& program, Executor* /*threads*/) {
-    const Request request(program);
-    const StoredArrays arrays(detail::stored_for(request.call, request.mask),
-                              detail::pairs_of(detail::extent_of(request.call)));
-    report(arrays.tiles.data(), arrays.squares.data(), std::ssize(arrays.squares));
+  return unpack(header, [&](CallReader& reader, Executor* /*threads*/) {
+    const Request request(reader);
+    const detail::BlockBits bits = detail::stored_bits(request.call, request.mask);
+    const SquareRuns found(bits);
+    report(found.runs.data(), found.width, bits.squares().data(), std::ssize(bits.squares()));
   });
 }
 
 int flashway_python_cache_create(const Header* header, detail::HeldSequences** cache) {
-  return unpack(header, [&](Program& program, Executor* /*threads*/) {
-    *cache = new detail::HeldSequences(read_cache_config(program));
+  return unpack(header, [&](CallReader& reader, Executor* /*threads*/) {
+    *cache = new detail::HeldSequences(read_cache_config(reader));
   });
 }
 
@@ -120,8 +122,8 @@ void flashway_python_cache_free(detail::HeldSequences* cache) { delete cache; }
 
 int flashway_python_cache_act(const Header* header, detail::HeldSequences* cache, int action,
                               Index* result) {
-  return unpack(header, [&](Program& program, Executor* threads) {
-    *result = act_on_cache(*cache, static_cast<CacheAction>(action), program, threads);
+  return unpack(header, [&](CallReader& reader, Executor* threads) {
+    *result = act_on_cache(*cache, static_cast<CacheAction>(action), reader, threads);
   });
 }
 

@@ -1,42 +1,26 @@
-// Reads a mask from a program, where each operator comes before its operands.
+// Reads the mask of a serialised call, where each operator comes before its operands.
 #pragma once
 
 #include <utility>
 #include <vector>
 
-#include "program.h"
-#include "stored_mask.h"
+#include "call_reader.h"
+#include "square_masks.h"
 
 namespace flashway::python {
 
-/// The number that each class in _masks.py writes first.
-enum class MaskCode {
-  full,
-  causal,
-  window,
-  chunked,
-  prefix,
-  segments,
-  dense,
-  per_head,
-  both,
-  either,
-  complement,
-  block_sparse,
-  neighborhood,
-  stored
-};
+using codes::MaskCode;
 
 template <class T>
-DenseMask dense_mask(const Array& array, Index policy) {
-  if (policy == 1) return DenseMask(array.pair_view<T>(), RequireSegments{});
-  if (policy == 2) return DenseMask(array.pair_view<T>(), KeepDense{});
+DenseMask dense_mask(const Array& array, codes::DensePolicy policy) {
+  if (policy == codes::DensePolicy::require_segments) return DenseMask(array.pair_view<T>(), RequireSegments{});
+  if (policy == codes::DensePolicy::keep_dense) return DenseMask(array.pair_view<T>(), KeepDense{});
   return DenseMask(array.pair_view<T>());
 }
 
-inline DenseMask read_dense_mask(Program& program) {
-  const Index policy = program.number();
-  const Array& array = program.array();
+inline DenseMask read_dense_mask(CallReader& reader) {
+  const auto policy = reader.choice<codes::DensePolicy>();
+  const Array& array = reader.array();
   switch (size_of(array.type)) {
     case 1:
       return dense_mask<std::uint8_t>(array, policy);
@@ -49,57 +33,66 @@ inline DenseMask read_dense_mask(Program& program) {
   }
 }
 
-inline BlockSparse read_block_sparse(Program& program) {
-  const BlockSizes size{program.number(), program.number()};
-  const Array& array = program.array();
-  const std::vector<Index> lists = array.copied<Index>();
+inline BlockSparse read_block_sparse(CallReader& reader) {
+  const BlockSizes size{reader.number(), reader.number()};
+  const Array& array = reader.array();
+  std::vector<Index> lists = array.copied<Index>();
+  if (array.type == Type::boolean) {  // A map of the visible blocks.
+    const Index blocks = array.shape[3];
+    for (Index place = 0; Index& block : lists) {
+      block = block != 0 ? place % blocks : -1;
+      ++place;
+    }
+  }
   return {bhqk(lists.data(), array.shape[0], array.shape[1], array.shape[2], array.shape[3]), size};
 }
 
-inline Neighborhood read_neighborhood(Program& program) {
+inline Neighborhood read_neighborhood(CallReader& reader) {
   const auto three = [&] {
-    return std::array{program.number(), program.number(), program.number()};
+    return std::array{reader.number(), reader.number(), reader.number()};
   };
   return {three(), three(), three()};
 }
 
-inline AnyMask read_mask(Program& program) {
-  switch (const auto code = program.choice<MaskCode>()) {
+inline AnyMask read_mask(MaskCode code, CallReader& reader) {
+  const auto operand = [&] { return read_mask(reader.choice<MaskCode>(), reader); };
+  switch (code) {
     case MaskCode::full:
       return {};
     case MaskCode::causal:
       return Causal{};
     case MaskCode::window:
-      return Window{program.number(), program.number()};
+      return Window{reader.number(), reader.number()};
     case MaskCode::chunked:
-      return Chunked{program.number()};
+      return Chunked{reader.number()};
     case MaskCode::prefix:
-      return Prefix{program.per_row()};
+      return Prefix{reader.per_row(reader.choice<codes::PerRow>())};
     case MaskCode::segments:
-      return Segments{program.ints(), program.ints(), program.choice<PaddingId>()};
+      return Segments{reader.ids(), reader.ids(), reader.choice<PaddingId>()};
     case MaskCode::dense:
-      return read_dense_mask(program);
+      return read_dense_mask(reader);
     case MaskCode::per_head: {
-      std::vector<AnyMask> masks(detail::to_size(program.number()));
-      for (AnyMask& mask : masks) mask = read_mask(program);
+      std::vector<AnyMask> masks(detail::to_size(reader.number()));
+      for (AnyMask& mask : masks) mask = operand();
       return PerHead(std::move(masks));
     }
     case MaskCode::both:
     case MaskCode::either: {
-      const AnyMask first = read_mask(program);
-      const AnyMask second = read_mask(program);
+      const AnyMask first = operand();
+      const AnyMask second = operand();
       return code == MaskCode::both ? AnyMask(first & second) : AnyMask(first | second);
     }
     case MaskCode::complement:
-      return ~read_mask(program);
+      return ~operand();
     case MaskCode::block_sparse:
-      return read_block_sparse(program);
+      return read_block_sparse(reader);
     case MaskCode::neighborhood:
-      return read_neighborhood(program);
-    case MaskCode::stored:
-      return read_stored_mask(program);
+      return read_neighborhood(reader);
+    case MaskCode::square_grid:
+    case MaskCode::square_runs:
+      return read_square_mask(reader, code == MaskCode::square_runs);
   }
-  detail::refuse("the program has a mask that this version does not know");
+  detail::refuse("the call has a mask that this release of flashway does not know");
 }
 
 }  // namespace flashway::python

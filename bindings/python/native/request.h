@@ -1,75 +1,183 @@
-// Reads the inputs and options of a call from a program.
+// The inputs and options of a serialised call, as the library takes them.
 #pragma once
 
+#include <optional>
+
+#include "call_reader.h"
 #include "masks.h"
-#include "program.h"
 
 namespace flashway::python {
 
-/// It borrows the program's lists. The arrays that are left in the program belong to the step.
-struct Request {
-  bool heads_first = false;
+/// It borrows the reader's lists. The arrays that are left in the reader belong to the step.
+class Request {
+ public:
   detail::Call call{};
   BlockSizes backward_blocks{};
   AnyMask mask{};
+  /// Whether the call has a mask other than Full.
+  bool is_masked = false;
 
-  explicit Request(Program& program) : heads_first(program.flag()) {
-    program.flag();  // Whether the output is float, which its own type tells.
-    for (detail::Tensor* tensor : {&call.q, &call.k, &call.v}) *tensor = next_tensor(program);
-    const Index bias_kind = program.number();  // 0 is none, 1 is by pair, and 2 is by distance.
-    if (bias_kind != 0) call.bias = program.array().pairs();
-    if (program.flag()) call.sinks = {program.floats(), program.flag()};
-    if (bias_kind == 2) call.bias_before = program.number();
-    read_options(program);
-    read_places(program);
-    mask = read_mask(program);
+  explicit Request(CallReader& reader) {
+    const Index version = reader.number();
+    require(version == static_cast<Index>(codes::Format::version),
+            "this compiled code was made by another release of flashway; compile it again");
+    const std::array tensors{reader.array(), reader.array(), reader.array()};
+    call.options.soft_cap = static_cast<float>(reader.reals.soft_cap);
+    require(call.options.soft_cap != 0 || reader.reals.soft_cap == 0, "soft_cap is ",
+            reader.reals.soft_cap, ", which is too small for a float");
+    call.options.dropout.rate = static_cast<float>(reader.reals.dropout);
+    for (auto field = reader.choice<Field>(); field != Field::mask;
+         field = reader.choice<Field>()) {
+      read_field(field, reader.number(), reader);
+    }
+    call.q = tensors[0].tensor(heads_first_);
+    call.k = tensors[1].tensor(heads_first_);
+    call.v = tensors[2].tensor(heads_first_);
+    read_page_table(reader);
+    if (positions_ == codes::PositionsKind::offset) {
+      call.options.positions = Positions::offset(q_offset_, kv_offset_);
+    } else if (positions_) {
+      call.options.positions = Positions::bottom_right(kv_offset_);
+    }
+    const auto code = reader.choice<codes::MaskCode>();
+    is_masked = code != codes::MaskCode::full;
+    mask = read_mask(code, reader);
     call.mask_traits = mask.traits();
   }
 
-  void read_lse(Program& program) {
-    const Span<const float> lse = program.floats();
+  void read_lse(CallReader& reader) {
+    const Span<const float> lse = reader.floats();
     call.lse = {const_cast<float*>(lse.data()), lse.size()};
   }
 
-  detail::Tensor next_tensor(Program& program) const { return program.array().tensor(heads_first); }
+  detail::Tensor next_tensor(CallReader& reader) const {
+    return reader.array().tensor(heads_first_);
+  }
 
  private:
-  void read_options(Program& program) {
+  using Field = codes::Field;
+
+  void read_field(Field field, Index value, CallReader& reader) {
     Options& options = call.options;
-    if (program.flag()) options.scale = static_cast<float>(program.reals.scale);
-    options.soft_cap = static_cast<float>(program.reals.soft_cap);
-    options.bias_order = program.choice<BiasOrder>();
-    options.precision = program.choice<Precision>();
-    call.blocks = {program.number(), program.number()};
-    backward_blocks = {program.number(), program.number()};
-    if (program.flag()) options.alibi_slopes = program.floats();
-
-    options.dropout.rate = static_cast<float>(program.reals.dropout);
-    // One number, or the 32-bit words of a key.
-    const Ints seed = program.optional_ints();
-    for (Index word = 0; word < seed.size(); ++word) {
-      options.dropout.seed =
-          std::rotl(options.dropout.seed, 32) ^ static_cast<std::uint64_t>(seed[word]);
+    switch (field) {
+      case Field::heads_first:
+        heads_first_ = true;
+        return;
+      case Field::float_out:  // The output's own type tells that.
+        return;
+      case Field::relative_bias:
+        call.bias_before = value;
+        [[fallthrough]];
+      case Field::bias:
+        call.bias = reader.array().pairs();
+        return;
+      case Field::finite_bias_is_added:
+        call.finite_bias_hides = false;
+        return;
+      case Field::shared_sinks:
+      case Field::sinks_per_head:
+        call.sinks = {reader.floats(), field == Field::sinks_per_head};
+        return;
+      case Field::scale:
+        options.scale = static_cast<float>(reader.reals.scale);
+        return;
+      case Field::bias_order:
+        options.bias_order = static_cast<BiasOrder>(value);
+        return;
+      case Field::precision:
+        options.precision = static_cast<Precision>(value);
+        return;
+      case Field::q_block:
+        call.blocks.q = value;
+        return;
+      case Field::kv_block:
+        call.blocks.kv = value;
+        return;
+      case Field::backward_q_block:
+        backward_blocks.q = value;
+        return;
+      case Field::backward_kv_block:
+        backward_blocks.kv = value;
+        return;
+      case Field::alibi_slopes:
+        options.alibi_slopes = reader.floats();
+        return;
+      case Field::seed:
+        options.dropout.seed = seed_of(reader.array());
+        return;
+      case Field::sequence_numbers:
+        call.sequence_numbers = reader.ints();
+        return;
+      case Field::head_numbers:
+        call.head_numbers = reader.ints();
+        return;
+      default:
+        return read_place_field(field, value, reader);
     }
-    call.sequence_numbers = program.optional_ints();
-    call.head_numbers = program.optional_ints();
   }
 
-  void read_places(Program& program) {
-    call.lengths = {{program.optional_ints(), program.optional_ints()},
-                    {program.optional_ints(), program.optional_ints()},
-                    program.flag()};
-    call.page_table = program.optional_ints();
-    call.stated_pages_per_row = program.number();
-
-    using Kind = detail::PositionsState::Kind;
-    const auto kind = program.choice<Kind>();
-    if (kind == Kind::unstated) return;
-    const PerRow q = program.per_row();
-    const PerRow kv = program.per_row();
-    call.options.positions =
-        kind == Kind::offset ? Positions::offset(q, kv) : Positions::bottom_right(kv);
+  /// The fields that say where the tokens lie.
+  void read_place_field(Field field, Index value, CallReader& reader) {
+    switch (field) {
+      case Field::q_begins:
+        call.lengths.q.begins = reader.ints();
+        return;
+      case Field::q_ends:
+        call.lengths.q.ends = reader.ints();
+        return;
+      case Field::kv_begins:
+        call.lengths.kv.begins = reader.ints();
+        return;
+      case Field::kv_ends:
+        call.lengths.kv.ends = reader.ints();
+        return;
+      case Field::packed:
+        call.lengths.packed = true;
+        return;
+      case Field::pages:
+        page_table_ = reader.array();
+        return;
+      case Field::positions:
+        positions_ = static_cast<codes::PositionsKind>(value);
+        return;
+      case Field::q_offset:
+        q_offset_ = value;
+        return;
+      case Field::q_offsets:
+        q_offset_ = reader.per_row(static_cast<codes::PerRow>(value));
+        return;
+      case Field::kv_offset:
+        kv_offset_ = value;
+        return;
+      case Field::kv_offsets:
+        kv_offset_ = reader.per_row(static_cast<codes::PerRow>(value));
+        return;
+      default:
+        detail::refuse("the call has an option that this release of flashway does not know");
+    }
   }
+
+  static std::uint64_t seed_of(const Array& words) {
+    std::uint64_t seed = 0;
+    for (const std::uint64_t word : words.copied<std::uint64_t>()) seed = std::rotl(seed, 32) ^ word;
+    return seed;
+  }
+
+  /// A server's table may have many spare rows, which are not read.
+  void read_page_table(CallReader& reader) {
+    if (!page_table_) return;
+    Index& rows = page_table_->shape[2];
+    require(rows >= call.sequences(), "the page table has ", rows, " rows; expected one for each of ",
+            call.sequences(), " sequences");
+    rows = std::max<Index>(0, call.sequences());
+    call.page_table = reader.ints_of(*page_table_);
+    call.pages_per_row = page_table_->shape[3];
+  }
+
+  bool heads_first_ = false;
+  std::optional<Array> page_table_;
+  std::optional<codes::PositionsKind> positions_;
+  PerRow q_offset_, kv_offset_;
 };
 
 }  // namespace flashway::python

@@ -1,35 +1,43 @@
-// What a program can be run for.
+// Runs a serialised call.
 #pragma once
+
+#include <chrono>
+#include <exception>
 
 #include "request.h"
 
 namespace flashway::python {
 
-/// As in _native.py.
-enum class Step { forward, backward, check, reference, weights };
+using codes::Step;
 
-/// Which of backward's optional arrays follow the gradient of the output, in this order.
+/// The bits of codes::Wanted.
 struct Wanted {
   Index bits = 0;
 
-  bool lse() const { return (bits & 1) != 0; }
-  bool q() const { return (bits & 2) != 0; }
-  bool k() const { return (bits & 4) != 0; }
-  bool v() const { return (bits & 8) != 0; }
-  bool bias() const { return (bits & 16) != 0; }
-  bool sinks() const { return (bits & 32) != 0; }
-  /// From the reference, in place of all those.
-  bool weights() const { return bits == 64; }
+  bool has(codes::Wanted array) const { return (bits & static_cast<Index>(array)) != 0; }
 };
 
 /// `threads` may be null, for flashway's own pool.
-void run_step(Step step, Wanted wanted, Program& program, Executor* threads);
+void run_step(Step step, Wanted wanted, CallReader& reader, Executor* threads);
 
-/// The steps that have run on the kernels.
-Index kernel_calls();
-void count_kernel_call();
+/// Counts one call of the kernels, and the time until the end of its scope, unless that throws.
+class KernelCall {
+ public:
+  KernelCall() = default;
+  KernelCall(const KernelCall&) = delete;
+  KernelCall& operator=(const KernelCall&) = delete;
+  ~KernelCall();
+
+  static Index count();
+  /// Calls that overlap in time count that time once.
+  static double seconds();
+
+ private:
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+  int exceptions_ = std::uncaught_exceptions();
+};
 
 /// Its results are contiguous doubles, [batch, seq, heads, dim] in either layout.
-void run_reference(const Request& request, Wanted wanted, Program& program);
+void run_reference(const Request& request, Wanted wanted, CallReader& reader);
 
 }  // namespace flashway::python

@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "../../c/status.h"
+#include "errors.h"
 #include "steps.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -48,29 +48,31 @@ class XlaThreads final : public Executor {
 Type type_of(ffi::DataType type) {
   switch (type) {
     case ffi::F32:
-      return Type::f32;
+      return Type::float32;
     case ffi::BF16:
-      return Type::bf16;
+      return Type::bfloat16;
     case ffi::F16:
-      return Type::f16;
+      return Type::float16;
     case ffi::F64:
-      return Type::f64;
+      return Type::float64;
     case ffi::S8:
-      return Type::i8;
+      return Type::int8;
     case ffi::PRED:
+      return Type::boolean;
     case ffi::U8:
-      return Type::u8;
+      return Type::uint8;
     case ffi::S16:
-      return Type::i16;
+      return Type::int16;
     case ffi::U16:
-      return Type::u16;
+      return Type::uint16;
     case ffi::S32:
-      return Type::i32;
+      return Type::int32;
     case ffi::U32:
-      return Type::u32;
+      return Type::uint32;
     case ffi::S64:
+      return Type::int64;
     case ffi::U64:
-      return Type::i64;
+      return Type::uint64;
     default:
       detail::refuse("XLA passed an array of a type that flashway does not read");
   }
@@ -98,7 +100,7 @@ Array slice_of(const ffi::AnyBuffer& buffer, const std::vector<Index>& mapped_si
 ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
                   Index step, Index wanted, Index mapped, ffi::Span<const Index> code,
                   ffi::Span<const double> reals) {
-  const flashway_status status = c::guarded([&] {
+  const flashway_status status = guarded([&] {
     std::vector<ffi::AnyBuffer> buffers;
     buffers.reserve(operands.size() + results.size());
     for (std::size_t i = 0; i < operands.size(); ++i)
@@ -116,8 +118,8 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remain
       std::ranges::transform(buffers, arrays.begin(), [&](const ffi::AnyBuffer& buffer) {
         return slice_of(buffer, mapped_sizes, slice);
       });
-      Program program({code.begin(), code.size()}, {reals[0], reals[1], reals[2]}, arrays);
-      run_step(static_cast<Step>(step), {wanted}, program, &threads);
+      CallReader reader({code.begin(), code.size()}, {reals[0], reals[1], reals[2]}, arrays);
+      run_step(static_cast<Step>(step), {wanted}, reader, &threads);
     }
   });
   if (status == FLASHWAY_OK) return ffi::Error::Success();

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <functional>
+#include <limits>
 #include <optional>
 #include <type_traits>
 
@@ -59,7 +60,7 @@ struct Call {
   SinksState sinks;
   LengthsState lengths;
   Ints page_table;
-  Index stated_pages_per_row = 0;
+  std::optional<Index> pages_per_row{};
   Tensor out;
   Span<float> lse;
   Options options;
@@ -79,6 +80,8 @@ struct Call {
   std::optional<Index> bias_before{};
   /// For a part of the keys, to all of which a score function may give the logit -inf.
   bool may_weigh_nothing = false;
+  /// If not, only -inf hides a pair, and any other bias is added, as the Python frameworks add it.
+  bool finite_bias_hides = true;
 
   Index heads() const { return q.shape.heads; }
   Index group() const { return q.shape.heads / k.shape.heads; }
@@ -92,15 +95,19 @@ struct Call {
     return runs > 0 && heads() > 0 && heads() % runs == 0 ? heads() / runs : 1;
   }
 
+  /// A bias at or below this value hides its pair.
+  float hiding_bias() const {
+    return finite_bias_hides ? detail::hiding_bias(bias.type)
+                             : -std::numeric_limits<float>::infinity();
+  }
+
   /// A relative bias's entry for key position - query position.
   Index bias_entry(Index distance) const {
     return std::clamp<Index>(distance + bias_before.value_or(0), 0, bias.shape.keys - 1);
   }
 
-  /// An empty table stands for none, unless there is no sequence that would need an entry.
-  bool paged() const {
-    return !page_table.empty() || (sequences() == 0 && Access::state(page_table).element_bytes > 0);
-  }
+  /// A table without entries is still a table: its sequences have no keys.
+  bool paged() const { return pages_per_row || Access::state(page_table).element_bytes > 0; }
 
   /// Where a row is in `lse`, and in anything else of that shape.
   Index row_index(Index batch, Index head, Index token) const {
@@ -159,7 +166,7 @@ Call describe(const Inputs<T, KV>& in, const Outputs<Out>& result, const M& mask
           .sinks = Access::state(in.sinks),
           .lengths = Access::state(in.lengths),
           .page_table = in.pages.table,
-          .stated_pages_per_row = in.pages.per_row,
+          .pages_per_row = in.pages.per_row,
           .out = erase(result.out),
           .lse = {const_cast<float*>(result.lse.data()), result.lse.size()},
           .options = options,

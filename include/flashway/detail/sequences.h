@@ -12,10 +12,7 @@ struct Sequence {
   Tokens keys{};
 };
 
-inline Index pages_per_row(const Call& call) {
-  if (call.stated_pages_per_row > 0) return call.stated_pages_per_row;
-  return call.page_table.empty() ? 0 : call.page_table.size() / call.sequences();
-}
+inline Index pages_per_row(const Call& call) { return call.pages_per_row.value_or(0); }
 
 /// The length of the key axis, as masks and the bias see it: with pages, that of unpaged tensors.
 inline Index key_axis(const Call& call) {

@@ -93,6 +93,22 @@ inline void check_tensors(const Call& call) {
   check_input("v", call.v, {k.batch, k.seq, k.heads, call.v_dim()});
 }
 
+inline void check_page_table(const Call& call) {
+  require(call.pages_per_row.has_value(),
+          "Pages has a table but no per_row; expected the table's width, which is never guessed");
+  const Index width = pages_per_row(call);
+  const Index entries = call.page_table.size();
+  require(width == 0 ? entries == 0
+                     : width > 0 && entries % width == 0 && entries / width >= call.sequences(),
+          "Pages::per_row is ", width, ", and the table has ", entries,
+          " entries; expected whole rows, at least one for each of ", call.sequences(),
+          " sequences");
+  const Index row = checked_product({width, call.k.shape.seq}, "a row of pages");
+  require(call.k.shape.seq >= 1 && row <= max_seq && key_axis(call) <= max_seq, "pages of ",
+          call.k.shape.seq, " slots make a key axis of ", key_axis(call),
+          "; expected 1 slot or more, and at most ", max_seq, " keys");
+}
+
 inline void check_list_sizes(const Call& call) {
   const LengthsState& lengths = call.lengths;
   const Index batch = call.q.shape.batch;
@@ -109,20 +125,7 @@ inline void check_list_sizes(const Call& call) {
     }
   }
   const Index sequences = call.sequences();
-  const Index stated = call.stated_pages_per_row;
-  require(stated == 0 || (stated > 0 && call.paged() && call.page_table.size() % stated == 0 &&
-                          call.page_table.size() / stated >= sequences),
-          "Pages::per_row is ", stated, ", and the table has ", call.page_table.size(),
-          " entries; expected whole rows, at least one for each of ", sequences, " sequences");
-  if (!call.page_table.empty()) {
-    require(stated > 0 || (sequences > 0 && call.page_table.size() % sequences == 0),
-            "the page table has ", call.page_table.size(),
-            " entries; expected the same number for each of ", sequences,
-            " sequences, or Pages::per_row");
-    const Index row = checked_product({pages_per_row(call), call.k.shape.seq}, "a row of pages");
-    require(row >= 1 && row <= max_seq && key_axis(call) <= max_seq, "pages of ", call.k.shape.seq,
-            " slots make a key axis of ", key_axis(call), "; expected 1 to ", max_seq);
-  }
+  if (call.paged()) check_page_table(call);
   const PositionsState& positions = Access::state(call.options.positions);
   check_values("the query offset of Positions", positions.q, sequences, -max_position,
                max_position);

@@ -83,7 +83,7 @@ void attend_to_cache(const HeldSequences& held, Ints ids, Ints counts, Call call
       Access::state(call.options.positions).kind == PositionsState::Kind::unstated,
       "a PagedCache was given Options::positions, but its queries are each sequence's last tokens");
   require(!call.k.given() && !call.v.given() && !call.lengths.given() && call.page_table.empty() &&
-              call.stated_pages_per_row == 0,
+              !call.pages_per_row,
           "a PagedCache was given keys, values, lengths or pages, but it has its own");
   require(call.blocks == BlockSizes{},
           "a PagedCache was given block sizes, but its blocks are its pages");

@@ -225,7 +225,7 @@ class NaiveAttention {
                                                            bias_column(call_, h.sequence, i, j)),
                                         call_.bias.type)
                            : 0.0f;
-    h.visible(i, j) = (word & 1) != 0 && !(bias <= hiding_bias(call_.bias.type));
+    h.visible(i, j) = (word & 1) != 0 && !(bias <= call_.hiding_bias());
     if (!h.visible(i, j)) return;
     const bool kept =
         options.dropout.rate == 0 ||

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from .._core.arguments import Bias, BlockSizes, Lengths, Pages, Positions, Sinks
 from .._core.masks import Mask
 from .._core.native import Array
-from .._core.serialise import serialise, weights_shape, write_lse
+from .._core.serialise import flag, serialise, weights_shape, write_lse
 from .frontends import frontend_of
 
 
@@ -44,6 +44,7 @@ def attention(
         k: [batch, keys, KV heads, dim]. The KV heads divide the heads.
         v: [batch, keys, KV heads, V dim].
         mask: A `Mask`, or bools that broadcast to [batch, heads, queries, keys]. True is visible.
+            With PyTorch tensors, also a `BlockMask` of FlexAttention.
         layout: "bhsd" puts the heads before the tokens, in q, k, v and the output.
         scale: 1 / sqrt(dim) unless given.
         soft_cap: c in c * tanh(logit / c).
@@ -73,6 +74,7 @@ def attention(
         ValueError, TypeError: For a bad argument, which the message names.
     """
     frontend = frontend_of(q)
+    return_lse = flag("return_lse", return_lse)
     call = serialise(
         frontend,
         q,

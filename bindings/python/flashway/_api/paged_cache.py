@@ -1,38 +1,76 @@
 """A cache that owns its pages, for NumPy arrays and PyTorch tensors."""
 
 import ctypes
+import functools
+import os
 import sys
 import threading
 import weakref
-from collections.abc import Sequence
-from enum import IntEnum
-from typing import Any, Literal, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, Concatenate, Literal, NoReturn, ParamSpec, TypeVar
 
 import numpy as np
 
-from .._core import native, numpy_frontend
+from .._core import codes, native, numpy_frontend
+from .._core.call import CachedSequences, SerialisedCall
+from .._core.codes import CacheAction, by_name
 from .._core.masks import Mask
 from .._core.native import Array, library
-from .._core.positions import CachedSequences
-from .._core.serialise import (
-    FLOAT_OUT,
-    SerialisedCall,
-    result_shapes,
-    serialise,
-    weights_shape,
-    write_lse,
-)
+from .._core.serialise import flag, serialise, weights_shape, write_lse
+from .._core.settings import has_float_out, result_shapes
 from .frontends import eager_frontend_of
 
 CacheType = Literal["f32", "bf16", "f16", "int8", "int4"]
-_TYPES = ("f32", "bf16", "f16", "int8", "int4")
+_TYPES = by_name(codes.CacheType)
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
-class _Action(IntEnum):
-    """`CacheAction` in native/cache.h."""
+class _Locks:
+    """Each cache's lock. A fork waits for all of them, so that its child gets whole caches."""
 
-    ADD_SEQUENCE, FORK, RELEASE, ROLL_BACK, KEEP, APPEND, ATTEND, READ = range(8)
-    LENGTH, FIRST_HELD, FREE_TOKENS, BYTES_USED, WEIGHTS = range(8, 13)
+    def __init__(self) -> None:
+        self._all: weakref.WeakSet[threading.RLock] = weakref.WeakSet()
+        self._of_the_set = threading.RLock()
+        self._held: list[threading.RLock] = []
+        os.register_at_fork(
+            before=self._hold, after_in_parent=self._release, after_in_child=self._release
+        )
+
+    def new(self) -> "threading.RLock":
+        lock = threading.RLock()
+        with self._of_the_set:
+            self._all.add(lock)
+        return lock
+
+    def _hold(self) -> None:
+        self._of_the_set.acquire()
+        self._held = list(self._all)
+        for lock in self._held:
+            lock.acquire()
+
+    def _release(self) -> None:
+        while self._held:
+            self._held.pop().release()
+        self._of_the_set.release()
+
+
+_locks = _Locks()
+
+
+def _one_at_a_time(
+    method: Callable[Concatenate["PagedCache", _Arguments], _Result],
+) -> Callable[Concatenate["PagedCache", _Arguments], _Result]:
+    """For a method that asks for lengths before it acts, which must not change in between."""
+
+    @functools.wraps(method)
+    def locked(
+        self: "PagedCache", /, *args: _Arguments.args, **kwargs: _Arguments.kwargs
+    ) -> _Result:
+        with self._lock:
+            return method(self, *args, **kwargs)
+
+    return locked
 
 
 def _numbers(**numbers: int) -> SerialisedCall:
@@ -44,7 +82,11 @@ def _numbers(**numbers: int) -> SerialisedCall:
 
 def _write_batch(call: SerialisedCall, sequences: Array, counts: Array) -> None:
     call.integers("sequences", sequences, ".")
-    call.optional_list("counts", counts, ".")
+    call.code.append(int(counts is not None))
+    if counts is not None:
+        given = call.integers("counts", counts, ".", 1).shape[0]
+        if given == 0 and 0 not in call.arrays[-2].shape:  # C++ would take them as left out.
+            raise ValueError("flashway: counts is empty; expected one for each sequence, or None")
 
 
 def _refuse_gradients(call: SerialisedCall) -> None:
@@ -78,6 +120,9 @@ class PagedCache:
         window: int | None = None,
         roll_back_depth: int = 64,
     ) -> None:
+        for name, size in (("v_dim", v_dim), ("window", window)):
+            if size is not None and not size:  # C++ would take 0 as left out.
+                raise ValueError(f"flashway: {name} is {size}; expected 1 or more, or None")
         self._shapes = (kv_heads, dim), (kv_heads, v_dim or dim)
         call = _numbers(kv_heads=kv_heads, dim=dim, v_dim=v_dim or 0)
         call.choice("keys", keys, _TYPES)
@@ -89,14 +134,14 @@ class PagedCache:
         request = native.packed(call.code, call.reals, [])
         native.raise_for(library.flashway_python_cache_create(request, ctypes.byref(self._handle)))
         weakref.finalize(self, library.flashway_python_cache_free, self._handle)
-        self._lock = threading.Lock()
+        self._lock = _locks.new()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
             "flashway: a PagedCache cannot be copied or pickled; fork or read its sequences"
         )
 
-    def _act(self, action: _Action, call: SerialisedCall) -> int:
+    def _act(self, action: int, call: SerialisedCall) -> int:
         on_torch_threads = call.frontend is not numpy_frontend
         request = native.packed(call.code, call.reals, call.arrays, on_torch_threads)
         result = ctypes.c_int64()
@@ -110,25 +155,25 @@ class PagedCache:
 
     def add_sequence(self) -> int:
         """Returns the id of an empty sequence."""
-        return self._act(_Action.ADD_SEQUENCE, _numbers())
+        return self._act(CacheAction.ADD_SEQUENCE, _numbers())
 
     def fork(self, sequence: int) -> int:
         """Returns the id of a copy, which shares the pages."""
-        return self._act(_Action.FORK, _numbers(sequence=sequence))
+        return self._act(CacheAction.FORK, _numbers(sequence=sequence))
 
     def release(self, sequence: int) -> None:
         """Frees a sequence. Its id is refused from then on."""
-        self._act(_Action.RELEASE, _numbers(sequence=sequence))
+        self._act(CacheAction.RELEASE, _numbers(sequence=sequence))
 
     def roll_back(self, sequence: int, tokens: int) -> None:
         """Forgets the last tokens."""
-        self._act(_Action.ROLL_BACK, _numbers(sequence=sequence, tokens=tokens))
+        self._act(CacheAction.ROLL_BACK, _numbers(sequence=sequence, tokens=tokens))
 
     def keep(self, sequence: int, start: int, numbers: Array) -> None:
         """Of the tokens from position `start` on, keeps those with these rising numbers."""
         call = _numbers(sequence=sequence, start=start)
         call.integers("numbers", np.asarray(numbers), ".", 1)
-        self._act(_Action.KEEP, call)
+        self._act(CacheAction.KEEP, call)
 
     def append(
         self,
@@ -141,15 +186,17 @@ class PagedCache:
     ) -> None:
         """Converts and adds keys and values. Raises `CacheFull` if they do not fit."""
         call = SerialisedCall(eager_frontend_of(k))
-        call.choice("layout", layout, ("bshd", "bhsd"))
+        call.choice("layout", layout, {"bshd": 0, "bhsd": 1})
         _write_batch(call, sequences, counts)
         call.tensor("k", k, "....", 4)
         call.tensor("v", v, "....", 4)
         _refuse_gradients(call)
-        self._act(_Action.APPEND, call)
+        self._act(CacheAction.APPEND, call)
 
+    @_one_at_a_time
     def attend(
         self,
+        /,
         sequences: Array,
         q: Array,
         mask: Mask | Array = None,
@@ -163,18 +210,21 @@ class PagedCache:
         It takes the same options, but for `lengths`, `pages`, `positions` and the block sizes. The
         key axis of a mask or a bias counts positions, up to the longest of the sequences.
         """
-        call = self._encode(sequences, q, mask, counts, options)
+        return_lse = flag("return_lse", return_lse)
+        call = self._serialise(sequences, q, mask, counts, options)
         frontend = eager_frontend_of(q)
         q = call.arrays[0]
         shape, rows = result_shapes(call.code, q, q)
-        out = frontend.empty(q, (*shape[:3], self._shapes[1][1]), bool(call.code[FLOAT_OUT]))
+        out = frontend.empty(q, (*shape[:3], self._shapes[1][1]), has_float_out(call.code))
         lse = frontend.empty(q, rows, True)
         call.arrays += (out, lse)
-        self._act(_Action.ATTEND, call)
+        self._act(CacheAction.ATTEND, call)
         return (out, lse) if return_lse else out
 
+    @_one_at_a_time
     def weights(
         self,
+        /,
         sequences: Array,
         q: Array,
         lse: Array,
@@ -185,14 +235,14 @@ class PagedCache:
         **options: Any,
     ) -> Array:
         """`flashway.weights` for an `attend` that returned this `lse`."""
-        call = self._encode(sequences, q, mask, counts, {**options, "dropout": 0.0})
+        call = self._serialise(sequences, q, mask, counts, {**options, "dropout": 0.0})
         write_lse(call, lse)
         result = eager_frontend_of(q).empty(q, weights_shape(call, sum_over), True)
         call.arrays.append(result)
-        self._act(_Action.WEIGHTS, call)
+        self._act(CacheAction.WEIGHTS, call)
         return result
 
-    def _encode(
+    def _serialise(
         self, sequences: Array, q: Array, mask: Mask | Array, counts: Array, options: dict[str, Any]
     ) -> SerialisedCall:
         if options.get("backward_blocks") is not None:
@@ -203,7 +253,8 @@ class PagedCache:
         _refuse_gradients(call)
         return call
 
-    def read(self, sequence: int) -> tuple[Array, Array]:
+    @_one_at_a_time
+    def read(self, /, sequence: int) -> tuple[Array, Array]:
         """The keys and values that it holds, as float32 NumPy arrays of [tokens, KV heads, dim]."""
         start = self.first_held(sequence)
         call = _numbers(sequence=sequence, start=start)
@@ -211,21 +262,21 @@ class PagedCache:
             np.empty((self.length(sequence) - start, *shape), np.float32) for shape in self._shapes
         )
         call.arrays += (k, v)
-        self._act(_Action.READ, call)
+        self._act(CacheAction.READ, call)
         return k, v
 
     def length(self, sequence: int) -> int:
         """The position of its next token."""
-        return self._act(_Action.LENGTH, _numbers(sequence=sequence))
+        return self._act(CacheAction.LENGTH, _numbers(sequence=sequence))
 
     def first_held(self, sequence: int) -> int:
         """The position of the first token that it still holds: 0 without a window."""
-        return self._act(_Action.FIRST_HELD, _numbers(sequence=sequence))
+        return self._act(CacheAction.FIRST_HELD, _numbers(sequence=sequence))
 
     def free_tokens(self) -> int:
         """The tokens that fit the free pages."""
-        return self._act(_Action.FREE_TOKENS, _numbers())
+        return self._act(CacheAction.FREE_TOKENS, _numbers())
 
     def bytes_used(self) -> int:
         """Of the pages that sequences hold."""
-        return self._act(_Action.BYTES_USED, _numbers())
+        return self._act(CacheAction.BYTES_USED, _numbers())

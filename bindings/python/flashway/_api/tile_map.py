@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from .._core import native
 from .._core.arguments import BlockSizes, Positions
+from .._core.call import SerialisedCall
 from .._core.masks import Mask, as_mask
 from .._core.native import Array
-from .._core.serialise import SerialisedCall
 from .frontends import AnyArrays
 
 _Report = ctypes.CFUNCTYPE(None, ctypes.c_double, ctypes.c_char_p)

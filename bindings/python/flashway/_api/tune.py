@@ -9,7 +9,7 @@ from .._core import native, numpy_frontend
 from .._core.arguments import BlockSizes
 from .._core.masks import Mask
 from .._core.native import Array
-from .._core.serialise import serialise
+from .._core.serialise import flag, real, serialise
 from .frontends import eager_frontend_of
 
 _double, _int = ctypes.c_double, ctypes.c_int64
@@ -55,7 +55,7 @@ def tune(
         raise TypeError("flashway: tune chooses the blocks; give it q_sizes and kv_sizes")
     frontend = eager_frontend_of(q)
     call = serialise(frontend, q, k, v, mask, **options)
-    call.flag(backward)
+    call.code.append(int(flag("backward", backward)))
     call.integers("q_sizes", q_sizes, ".")
     call.integers("kv_sizes", kv_sizes, ".")
     timings: dict[BlockSizes, BlockTiming] = {}
@@ -72,7 +72,9 @@ def tune(
         return not raised
 
     request = native.packed(call.code, call.reals, call.arrays, frontend is not numpy_frontend)
-    status = native.library.flashway_python_tune(request, _double(seconds), _Report(report))
+    status = native.library.flashway_python_tune(
+        request, _double(real("seconds", seconds)), _Report(report)
+    )
     if raised:
         raise raised[0]
     native.raise_for(status)

@@ -1,20 +1,19 @@
-"""Masks. Below, p is a query's position and j is a key's.
-
-The number that each writes first is its `MaskCode` in native/masks.h.
-"""
+"""Masks. Below, p is a query's position and j is a key's."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Any, Literal
 
 from .arguments import BlockSizes
+from .block_mask import is_block_mask, square_grid
+from .call import SerialisedCall, described
+from .codes import DensePolicy, MaskCode, PaddingId, PerRow, by_name
 from .native import Array
 from .positions import token_places
 from .pytrees import Node
 
-if TYPE_CHECKING:
-    from .serialise import SerialisedCall
-
+_PADDING_IDS = by_name(PaddingId)
+_DENSE_POLICIES = by_name(DensePolicy)
 _UNBOUNDED = 2**63 - 1
 
 
@@ -23,7 +22,7 @@ class Mask(Node, abstract=True):
 
     __array_ufunc__ = None  # So that `array & mask` comes here.
 
-    def _write(self, call: "SerialisedCall") -> None:
+    def _write(self, call: SerialisedCall) -> None:
         raise NotImplementedError("flashway: for a mask of your own, use Predicate or DenseMask")
 
     def __and__(self, other: "Mask | Array") -> "Mask":
@@ -45,23 +44,34 @@ class Mask(Node, abstract=True):
 def as_mask(mask: Mask | Array) -> Mask:
     if mask is None:
         return Full()
-    return mask if isinstance(mask, Mask) else DenseMask(mask)
+    if isinstance(mask, Mask):
+        return mask
+    if isinstance(mask, type) and issubclass(mask, Mask):
+        raise TypeError(
+            f"flashway: the mask is {described(mask)}; call it, as in flashway.{mask.__name__}()"
+        )
+    if isinstance(mask, str | bool | type) or callable(mask):
+        raise TypeError(
+            f"flashway: the mask is {described(mask)}; expected an array of bools, or a mask such "
+            "as flashway.Causal() or flashway.Predicate(function)"
+        )
+    return _FlexBlockMask(mask) if is_block_mask(mask) else DenseMask(mask)
 
 
 @dataclass(frozen=True, eq=False)
 class Full(Mask):
     """Every pair is visible."""
 
-    def _write(self, call: "SerialisedCall") -> None:
-        call.code.append(0)
+    def _write(self, call: SerialisedCall) -> None:
+        call.code.append(MaskCode.FULL)
 
 
 @dataclass(frozen=True, eq=False)
 class Causal(Mask):
     """j <= p."""
 
-    def _write(self, call: "SerialisedCall") -> None:
-        call.code.append(1)
+    def _write(self, call: SerialisedCall) -> None:
+        call.code.append(MaskCode.CAUSAL)
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,12 +85,14 @@ class Window(Mask):
     @staticmethod
     def causal(keys: int) -> "Window":
         """The last `keys` keys, the query's own included."""
+        if isinstance(keys, bool) or keys is None:
+            raise TypeError(f"flashway: Window.causal was given {keys}; expected an integer")
         if keys < 1:
             raise ValueError(f"flashway: Window.causal was given {keys} keys; expected 1 or more")
         return Window(keys - 1, 0)
 
-    def _write(self, call: "SerialisedCall") -> None:
-        call.code.append(2)
+    def _write(self, call: SerialisedCall) -> None:
+        call.code.append(MaskCode.WINDOW)
         for side in (self.left, self.right):
             call.number("a side of Window", _UNBOUNDED if side is None else side)
 
@@ -92,8 +104,8 @@ class Chunked(Mask):
     size: int
     _static = ("size",)
 
-    def _write(self, call: "SerialisedCall") -> None:
-        call.code.append(3)
+    def _write(self, call: SerialisedCall) -> None:
+        call.code.append(MaskCode.CHUNKED)
         call.number("the size of Chunked", self.size)
 
 
@@ -103,9 +115,13 @@ class Prefix(Mask):
 
     length: Array
 
-    def _write(self, call: "SerialisedCall") -> None:
-        call.code.append(4)
-        call.per_row("the length of Prefix", self.length)
+    def _write(self, call: SerialisedCall) -> None:
+        call.code.append(MaskCode.PREFIX)
+        if call.frontend.is_integer(self.length):
+            call.code.append(PerRow.CONSTANT)
+            call.number("the length of Prefix", self.length)
+        else:
+            call.per_row_array("the length of Prefix", self.length)
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,12 +136,12 @@ class Segments(Mask):
     padding: Literal["negative", "zero", "none"] = "negative"
     _static = ("padding",)
 
-    def _write(self, call: "SerialisedCall") -> None:
-        call.code.append(5)
-        call.choice("the padding of Segments", self.padding, ("negative", "zero", "none"))
+    def _write(self, call: SerialisedCall) -> None:
+        call.code.append(MaskCode.SEGMENTS)
+        call.choice("the padding of Segments", self.padding, _PADDING_IDS)
         kv = self.q if self.kv is None else self.kv
         for side, given, tokens in (("q", self.q, call.queries), ("kv", kv, call.keys)):
-            ids = call.integers(f"the {side} of Segments", given, "b.", least_rank=1)
+            ids = call.integers(f"the {side} of Segments", given, "b.", 1, or_bools=True)
             if tokens is not None and ids.shape[-1] != tokens:
                 raise ValueError(
                     f"flashway: the {side} of Segments has shape {tuple(ids.shape)}; "
@@ -145,11 +161,10 @@ class DenseMask(Mask):
     policy: Literal["prefer_segments", "require_segments", "keep_dense"] = "prefer_segments"
     _static = ("policy",)
 
-    def _write(self, call: "SerialisedCall") -> None:
-        call.code.append(6)
-        policies = ("prefer_segments", "require_segments", "keep_dense")
-        call.choice("the policy of DenseMask", self.policy, policies)
-        call.integers("a dense mask (a float one is a bias)", self.visible, "bh..")
+    def _write(self, call: SerialisedCall) -> None:
+        call.code.append(MaskCode.DENSE)
+        call.choice("the policy of DenseMask", self.policy, _DENSE_POLICIES)
+        call.integers("a dense mask (a float one is a bias)", self.visible, "bh..", or_bools=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,22 +173,27 @@ class BlockSparse(Mask):
 
     `lists` broadcasts to [batch, heads, query blocks, n], and its heads may be any divisor of the
     call's. A list has any order, and -1 for an unused place. Blocks count along the seq axes.
+    Bools in its place are a map of the visible blocks, [batch, heads, query blocks, key blocks].
     """
 
     lists: Array
     size: BlockSizes
     _static = ("size",)
 
-    def _write(self, call: "SerialisedCall") -> None:
-        call.code.append(11)
-        for size in BlockSizes(*self.size):
+    def _write(self, call: SerialisedCall) -> None:
+        call.code.append(MaskCode.BLOCK_SPARSE)
+        if not isinstance(self.size, Sequence) or len(self.size) != 2:
+            raise TypeError(
+                f"flashway: the size of BlockSparse is {self.size!r}; expected (queries, keys)"
+            )
+        for size in self.size:
             call.number("a size of BlockSparse", size)
-        lists = call.frontend.asarray("the lists of BlockSparse", self.lists)
+        lists = call.asarray("the lists of BlockSparse", self.lists)
         heads = lists.shape[-3] if lists.ndim >= 3 else 1
         if call.frontend.SHARDS and heads not in (1, call.heads, call.kv_heads):
             call.heads_stay_whole = True
         axes = "bk.." if call.frontend.SHARDS and heads == call.kv_heads else "bh.."
-        call.integers("the lists of BlockSparse", lists, axes, least_rank=1)
+        call.integers("the lists of BlockSparse", lists, axes, 1, or_bools=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -189,8 +209,8 @@ class Neighborhood(Mask):
     dilation: int | tuple[int, ...] = 1
     _static = ("grid", "window", "dilation")
 
-    def _write(self, call: "SerialisedCall") -> None:
-        call.code.append(12)
+    def _write(self, call: SerialisedCall) -> None:
+        call.code.append(MaskCode.NEIGHBORHOOD)
         rank = len(self.grid) if isinstance(self.grid, Sequence) else 1
         for name in self._static:
             given = getattr(self, name)
@@ -216,7 +236,7 @@ class Predicate(Mask):
     function: Callable[[Array, Array, Array, Array], Array]
     _static = ("function",)
 
-    def _write(self, call: "SerialisedCall") -> None:
+    def _write(self, call: SerialisedCall) -> None:
         visible = self.function(*token_places(call))
         # An endless window hides nothing, but makes unequal lengths ask for positions.
         (DenseMask(visible) & Window())._write(call)
@@ -228,11 +248,29 @@ class PerHead(Mask):
 
     masks: Sequence[Mask | Array]
 
-    def _write(self, call: "SerialisedCall") -> None:
-        call.code += (7, len(self.masks))
+    def _write(self, call: SerialisedCall) -> None:
+        call.code += (MaskCode.PER_HEAD, len(self.masks))
         call.heads_stay_whole = True
         for mask in self.masks:
             as_mask(mask)._write(call)
+
+
+@dataclass(frozen=True, eq=False)
+class _FlexBlockMask(Mask):
+    mask: Any
+    _static = ("mask",)
+
+    def _write(self, call: SerialisedCall) -> None:
+        queries, keys = self.mask.seq_lengths
+        if queries != call.queries or (call.keys is not None and keys != call.keys):
+            raise ValueError(
+                f"flashway: the BlockMask is for {queries} queries and {keys} keys; "
+                f"expected {call.queries} and {call.keys}"
+            )
+        grid, squares = square_grid(self.mask, call.batch, call.heads)
+        call.code += (MaskCode.SQUARE_GRID, queries, keys)
+        call.integers("a BlockMask", grid, "bh..", 4)
+        call.integers("a BlockMask", squares, "..", 2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -240,8 +278,8 @@ class _Both(Mask):
     first: Mask
     second: Mask
 
-    def _write(self, call: "SerialisedCall") -> None:
-        call.code.append(8)
+    def _write(self, call: SerialisedCall) -> None:
+        call.code.append(MaskCode.BOTH)
         self.first._write(call)
         self.second._write(call)
 
@@ -251,8 +289,8 @@ class _Either(Mask):
     first: Mask
     second: Mask
 
-    def _write(self, call: "SerialisedCall") -> None:
-        call.code.append(9)
+    def _write(self, call: SerialisedCall) -> None:
+        call.code.append(MaskCode.EITHER)
         self.first._write(call)
         self.second._write(call)
 
@@ -261,6 +299,6 @@ class _Either(Mask):
 class _Complement(Mask):
     mask: Mask
 
-    def _write(self, call: "SerialisedCall") -> None:
-        call.code.append(10)
+    def _write(self, call: SerialisedCall) -> None:
+        call.code.append(MaskCode.COMPLEMENT)
         self.mask._write(call)

@@ -8,29 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from .codes import ArrayType, by_name
+
 Array = Any
 """A NumPy array, a PyTorch tensor or a JAX array."""
 
-# `Step` and `Wanted` in native/steps.h.
-FORWARD, BACKWARD, CHECK, REFERENCE, WEIGHTS = range(5)
+FORWARD, BACKWARD, CHECK, REFERENCE, WEIGHTS, PAIRS = range(6)
 LSE, Q, K, V, BIAS, SINKS, ONLY_WEIGHTS = 1, 2, 4, 8, 16, 32, 64
 
-# `Type` in native/array.h.
-_TYPES = {
-    "float32": 0,
-    "bfloat16": 1,
-    "float16": 2,
-    "float64": 3,
-    "int8": 4,
-    "uint8": 5,
-    "bool": 5,
-    "int16": 6,
-    "uint16": 7,
-    "int32": 8,
-    "uint32": 9,
-    "int64": 10,
-    "uint64": 10,
-}
+_TYPES = {**by_name(ArrayType), "bool": ArrayType.BOOLEAN}
 
 
 class CacheFull(RuntimeError):  # noqa: N818  It is C++'s name.
@@ -42,7 +28,9 @@ _ERRORS = {1: ValueError, 2: MemoryError, 3: RuntimeError, 4: CacheFull}
 library = ctypes.CDLL(str(Path(__file__).parents[1] / "_kernels.so"))
 library.flashway_python_error.restype = ctypes.c_char_p
 library.flashway_python_target.restype = ctypes.c_char_p
+library.flashway_python_version.restype = ctypes.c_char_p
 library.flashway_python_calls.restype = ctypes.c_int64
+library.flashway_python_kernel_seconds.restype = ctypes.c_double
 
 
 def type_name(dtype: object) -> str:
@@ -94,6 +82,10 @@ def raise_for(status: int) -> None:
 
 def run(step: int, request: bytes, wanted: int = 0) -> None:
     raise_for(library.flashway_python_run(request, step, wanted))
+
+
+def version() -> str:
+    return str(library.flashway_python_version().decode())
 
 
 def active_target() -> str:

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from . import native
+from .call import SerialisedCall
 from .native import Array
-from .serialise import FLOAT_OUT, SerialisedCall, result_shapes
+from .settings import has_float_out, result_shapes
 
 SHARDS = False
 
@@ -48,7 +49,7 @@ def seed_words(seed: Any) -> Array:
 def attend(call: SerialisedCall, return_lse: bool) -> tuple[Array, Array]:
     q, _, v = call.arrays[:3]
     shape, rows = result_shapes(call.code, q, v)
-    out = empty(q, shape, bool(call.code[FLOAT_OUT]))
+    out = empty(q, shape, has_float_out(call.code))
     results = [out, empty(q, rows, True)] if return_lse else [out]
     native.run(native.FORWARD, native.packed(call.code, call.reals, call.arrays + results))
     return out, results[-1]

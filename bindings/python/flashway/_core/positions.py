@@ -1,22 +1,11 @@
 """Each token's sequence and position as arrays, for `Predicate`. The kernels have their own."""
 
-from typing import TYPE_CHECKING, NamedTuple
-
+from .call import CachedSequences, SerialisedCall
 from .native import Array
-
-if TYPE_CHECKING:
-    from .serialise import SerialisedCall
-
-
-class CachedSequences(NamedTuple):
-    """Those of a call on a PagedCache."""
-
-    lengths: list[int]
-    counts: Array
 
 
 def _places_in_cache(
-    call: "SerialisedCall", cached: CachedSequences
+    call: SerialisedCall, cached: CachedSequences
 ) -> tuple[Array, Array, Array, Array]:
     rows, sequences = call.batch, len(cached.lengths)
     counts = (
@@ -39,7 +28,7 @@ def _places_in_cache(
     )
 
 
-def token_places(call: "SerialisedCall") -> tuple[Array, Array, Array, Array]:
+def token_places(call: SerialisedCall) -> tuple[Array, Array, Array, Array]:
     """(sequence, head, p, j), which broadcast to [batch, heads, queries, keys]."""
     if call.cached is not None:
         return _places_in_cache(call, call.cached)

@@ -3,18 +3,18 @@
 import importlib
 import re
 
-_OLDEST = {
+OLDEST = {
     "torch": (2, 10),
     "transformers": (5, 4),
     "jax": (0, 10),
     "flax": (0, 12),
-    "keras": (3, 16),
+    "keras": (3, 15),
 }
 
 
 def require(*packages: str) -> None:
     for package in packages:
-        oldest = ".".join(map(str, _OLDEST[package]))
+        oldest = ".".join(map(str, OLDEST[package]))
         install = f'pip install "{package}>={oldest}"'
         advice = f"flashway: this needs {package} {oldest} or later. Run: {install}"
         try:
@@ -23,5 +23,5 @@ def require(*packages: str) -> None:
             if error.name != package:
                 raise
             raise ModuleNotFoundError(advice, name=package) from None
-        if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST[package]:
+        if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST[package]:
             raise ImportError(f"{advice} (you have {version})", name=package)

@@ -1,122 +1,27 @@
-"""Writes a call as every framework can carry it: some integers, three reals and a list of arrays.
+"""Checks the arguments of `attention`, and serialises them. codes.py has the format.
 
-native/request.h reads them in the same order. It also checks what needs the arrays' values.
+native/request.h reads them back, and checks what needs the arrays' values.
 """
 
 from collections.abc import Sequence
 from numbers import Integral, Real
-from typing import Any, Protocol
+from typing import Any
 
+from . import codes
 from .arguments import Bias, BlockSizes, Lengths, Pages, Positions, Sinks
+from .call import CachedSequences, Frontend, described
+from .call import SerialisedCall as SerialisedCall
+from .codes import Field, by_name
 from .masks import Mask, as_mask
-from .native import BIAS, SINKS, Array, K, Q, V, type_name
-from .positions import CachedSequences
+from .native import Array, type_name
+from .settings import gradient_bits as gradient_bits
+from .settings import result_shapes as result_shapes
+from .settings import settings_of as settings_of
 
-# The places of the first flags in the code.
-HEADS_FIRST, FLOAT_OUT, _HAS_BIAS, _HAS_SINKS = range(4)
 _PAIR_AXES = ("batch", "heads", "queries", "keys")
-_ELEMENTS = ("float32", "bfloat16", "float16")
-
-
-class Frontend(Protocol):
-    """What differs between the frameworks."""
-
-    SHARDS: bool
-    """Whether the call may be run in parts."""
-
-    def asarray(self, name: str, value: Any) -> Array: ...
-    def arange(self, count: int) -> Array: ...
-    def seed_words(self, seed: Any) -> Array:
-        """One integer, or the two words of a key. `seed` may be None."""
-
-    def is_integer(self, value: Any) -> bool: ...
-    def autocast(self, q: Array, k: Array, v: Array) -> tuple[Array, Array, Array]: ...
-
-
-class SerialisedCall:
-    """`code`, `reals` and `arrays` are the call. The first arrays are those that have gradients."""
-
-    def __init__(self, frontend: Frontend) -> None:
-        self.frontend = frontend
-        self.code: list[int] = []
-        self.reals = [0.0, 0.0, 0.0]
-        self.arrays: list[Array] = []
-        self.axes: list[str] = []
-        """For each array, a letter for each axis: b(atch), h(eads), k (KV heads) or a dot."""
-        self.heads_stay_whole = False
-        self.batch = self.heads = self.kv_heads = self.queries = 0
-        self.keys: int | None = 0
-        """None if it depends on the lengths."""
-        self.lengths: Lengths | None = None
-        self.positions: Positions | None = None
-        self.cached: CachedSequences | None = None
-
-    def number(self, name: str, value: Any) -> None:
-        if not self.frontend.is_integer(value):
-            raise TypeError(f"flashway: {name} is {value!r}; expected an integer")
-        self.code.append(value)
-
-    def choice(self, name: str, value: str, choices: tuple[str, ...]) -> None:
-        if value not in choices:
-            raise ValueError(f"flashway: {name} is {value!r}; expected one of {choices}")
-        self.code.append(choices.index(value))
-
-    def flag(self, value: bool) -> bool:
-        self.code.append(1 if value else 0)
-        return value
-
-    def array(self, name: str, value: Any, axes: str, least_rank: int = 0) -> Array:
-        """As in broadcasting, an array with fewer axes has the last ones."""
-        array = self.frontend.asarray(name, value)
-        if not least_rank <= array.ndim <= len(axes):
-            ranks = len(axes) if least_rank == len(axes) else f"{least_rank} to {len(axes)}"
-            raise ValueError(
-                f"flashway: {name} has shape {tuple(array.shape)}; expected {ranks} axes"
-            )
-        self.arrays.append(array)
-        self.axes.append(axes[len(axes) - array.ndim :])
-        return array
-
-    def integers(self, name: str, value: Any, axes: str, least_rank: int = 0) -> Array:
-        array = self.array(name, value, axes, least_rank)
-        if not type_name(array.dtype).startswith(("int", "uint", "bool")) and 0 not in array.shape:
-            raise TypeError(
-                f"flashway: {name} has the type {array.dtype}; expected integers or bools"
-            )
-        return array
-
-    def tensor(self, name: str, value: Any, axes: str, least_rank: int) -> Array:
-        array = self.array(name, value, axes, least_rank)
-        if type_name(array.dtype) not in _ELEMENTS:
-            raise TypeError(
-                f"flashway: {name} has the type {array.dtype}; expected one of {_ELEMENTS}"
-            )
-        return array
-
-    def optional_list(self, name: str, values: Any, axis: str) -> None:
-        if self.flag(values is not None):
-            self.integers(name, values, axis, least_rank=1)
-
-    def per_row(self, name: str, value: Any) -> None:
-        if self.frontend.is_integer(value):
-            self.code += (0, value)
-        else:
-            self.code.append(1 + self.integers(name, value, self.sequence_axis).ndim)
-
-    @property
-    def sequence_axis(self) -> str:
-        return "." if self.lengths is not None and self.lengths.is_packed else "b"
-
-
-def _check_kind(name: str, value: object, kind: type) -> None:
-    if value is not None and not isinstance(value, kind):
-        raise TypeError(f"flashway: {name} is a {type(value).__name__}; expected a {kind.__name__}")
-
-
-def _real(name: str, value: Any) -> float:
-    if not isinstance(value, float | Integral | Real):
-        raise TypeError(f"flashway: {name} is a {type(value).__name__}; expected a constant number")
-    return float(value)
+_BIAS_ORDERS = by_name(codes.BiasOrder)
+_PRECISIONS = by_name(codes.Precision)
+_POSITIONS_KINDS = by_name(codes.PositionsKind)
 
 
 def serialise(
@@ -143,49 +48,110 @@ def serialise(
     backward_blocks: BlockSizes | None = None,
     float_out: bool = False,
     shared_dropout: bool = False,
+    finite_bias_hides: bool = True,
     cached: CachedSequences | None = None,
 ) -> SerialisedCall:
-    """Takes the arguments of `attention`. With `shared_dropout`, all rows and heads draw alike."""
+    """Takes the arguments of `attention`, and three for the adapters.
+
+    With `shared_dropout`, all rows and heads drop the same weights. Without `finite_bias_hides`,
+    only -inf hides a pair, and a type's lowest number is added like any other, as the frameworks
+    add it. `cached` stands in for the lengths of k and v.
+    """
     call = SerialisedCall(frontend)
+    call.code.append(codes.Format.VERSION)
     _check_kind("lengths", lengths, Lengths)
     call.lengths = lengths
-    call.choice("layout", layout, ("bshd", "bhsd"))
-    call.flag(float_out)
-    _write_tensors(call, *frontend.autocast(q, k, v), paged=pages is not None)
+    if layout not in ("bshd", "bhsd"):
+        raise ValueError(f"flashway: layout is {layout!r}; expected one of ('bshd', 'bhsd')")
+    if layout == "bhsd":
+        call.field(Field.HEADS_FIRST)
+    if flag("float_out", float_out):
+        call.field(Field.FLOAT_OUT)
+    _write_tensors(call, *frontend.autocast(q, k, v), layout, paged=pages is not None)
     if cached is not None:
         call.cached, call.keys = cached, max(cached.lengths, default=0)
-    if isinstance(bias, Bias):
-        call.code.append(2)
-        call.tensor("the table of a relative bias", bias.table, "bh..", 1)
-    elif call.flag(bias is not None):
-        call.tensor("the bias", bias, "bh..", 0)
-    if call.flag(sinks is not None):
+    if bias is not None:
+        _write_bias(call, bias, finite_bias_hides)
+    if sinks is not None:
         _write_sinks(call, sinks if isinstance(sinks, Sinks) else Sinks.per_head(sinks))
-    if isinstance(bias, Bias):
-        call.number("`before`, of a relative bias,", bias.before)
 
-    if call.flag(scale is not None):
-        call.reals[0] = _real("scale", scale)
+    if scale is not None:
+        call.field(Field.SCALE)
+        call.reals[0] = real("scale", scale)
     if soft_cap is not None:
-        call.reals[1] = _real("soft_cap", soft_cap)
-    call.choice("bias_order", bias_order, ("after_cap", "before_cap", "before_scale"))
-    call.choice("precision", precision, ("tensor", "bf16", "int8"))
-    _write_blocks(call, "blocks", blocks)
-    _write_blocks(call, "backward_blocks", blocks if backward_blocks is None else backward_blocks)
-    if call.flag(alibi_slopes is not None):
-        slopes = call.array("alibi_slopes", alibi_slopes, call.sequence_axis + "h", 1)
+        call.reals[1] = real("soft_cap", soft_cap)
+    if bias_order != "after_cap":
+        call.code.append(Field.BIAS_ORDER)
+        call.choice("bias_order", bias_order, _BIAS_ORDERS)
+    if precision != "tensor":
+        call.code.append(Field.PRECISION)
+        call.choice("precision", precision, _PRECISIONS)
+    if blocks is not None:
+        _write_blocks(call, "blocks", blocks, (Field.Q_BLOCK, Field.KV_BLOCK))
+    if (of_backward := blocks if backward_blocks is None else backward_blocks) is not None:
+        fields = (Field.BACKWARD_Q_BLOCK, Field.BACKWARD_KV_BLOCK)
+        _write_blocks(call, "backward_blocks", of_backward, fields)
+    if alibi_slopes is not None:
+        call.field(Field.ALIBI_SLOPES)
+        slopes = call.numbers("alibi_slopes", alibi_slopes, call.sequence_axis + "h", 1)
         _check_heads(call, "alibi_slopes", slopes, -1)
-    _write_dropout(call, _real("dropout", dropout), seed, shared_dropout)
+        _check_not_empty(call, "alibi_slopes", slopes)
+    call.reals[2] = real("dropout", dropout)
+    if call.reals[2] > 0:
+        _write_seed(call, seed, shared_dropout)
 
-    _write_lengths(call, lengths)
-    _write_pages(call, pages.table if isinstance(pages, Pages) else pages)
-    _write_positions(call, positions)
+    if lengths is not None:
+        _write_lengths(call, lengths)
+    if pages is not None:
+        _write_pages(call, pages.table if isinstance(pages, Pages) else pages)
+    if positions is not None:
+        _write_positions(call, positions)
+    call.code.append(Field.MASK)
     as_mask(mask)._write(call)
     return call
 
 
-def _write_tensors(call: SerialisedCall, q: Array, k: Array, v: Array, paged: bool) -> None:
-    q_axes, seq = ("bh..", 2) if call.code[HEADS_FIRST] else ("b.h.", 1)
+def real(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, float | Integral | Real):
+        kind = "a bool" if isinstance(value, bool) else f"a {type(value).__name__}"
+        raise TypeError(f"flashway: {name} is {kind}; expected a constant number")
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if value not in (False, True):
+        raise TypeError(f"flashway: {name} is {described(value)}; expected True or False")
+    return bool(value)
+
+
+def _check_kind(name: str, value: object, kind: type) -> None:
+    if value is not None and not isinstance(value, kind):
+        raise TypeError(
+            f"flashway: {name} is {described(value)}; expected a flashway.{kind.__name__}"
+        )
+
+
+def _check_heads(call: SerialisedCall, name: str, array: Array, axis: int) -> None:
+    if array.shape[axis] != call.heads:
+        raise ValueError(
+            f"flashway: {name} has shape {tuple(array.shape)}; "
+            f"expected {call.heads} heads along axis {axis}"
+        )
+
+
+def _check_not_empty(call: SerialisedCall, name: str, array: Array) -> None:
+    """C++ takes an empty list for one that is left out, which in Python is None."""
+    if array.shape[0] == 0 and call.sequence_axis == "b" and call.batch != 0 and call.heads != 0:
+        raise ValueError(
+            f"flashway: {name} is empty; expected an entry for each of {call.batch} batch rows, "
+            "or None"
+        )
+
+
+def _write_tensors(
+    call: SerialisedCall, q: Array, k: Array, v: Array, layout: str, paged: bool
+) -> None:
+    q_axes, seq = ("bh..", 2) if layout == "bhsd" else ("b.h.", 1)
     kv_axes = ("." if paged else "b") + q_axes[1:].replace("h", "k")
     q = call.tensor("q", q, q_axes, 4)
     k = call.tensor("k", k, kv_axes, 4)
@@ -199,71 +165,84 @@ def _write_tensors(call: SerialisedCall, q: Array, k: Array, v: Array, paged: bo
     call.keys, call.kv_heads = k.shape[seq], k.shape[3 - seq]
 
 
-def _check_heads(call: SerialisedCall, name: str, array: Array, axis: int) -> None:
-    if array.shape[axis] != call.heads:
-        raise ValueError(
-            f"flashway: {name} has shape {tuple(array.shape)}; "
-            f"expected {call.heads} heads along axis {axis}"
-        )
+def _write_bias(call: SerialisedCall, bias: Bias | Array, finite_bias_hides: bool) -> None:
+    if isinstance(bias, Bias):
+        call.code.append(Field.RELATIVE_BIAS)
+        call.number("`before`, of a relative bias,", bias.before)
+        call.tensor("the table of a relative bias", bias.table, "bh..", 1)
+    else:
+        call.field(Field.BIAS)
+        call.tensor("the bias", bias, "bh..", 0)
+    if not finite_bias_hides:
+        call.field(Field.FINITE_BIAS_IS_ADDED)
 
 
 def _write_sinks(call: SerialisedCall, sinks: Sinks) -> None:
-    logits = call.frontend.asarray("sinks", sinks.logits)
-    if call.flag(sinks.is_per_head):
-        _check_heads(
-            call, "sinks", call.array("sinks", logits, "h." if logits.ndim > 1 else "h", 1), 0
-        )
+    logits = call.asarray("sinks", sinks.logits)
+    if sinks.is_per_head:
+        call.field(Field.SINKS_PER_HEAD)
+        call.numbers("sinks", logits, "h." if logits.ndim > 1 else "h", 1)
+        _check_heads(call, "sinks", logits, 0)
     else:
-        call.array("shared sinks", logits, ".")
+        call.field(Field.SHARED_SINKS)
+        call.numbers("shared sinks", logits, ".")
 
 
-def _write_blocks(call: SerialisedCall, name: str, blocks: BlockSizes | None) -> None:
+def _write_blocks(
+    call: SerialisedCall, name: str, blocks: BlockSizes, fields: tuple[int, int]
+) -> None:
     _check_kind(name, blocks, BlockSizes)
-    for size in (0, 0) if blocks is None else blocks:
+    for field, size in zip(fields, blocks, strict=True):
+        call.code.append(field)
         call.number(f"a size in {name}", size)
         if size < 0:
             raise ValueError(f"flashway: a size in {name} is {size}; expected 0 or more")
 
 
-def _write_dropout(call: SerialisedCall, rate: float, seed: Any, shared: bool) -> None:
-    call.reals[2] = rate
-    frontend = call.frontend
-    if call.flag(rate > 0):
-        if isinstance(seed, Integral) and not -(2**63) <= int(seed) < 2**64:
-            raise ValueError(f"flashway: seed is {seed}; expected 64 bits at most")
-        words = call.integers("seed", frontend.seed_words(seed), ".")
-        if words.ndim == 1 and not 1 <= words.shape[0] <= 2:
-            raise ValueError(f"flashway: seed has {words.shape[0]} values; expected one, or a key")
-    # The numbers of the sequences and the heads, which a shard could not tell from its own.
-    numbered = rate > 0 and (shared or frontend.SHARDS)
-    for axis, count in ((call.sequence_axis, call.batch), ("h", call.heads)):
-        if call.flag(numbered and axis != "."):
-            call.array("numbers", frontend.arange(count) * (0 if shared else 1), axis)
-
-
-def _write_lengths(call: SerialisedCall, lengths: Lengths | None) -> None:
-    if lengths is None:
-        call.code += (0, 0, 0, 0, 0)
+def _write_seed(call: SerialisedCall, seed: Any, shared: bool) -> None:
+    if isinstance(seed, bool | float | str):
+        raise TypeError(f"flashway: seed is {described(seed)}; expected an integer or a key")
+    if isinstance(seed, Integral) and not -(2**63) <= int(seed) < 2**64:
+        raise ValueError(f"flashway: seed is {seed}; expected 64 bits at most")
+    call.field(Field.SEED)
+    words = call.integers("seed", call.frontend.seed_words(seed), ".")
+    if words.ndim == 1 and not 1 <= words.shape[0] <= 2:
+        raise ValueError(f"flashway: seed has {words.shape[0]} values; expected one, or a key")
+    if not (shared or call.frontend.SHARDS):
         return
-    for name in ("q_begin", "q_end", "kv_begin", "kv_end"):
-        call.optional_list(f"{name} of Lengths", getattr(lengths, name), call.sequence_axis)
-    if call.flag(lengths.is_packed) and not (lengths.q_end is None and lengths.kv_end is None):
+    for field, axis, count in (
+        (Field.SEQUENCE_NUMBERS, call.sequence_axis, call.batch),
+        (Field.HEAD_NUMBERS, "h", call.heads),
+    ):
+        if axis != ".":
+            call.field(field)
+            call.array("numbers", call.frontend.arange(count) * (0 if shared else 1), axis)
+
+
+def _write_lengths(call: SerialisedCall, lengths: Lengths) -> None:
+    if lengths.is_packed and not (lengths.q_end is None and lengths.kv_end is None):
         raise ValueError("flashway: packed Lengths were given ends; expected only beginnings")
+    for field, side, values in (
+        (Field.Q_BEGINS, "q_begin", lengths.q_begin),
+        (Field.Q_ENDS, "q_end", lengths.q_end),
+        (Field.KV_BEGINS, "kv_begin", lengths.kv_begin),
+        (Field.KV_ENDS, "kv_end", lengths.kv_end),
+    ):
+        if values is not None:
+            call.field(field)
+            name = f"{side} of Lengths"
+            _check_not_empty(call, name, call.integers(name, values, call.sequence_axis, 1))
+    if lengths.is_packed:
+        call.field(Field.PACKED)
 
 
 def _write_pages(call: SerialisedCall, table: Array) -> None:
-    if not call.flag(table is not None):
-        call.code.append(0)
-        return
-    per_row = call.integers("the page table", table, call.sequence_axis + ".", 2).shape[1]
-    call.code.append(per_row)
-    call.keys = call.keys * per_row if call.sequence_axis == "b" else None
+    width = call.integers("the page table", table, call.sequence_axis + ".", 2).shape[1]
+    call.field(Field.PAGES, width)
+    call.keys = call.keys * width if call.sequence_axis == "b" else None
 
 
-def _write_positions(call: SerialisedCall, positions: Positions | str | None) -> None:
-    if positions is None:
-        call.code.append(0)
-        return
+def _write_positions(call: SerialisedCall, positions: Positions | str) -> None:
     if isinstance(positions, str):
         if positions not in ("top_left", "bottom_right"):
             raise ValueError(
@@ -273,21 +252,23 @@ def _write_positions(call: SerialisedCall, positions: Positions | str | None) ->
         positions = Positions("offset" if positions == "top_left" else "bottom_right")
     _check_kind("positions", positions, Positions)
     call.positions = positions
-    call.code.append({"offset": 1, "bottom_right": 2}[positions.kind])
-    call.per_row("the query offset of Positions", positions.q)
-    call.per_row("the key offset of Positions", positions.kv)
-
-
-def result_shapes(code: Any, q: Array, v: Array) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Those of the output and of `lse`."""
-    batch, second, third, _ = q.shape
-    rows = (batch, second, third) if code[HEADS_FIRST] else (batch, third, second)
-    return (batch, second, third, v.shape[3]), rows
+    call.code.append(Field.POSITIONS)
+    call.choice("the kind of Positions", positions.kind, _POSITIONS_KINDS)
+    for name, offset, constant, array in (
+        ("the query offset of Positions", positions.q, Field.Q_OFFSET, Field.Q_OFFSETS),
+        ("the key offset of Positions", positions.kv, Field.KV_OFFSET, Field.KV_OFFSETS),
+    ):
+        if call.frontend.is_integer(offset):
+            call.code.append(constant)
+            call.number(name, offset)
+        else:
+            call.code.append(array)
+            call.per_row_array(name, offset)
 
 
 def weights_shape(call: SerialisedCall, sum_over: str | Sequence[str]) -> tuple[int, ...]:
     """[batch, heads, queries, keys], with 1 for each axis that is summed."""
-    summed = (sum_over,) if isinstance(sum_over, str) else tuple(sum_over)
+    summed = tuple(sum_over) if isinstance(sum_over, list | tuple | set) else (sum_over,)
     if any(axis not in _PAIR_AXES for axis in summed):
         raise ValueError(f"flashway: sum_over is {sum_over!r}; expected some of {_PAIR_AXES}")
     if call.keys is None:
@@ -298,10 +279,6 @@ def weights_shape(call: SerialisedCall, sum_over: str | Sequence[str]) -> tuple[
 
 def write_lse(call: SerialisedCall, lse: Array) -> None:
     rows = (call.batch, call.heads, call.queries)
-    if tuple(call.array("lse", lse, "bh.", 3).shape) != rows:
-        raise ValueError(f"flashway: lse has shape {tuple(lse.shape)}; expected {rows}")
-
-
-def gradient_bits(code: Any) -> list[int]:
-    """For each of the first arrays, the bit that asks for its gradient."""
-    return [Q, K, V] + ([BIAS] if code[_HAS_BIAS] else []) + ([SINKS] if code[_HAS_SINKS] else [])
+    shape = tuple(call.numbers("lse", lse, "bh.", 3).shape)
+    if shape != rows:
+        raise ValueError(f"flashway: lse has shape {shape}; expected {rows}")

@@ -19,7 +19,7 @@ _switch = Switch(override)
 def activate() -> Activation:
     """Puts PyTorch's attention on flashway for CPU tensors, in every thread.
 
-    It is also a context manager. What flashway cannot do, such as float64, goes back to PyTorch,
+    It is also a context manager. What flashway cannot serve, such as float64, goes back to PyTorch,
     and `flashway.stats()` counts it.
     """
     return _switch.turn_on()

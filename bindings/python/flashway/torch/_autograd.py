@@ -1,100 +1,163 @@
-"""The operators' derivatives, for autograd and for torch.func, which needs Functions."""
+"""The operators' derivatives. Gradients come from the kernels, and all others by the slow path.
 
-from collections.abc import Callable, Sequence
+Each operator runs an `autograd.Function` under two dispatch keys: one for autograd, and one that
+comes before the transforms of torch.func. So compiled and exported programs have them all too.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from .._core import native
-from .._core.serialise import gradient_bits
-from ._operators import backward_operator, forward_operator, weights_operator
-
-
-def _save(ctx: Any, inputs: Any, output: Sequence[Tensor]) -> None:
-    arrays, ctx.code, ctx.reals = inputs
-    ctx.save_for_backward(*arrays, *output)
-    ctx.set_materialize_grads(False)
-
-
-def _gradients(
-    ctx: Any,
-    incoming: Sequence[Tensor | None],
-    needed: Sequence[bool],
-    operator: Callable[..., Any],
-) -> list[Tensor | None]:
-    *arrays, out, lse = ctx.saved_tensors
-    d_out, d_lse = incoming
-    wanted = sum(bit for bit, need in zip(gradient_bits(ctx.code), needed, strict=False) if need)
-    given = [out, lse, (torch.zeros_like(out) if d_out is None else d_out).to(arrays[0].dtype)]
-    if d_lse is not None:
-        given.append(d_lse)
-        wanted += native.LSE
-    found = iter(operator(arrays + given, ctx.code, ctx.reals, wanted))
-    return [
-        next(found).to(x.dtype) if need else None for x, need in zip(arrays, needed, strict=True)
-    ]
-
-
-def _refuse_weights_gradient(*_: Any) -> NoReturn:
-    raise NotImplementedError("flashway: the weights have no gradient; detach q, k and lse")
-
-
-def _refuse_second_derivative(*_: Any) -> NoReturn:
-    raise NotImplementedError("flashway: attention has no second derivative")
-
-
-torch.library.register_autograd(
+from .._core.codes import Wanted
+from .._core.settings import gradient_bits
+from . import _private
+from . import _slow_derivatives as slow
+from ._operators import (
+    Code,
+    Reals,
+    backward_operator,
     forward_operator,
-    lambda ctx, incoming: (
-        _gradients(ctx, incoming, ctx.needs_input_grad[0], backward_operator),
-        None,
-        None,
-    ),
-    setup_context=_save,
+    library,
+    slice_by_slice,
+    weights_operator,
 )
-torch.library.register_autograd(backward_operator, _refuse_second_derivative)
-torch.library.register_autograd(weights_operator, _refuse_weights_gradient)
 
 
-class _Backward(torch.autograd.Function):
-    generate_vmap_rule = True
-    backward = jvp = staticmethod(_refuse_second_derivative)
+@dataclass
+class _Constants:
+    """An operator and its arguments that are no tensors, where torch.func does not look."""
+
+    operator: Any
+    code: Code
+    reals: Reals
+    more: tuple[Any, ...]
+
+    def run(self, arrays: Sequence[Tensor]) -> list[Tensor]:
+        results: list[Tensor] = self.operator(list(arrays), self.code, self.reals, *self.more)
+        return results
+
+
+class _Operator(torch.autograd.Function):
+    @staticmethod
+    def forward(constants: _Constants, *arrays: Tensor) -> tuple[Tensor, ...]:
+        with _private.below_autograd():
+            return tuple(constants.run(arrays))
 
     @staticmethod
-    def forward(settings: "Settings", wanted: int, *arrays: Tensor) -> tuple[Tensor, ...]:
-        return tuple(backward_operator(list(arrays), settings.code, settings.reals, wanted))
+    def vmap(info: Any, in_dims: Any, constants: _Constants, *arrays: Tensor) -> Any:
+        results = slice_by_slice(constants.run, info.batch_size, arrays, in_dims[1:])
+        return tuple(results), (0,) * len(results)
+
+
+def _refuse_slopes(code: Code, has_derivative: Sequence[bool]) -> None:
+    if any(has_derivative[len(gradient_bits(code)) :]):
+        raise NotImplementedError(
+            "flashway: alibi_slopes have no gradient; detach them, or use a bias"
+        )
+
+
+class _Forward(_Operator):
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Sequence[Tensor]) -> None:
+        ctx.constants, *arrays = inputs
+        _refuse_slopes(ctx.constants.code, [x.requires_grad for x in arrays])
+        ctx.out_type = output[0].dtype
+        ctx.save_for_backward(*arrays, *output)
+        ctx.save_for_forward(*arrays, *output)
+        ctx.set_materialize_grads(False)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        pass
-
-
-class Settings:
-    """A program's constants, in an object that torch.func does not look into."""
-
-    def __init__(self, code: Sequence[int], reals: Sequence[float]) -> None:
-        self.code, self.reals = code, reals
-
-
-class Attention(torch.autograd.Function):
-    generate_vmap_rule = True
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+        *arrays, out, lse = ctx.saved_tensors
+        code, needed = ctx.constants.code, ctx.needs_input_grad[1:]
+        wanted = sum(bit for bit, need in zip(gradient_bits(code), needed, strict=False) if need)
+        d_out = torch.zeros_like(out) if d_out is None else d_out
+        given = [out.detach(), lse.detach(), d_out.to(arrays[0].dtype)]
+        if d_lse is not None:
+            given.append(d_lse)
+            wanted += Wanted.D_LSE
+        found = iter(backward_operator(arrays + given, code, ctx.constants.reals, wanted))
+        pairs = zip(arrays, needed, strict=True)
+        return None, *(next(found).to(x.dtype) if need else None for x, need in pairs)
 
     @staticmethod
-    def forward(settings: Settings, *arrays: Tensor) -> tuple[Tensor, ...]:
-        return tuple(forward_operator(list(arrays), settings.code, settings.reals))
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, Tensor]:
+        arrays, constants = ctx.saved_tensors[:-2], ctx.constants
+        _refuse_slopes(constants.code, [x is not None and x.is_floating_point() for x in tangents])
+        terms = slow.attention_terms(arrays, constants.code, constants.reals)
+        out, lse = slow.tangents_of(terms, arrays, tangents)
+        with _private.outer_tangents_followed():
+            return out.to(ctx.out_type), lse
+
+
+class _Backward(_Operator):
+    """Its slow form recomputes the output and `lse`, so their own derivatives count for nothing."""
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Sequence[Tensor]) -> None:
-        _save(ctx, (inputs[1:], inputs[0].code, inputs[0].reals), output)
+        ctx.constants, ctx.types = inputs[0], [x.dtype for x in output]
+        ctx.save_for_backward(*inputs[1:])
+        ctx.save_for_forward(*inputs[1:])
 
     @staticmethod
-    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        def operator(arrays: list[Tensor], code: Any, reals: Any, wanted: int) -> Any:
-            return _Backward.apply(Settings(code, reals), wanted, *arrays)
+    def terms(ctx: Any) -> list[slow.Term]:
+        code, reals, (wanted,) = ctx.constants.code, ctx.constants.reals, ctx.constants.more
+        inputs = ctx.saved_tensors
+        own = len(inputs) - (4 if wanted & Wanted.D_LSE else 3)
+        places = [place for place, bit in enumerate(gradient_bits(code)) if wanted & bit]
 
-        return None, *_gradients(ctx, incoming, ctx.needs_input_grad[1:], operator)
+        def of_all_inputs(term: slow.Term) -> slow.Term:
+            def gradients(*inputs: Tensor) -> tuple[Tensor, ...]:
+                lse, d_out, *d_lse = inputs[own + 1 :]
+                cotangents = (d_out, d_lse[0] if d_lse else torch.zeros_like(lse))
+                return slow.pulled_back(term, own, places)(*inputs[:own], *cotangents)
+
+            return gradients
+
+        return [of_all_inputs(term) for term in slow.attention_terms(inputs[:own], code, reals)]
 
     @staticmethod
-    def jvp(*_: Any) -> NoReturn:
-        raise NotImplementedError("flashway: attention has no forward-mode derivative")
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
+        needed = ctx.needs_input_grad[1:]
+        return None, *slow.gradients_of(_Backward.terms(ctx), ctx.saved_tensors, needed, cotangents)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
+        found = slow.tangents_of(_Backward.terms(ctx), ctx.saved_tensors, tangents)
+        with _private.outer_tangents_followed():
+            return tuple(x.to(dtype) for x, dtype in zip(found, ctx.types, strict=True))
+
+
+class _Weights(_Operator):
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Sequence[Tensor]) -> None:
+        pass
+
+    @staticmethod
+    def backward(*_: Any) -> NoReturn:
+        raise NotImplementedError("flashway: the weights have no gradient; detach q, k and lse")
+
+    jvp = backward
+
+
+def _register(operator: Any, function: type[_Operator]) -> None:
+    def differentiable(arrays: list[Tensor], code: Code, reals: Reals, *more: Any) -> list[Tensor]:
+        return list(function.apply(_Constants(operator, code, reals, more), *arrays))
+
+    def for_autograd(arrays: list[Tensor], *rest: Any) -> Any:
+        needs_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in arrays)
+        if needs_gradients or _private.is_in_forward_mode():
+            return differentiable(arrays, *rest)
+        with _private.below_autograd():
+            return operator(arrays, *rest)
+
+    library.impl(operator, for_autograd, "Autograd")
+    library.impl(operator, differentiable, _private.BEFORE_TORCH_FUNC)
+
+
+_register(forward_operator, _Forward)
+_register(backward_operator, _Backward)
+_register(weights_operator, _Weights)

@@ -3,12 +3,12 @@
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from .._core.serialise import SerialisedCall, gradient_bits
-from ._autograd import Attention, Settings
+from .._core.call import SerialisedCall
+from . import _autograd, _private  # noqa: F401  The first gives the operators their derivatives.
 from ._operators import forward, forward_operator, weights_operator
 
 SHARDS = False
@@ -16,12 +16,22 @@ SHARDS = False
 
 def asarray(name: str, value: Any) -> Tensor:
     if not isinstance(value, Tensor):
-        return torch.as_tensor(value, device="cpu")
+        return _copied(name, value)
     if not (value.is_cpu or value.is_meta):
         raise ValueError(f"flashway: {name} is on {value.device}; expected the CPU")
     if value.layout != torch.strided or value.is_nested:
         raise TypeError(f"flashway: {name} is a sparse or nested tensor; expected a plain one")
     return value.resolve_neg()
+
+
+def _copied(name: str, value: Any) -> Tensor:
+    """Autograd cannot tell if a NumPy array changes before backward, so it is not shared."""
+    if torch.compiler.is_compiling():
+        return torch.as_tensor(value, device="cpu").clone()
+    array = np.array(value, order="C")
+    if array.dtype.kind not in "biuf" or not array.dtype.isnative:
+        raise TypeError(f"flashway: {name} has the type {array.dtype}; expected a PyTorch tensor")
+    return torch.from_numpy(array)
 
 
 def arange(count: int) -> Tensor:
@@ -59,19 +69,13 @@ def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def is_transformed() -> bool:
-    """Whether torch.func or forward mode is at work, which an operator cannot serve alone."""
-    return bool(torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
+    """Whether torch.func or forward mode is at work."""
+    return _private.is_in_torch_func() or _private.is_in_forward_mode()
 
 
 def is_unobserved(arrays: list[Tensor]) -> bool:
     """Whether nothing would miss the dispatcher, which costs as much as a small call does."""
-    if torch.compiler.is_compiling() or is_transformed():
-        return False
-    if (
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._is_tracing()
-        or torch.autograd._profiler_enabled()
-    ):
+    if torch.compiler.is_compiling() or _private.is_watched():
         return False
     differentiating = torch.is_grad_enabled()
     for x in arrays:
@@ -83,20 +87,11 @@ def is_unobserved(arrays: list[Tensor]) -> bool:
 def attend(call: SerialisedCall, return_lse: bool) -> tuple[Tensor, Tensor]:
     arrays = call.arrays
     if is_unobserved(arrays):
-        results = forward(arrays, call.code, call.reals, return_lse)
-        return results[0], results[-1]
+        out, lse = forward(arrays, call.code, call.reals)
+        return out, lse
     if not arrays[0].is_meta and any(x.is_meta for x in arrays):
         raise ValueError("flashway: q is on the CPU, but another argument is on meta")
-    if torch.is_grad_enabled() and any(
-        x.requires_grad for x in arrays[len(gradient_bits(call.code)) :]
-    ):
-        raise NotImplementedError(
-            "flashway: alibi_slopes have no gradient; detach them, or use a bias"
-        )
-    if not torch.compiler.is_compiling() and is_transformed():
-        out, lse = Attention.apply(Settings(call.code, call.reals), *arrays)
-    else:
-        out, lse = forward_operator(arrays, call.code, call.reals)
+    out, lse = forward_operator(arrays, call.code, call.reals)
     return out, lse
 
 

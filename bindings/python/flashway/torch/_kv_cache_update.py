@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from . import _private
+
 
 def rotated(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
     """Rotates the first channels of [batch, seq, heads, dim]. `positions` is [batch, seq or 1]."""
@@ -35,6 +37,6 @@ def slots_of(positions: Tensor, table: Tensor | None, cache: Tensor) -> tuple[Te
 def _require_within(problem: str, indices: Tensor, end: int) -> None:
     within = ((indices >= 0) & (indices < end)).all()
     if torch.compiler.is_compiling():
-        torch._assert_async(within, f"flashway: {problem}")
+        _private.assert_in_graph(within, f"flashway: {problem}")
     elif not within:
         raise ValueError(f"flashway: {problem}")

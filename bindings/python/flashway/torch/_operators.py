@@ -1,41 +1,53 @@
-"""The operators flashway::attention, attention_backward and weights, on PyTorch's threads.
+"""The operators in `torch.ops.flashway`, which run on PyTorch's threads.
 
-Each takes a program's arrays, code and reals. Saved graphs hold those, so they are a stored format.
+Each takes the arrays, the code and the reals of a serialised call. Exported programs hold those, so
+the schemas below are a stored format, as _core/codes.py is. _autograd.py adds the derivatives.
 """
 
-import ctypes
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
 from .._core import native
-from .._core.serialise import FLOAT_OUT, gradient_bits, result_shapes
+from .._core.codes import Step, Wanted
+from .._core.settings import gradient_bits, has_float_out, result_shapes, settings_of
+from .._core.upgrade import current
+from . import _private
 
-_torch_c = ctypes.CDLL(torch._C.__file__)
 _set_threads = native.library.flashway_python_set_torch_threads
-_set_threads(_torch_c.torch_parallel_for, _torch_c.torch_get_num_threads)
+_set_threads(*_private.thread_pool_functions())
 # OpenMP's threads do not survive a fork, and it would wait for them for ever.
 os.register_at_fork(after_in_child=lambda: _set_threads(None, None))
 
-_library = torch.library.Library("flashway", "DEF")
-_library.define(
-    "attention(Tensor[] arrays, SymInt[] code, float[] reals) -> Tensor[]",
-    tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
-)
-_library.define(
-    "attention_backward(Tensor[] arrays, SymInt[] code, float[] reals, int wanted) -> Tensor[]",
-    tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
-)
-_library.define(
-    "weights(Tensor[] arrays, SymInt[] code, float[] reals, SymInt[] shape) -> Tensor[]",
-    tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
-)
-weights_operator = torch.ops.flashway.weights.default
-forward_operator = torch.ops.flashway.attention.default
-backward_operator = torch.ops.flashway.attention_backward.default
+library = torch.library.Library("flashway", "DEF")
+
+
+def _define(name: str, more_arguments: str = "") -> Any:
+    library.define(
+        f"{name}(Tensor[] arrays, SymInt[] code, float[] reals{more_arguments}) -> Tensor[]",
+        tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
+    )
+    return getattr(torch.ops.flashway, name).default
+
+
+forward_operator = _define("attention")
+backward_operator = _define("attention_backward", ", int wanted")
+"""After the call's own arrays come the output, `lse`, and the gradients by those."""
+weights_operator = _define("weights", ", SymInt[] shape")
+"""After the call's own arrays comes `lse`."""
+pairs_operator = _define("pairs", ", SymInt[] shape")
+"""After the call's own arrays comes the first query of a chunk: see _core/unfused.py."""
+
+Code = Sequence[int]
+Reals = Sequence[float]
+
+
+def run(step: int, code: Code, reals: Reals, arrays: Sequence[Tensor], wanted: int = 0) -> None:
+    native.run(step, native.packed(current(code), reals, arrays, torch_threads=True), wanted)
 
 
 def _in_order_of(model: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -47,78 +59,97 @@ def _in_order_of(model: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Ten
     return model.new_empty_strided(shape, (second * third * dim, dim, second * dim, 1), dtype=dtype)
 
 
-def _empty_results(
-    arrays: Sequence[Tensor], code: Sequence[int], reals: Sequence[float], with_lse: bool = True
-) -> list[Tensor]:
+def _empty_results(arrays: Sequence[Tensor], code: Code, reals: Reals) -> list[Tensor]:
     q = arrays[0]
     shape, rows = result_shapes(code, q, arrays[2])
-    out = _in_order_of(q, shape, torch.float32 if code[FLOAT_OUT] else q.dtype)
-    return [out, q.new_empty(rows, dtype=torch.float32)] if with_lse else [out]
+    out = _in_order_of(q, shape, torch.float32 if has_float_out(code) else q.dtype)
+    return [out, q.new_empty(rows, dtype=torch.float32)]
 
 
-def _empty_gradients(
-    arrays: Sequence[Tensor], code: Sequence[int], reals: Sequence[float], wanted: int
-) -> list[Tensor]:
+def _empty_gradients(arrays: Sequence[Tensor], code: Code, _: Reals, wanted: int) -> list[Tensor]:
     return [
         _in_order_of(x, x.shape, x.dtype)
-        if bit <= native.V
+        if bit <= Wanted.D_V
         else x.new_empty(x.shape, dtype=torch.float32)
         for bit, x in zip(gradient_bits(code), arrays, strict=False)
         if wanted & bit
     ]
 
 
-def forward(
-    arrays: Sequence[Tensor], code: Sequence[int], reals: Sequence[float], with_lse: bool = True
-) -> list[Tensor]:
-    results = _empty_results(arrays, code, reals, with_lse)
-    native.run(native.FORWARD, native.packed(code, reals, [*arrays, *results], True))
-    return results
-
-
-def _backward(
-    arrays: Sequence[Tensor], code: Sequence[int], reals: Sequence[float], wanted: int
-) -> list[Tensor]:
-    """After the program's own arrays come the output, `lse`, and the gradients by those."""
-    gradients = _empty_gradients(arrays, code, reals, wanted)
-    native.run(native.BACKWARD, native.packed(code, reals, [*arrays, *gradients], True), wanted)
-    return gradients
-
-
-def _empty_weights(
-    arrays: Sequence[Tensor], code: Sequence[int], reals: Sequence[float], shape: Sequence[int]
-) -> list[Tensor]:
+def _empty_weights(arrays: Sequence[Tensor], _code: Code, _: Reals, shape: Code) -> list[Tensor]:
     return [arrays[0].new_empty(shape, dtype=torch.float32)]
 
 
-def _weights(
-    arrays: Sequence[Tensor], code: Sequence[int], reals: Sequence[float], shape: Sequence[int]
+def _empty_pairs(arrays: Sequence[Tensor], _code: Code, _: Reals, shape: Code) -> list[Tensor]:
+    return [arrays[0].new_empty(shape, dtype=dtype) for dtype in (torch.float32, torch.int32)]
+
+
+def _kernel(step: int, empty: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
+    def kernel(arrays: Sequence[Tensor], code: Code, reals: Reals, *more: Any) -> list[Tensor]:
+        results = empty(arrays, code, reals, *more)
+        run(step, code, reals, [*arrays, *results], more[0] if step == Step.BACKWARD else 0)
+        return results
+
+    return kernel
+
+
+forward = _kernel(Step.FORWARD, _empty_results)
+"""`forward_operator` without the dispatcher."""
+
+
+def slice_by_slice(
+    function: Callable[[list[Tensor]], Sequence[Tensor]],
+    count: int,
+    arrays: Sequence[Tensor],
+    dims: Sequence[int | None],
 ) -> list[Tensor]:
-    """After the program's own arrays comes `lse`."""
-    results = _empty_weights(arrays, code, reals, shape)
-    native.run(native.WEIGHTS, native.packed(code, reals, [*arrays, *results], True))
-    return results
+    """The results of `function` under vmap, with the mapped axis first."""
+    if count == 0:  # One slice of zeros tells the shapes.
+        zeros = [
+            x if dim is None else x.new_zeros(x.shape[:dim] + x.shape[dim + 1 :])
+            for x, dim in zip(arrays, dims, strict=True)
+        ]
+        return [x[None][:0] for x in function(zeros)]
+    slices = [
+        function(
+            [x if dim is None else x.select(dim, i) for x, dim in zip(arrays, dims, strict=True)]
+        )
+        for i in range(count)
+    ]
+    return [torch.stack(parts) for parts in zip(*slices, strict=True)]
 
 
-def _slice_by_slice(operator: Callable[..., list[Tensor]]) -> Callable[..., Any]:
+def _vmap_rule(operator: Callable[..., list[Tensor]]) -> Callable[..., Any]:
     def rule(info: Any, in_dims: Any, arrays: list[Tensor], *rest: Any) -> Any:
-        slices = []
-        for index in range(info.batch_size):
-            pairs = zip(arrays, in_dims[0], strict=True)
-            slices.append(
-                operator([x if dim is None else x.select(dim, index) for x, dim in pairs], *rest)
-            )
-        results = [torch.stack(parts) for parts in zip(*slices, strict=True)]
+        results = slice_by_slice(lambda x: operator(x, *rest), info.batch_size, arrays, in_dims[0])
         return results, [0] * len(results)
 
     return rule
 
 
-for _operator, _kernel, _fake in (
-    (forward_operator, forward, _empty_results),
-    (backward_operator, _backward, _empty_gradients),
-    (weights_operator, _weights, _empty_weights),
+for _operator, _step, _empty in (
+    (forward_operator, Step.FORWARD, _empty_results),
+    (backward_operator, Step.BACKWARD, _empty_gradients),
+    (weights_operator, Step.WEIGHTS, _empty_weights),
+    (pairs_operator, Step.PAIRS, _empty_pairs),
 ):
-    _library.impl(_operator, _kernel, "CPU")
-    torch.library.register_fake(_operator, _fake, lib=_library)
-    torch.library.register_vmap(_operator, _slice_by_slice(_operator), lib=_library)
+    library.impl(_operator, _kernel(_step, _empty), "CPU")
+    torch.library.register_fake(_operator, _empty, lib=library)
+torch.library.register_vmap(pairs_operator, _vmap_rule(pairs_operator), lib=library)
+
+
+def _flop_formula(products_over_dim: int, products_over_v_dim: int) -> Callable[..., int]:
+    """Counts hidden pairs too, as PyTorch does for its own attention."""
+
+    def flops(shapes: Sequence[Sequence[int]], code: Code, reals: Reals, *_: Any, **__: Any) -> int:
+        q, k, v = shapes[:3]
+        keys = k[2 if settings_of(code, reals).heads_first else 1]
+        channels = products_over_dim * q[3] + products_over_v_dim * v[3]
+        return 2 * q[0] * q[1] * q[2] * keys * channels
+
+    return flops
+
+
+register_flop_formula(torch.ops.flashway.attention)(_flop_formula(1, 1))
+register_flop_formula(torch.ops.flashway.attention_backward)(_flop_formula(3, 2))
+register_flop_formula(torch.ops.flashway.weights)(_flop_formula(1, 0))

@@ -1,136 +1,183 @@
 """Puts flashway behind PyTorch's own attention.
 
-Most calls reach the flash operator for CPUs, whose kernels are replaced. That leaves autograd,
-torch.func and Inductor seeing the operator that they know. PyTorch sends the rest to its unfused
-path before that, so those are taken at scaled_dot_product_attention itself.
+The calls that PyTorch fuses reach its flash operator for CPUs, whose kernels are replaced. That
+leaves autograd, Inductor and tensor subclasses seeing the operator that they know. The rest are
+taken at scaled_dot_product_attention itself, before PyTorch sends them to its unfused path.
 """
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend
 
-from .._core import native
+from .._core.call import SerialisedCall
+from .._core.codes import Step, Wanted
 from .._core.masks import Causal
-from .._core.serialise import SerialisedCall, serialise
+from .._core.serialise import serialise
 from .._core.stats import count_fallback
 from .._core.switch import Undo
-from . import _frontend
-from ._sdpa import scaled_dot_product_attention
+from . import _frontend, _multi_head, _private, _sdpa
+from ._operators import backward_operator, run
 
-_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
-_FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
-_FLASH_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-
-
-def _run(step: int, call: SerialisedCall, arrays: list[Tensor], wanted: int = 0) -> None:
-    native.run(step, native.packed(call.code, call.reals, call.arrays + arrays, True), wanted)
+_QKV = Wanted.D_Q | Wanted.D_K | Wanted.D_V
+_SWAMPED_LSE = -3e4
+"""Below this, a row's `lse` is that of a mask which gave all its keys a type's lowest number."""
 
 
 def _serialise(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    dropout_p: float,
-    is_causal: bool,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
     attn_mask: Tensor | None = None,
     scale: float | None = None,
 ) -> SerialisedCall:
+    """For the arguments of the flash operator, whose results have the types of its inputs."""
     if dropout_p != 0:
         raise ValueError("flashway: PyTorch's flash operator for CPUs takes no dropout")
-    mask = Causal() if is_causal else None
-    with torch.autocast(
-        "cpu", enabled=False
-    ):  # The operator's results have the types of its inputs.
+    with torch.autocast("cpu", enabled=False):
         return serialise(
             _frontend,
             q,
             k,
             v,
-            mask,
+            Causal() if is_causal else None,
             layout="bhsd",
             scale=scale,
             bias=attn_mask,
+            finite_bias_hides=False,
             positions="top_left",
         )
 
 
-def _forward(
-    q: Tensor, k: Tensor, v: Tensor, dropout_p: float = 0.0, is_causal: bool = False, **options: Any
-) -> tuple[Tensor, Tensor]:
+def _flash(q: Tensor, k: Tensor, v: Tensor, *arguments: Any, **options: Any) -> Any:
     """The results have the strides that Inductor expects."""
+    call = _serialise(q, k, v, *arguments, **options)
     out, lse = torch.empty_like(q), q.new_empty(q.shape[:3], dtype=torch.float32)
-    _run(native.FORWARD, _serialise(q, k, v, dropout_p, is_causal, **options), [out, lse])
+    run(Step.FORWARD, call.code, call.reals, [*call.arrays, out, lse])
     # PyTorch's own backward, which runs after deactivate(), wants 0 for a row without keys.
     stored = lse.new_empty(q.shape[0], q.shape[2], q.shape[1]).transpose(1, 2)
     return out, torch.nan_to_num(lse, torch.nan, torch.inf, 0, out=stored)
 
 
-def _backward(
-    d_out: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    *settings: Any,
-    **options: Any,
-) -> tuple[Tensor, ...]:
+def _flash_backward(d_out: Tensor, *arguments: Any, **options: Any) -> Any:
+    q, k, v, out, lse, *rest = arguments
+    # PyTorch recomputes such a row's weights from an `lse` that has lost their sum.
+    if options.get("attn_mask") is not None and (lse < _SWAMPED_LSE).any():
+        return "the gradient of a row that a finite mask hides wholly"
+    call = _serialise(q, k, v, *rest, **options)
     gradients = [
         torch.empty_permuted(x.shape, (0, 2, 1, 3), dtype=x.dtype, device="cpu") for x in (q, k, v)
     ]
-    wanted = native.Q | native.K | native.V
-    _run(
-        native.BACKWARD,
-        _serialise(q, k, v, *settings, **options),
-        [out, lse, d_out, *gradients],
-        wanted,
-    )
+    run(Step.BACKWARD, call.code, call.reals, [*call.arrays, out, lse, d_out, *gradients], _QKV)
     return tuple(gradients)
 
 
-def _route(q: Tensor, *arguments: Any, **options: Any) -> Any:
-    if torch._fused_sdp_choice(q, *arguments, **options) != SDPBackend.FLASH_ATTENTION.value:
-        if q.dtype not in _TYPES:
-            count_fallback(native.type_name(q.dtype))
-        elif not torch.backends.cuda.flash_sdp_enabled():  # That flag serves the CPU too.
-            count_fallback("sdpa_kernel excludes flash attention")
-        elif _frontend.is_transformed():
-            count_fallback("an unfused case under torch.func or forward mode")
-        else:
-            return scaled_dot_product_attention(q, *arguments, **options)
-    return _SDPA.decompose(q, *arguments, **options)
+def _multi_head_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    _width: int,
+    heads: int,
+    in_weight: Tensor,
+    in_bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    mask: Tensor | None = None,
+    need_weights: bool = True,
+    _average_weights: bool = True,
+    mask_type: int | None = None,
+) -> Any:
+    if obstacle := _multi_head.obstacle(query, key, value, need_weights):
+        return obstacle
+    projections = (in_weight, in_bias, out_weight, out_bias)
+    with torch.autocast("cpu", enabled=False):
+        return _multi_head.self_attention(query, heads, projections, mask, mask_type), None
+
+
+def _or_pytorchs(operator: Any, key: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Runs `kernel`, and PyTorch's own where that returns a reason or refuses the arguments."""
+    original = torch.library.get_kernel(operator, key)
+
+    def replacement(keys: Any, first: Tensor, *arguments: Any, **options: Any) -> Any:
+        try:
+            result = _sdpa.type_obstacle(first) or kernel(first, *arguments, **options)
+        except (TypeError, ValueError):
+            result = _sdpa.REFUSED
+        if not isinstance(result, str):
+            return result
+        count_fallback(result)
+        return original.call_boxed(keys, first, *arguments, **options)
+
+    return replacement
+
+
+def _differentiable_flash_backward() -> Callable[..., Any]:
+    """PyTorch's flash operator has no second derivative, and flashway's has."""
+    original = torch.library.get_kernel(_private.FLASH_BACKWARD, "AutogradCPU")
+
+    def replacement(keys: Any, d_out: Tensor, *arguments: Any, **options: Any) -> Any:
+        q, k, v, out, lse, *rest = arguments
+        tensors = (d_out, q, k, v)
+        builds_graph = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        if not builds_graph or _sdpa.obstacle(*tensors):
+            return original.call_boxed(keys, d_out, *arguments, **options)
+        call = _serialise(q, k, v, *rest, **options)
+        arrays = [*call.arrays, out.detach(), lse.detach(), d_out]
+        return tuple(backward_operator(arrays, call.code, call.reals, _QKV))
+
+    return replacement
+
+
+def _route(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    arguments = (query, key, value, attn_mask, dropout_p, is_causal)
+    is_fused = _sdpa.pytorch_fuses(query, key, value, attn_mask, dropout_p, enable_gqa)
+    needs_ours = _frontend.is_transformed()  # The flash operator has no rules for transforms.
+    obstacle = _sdpa.obstacle(query, key, value, attn_mask)
+    if obstacle is None and not torch.backends.cuda.flash_sdp_enabled():  # That serves CPUs too.
+        obstacle = "sdpa_kernel excludes flash attention"
+    if obstacle is None and torch.compiler.is_exporting():
+        obstacle = "export"  # The program then runs without flashway, and faster under the switch.
+    if obstacle is None and (needs_ours or not is_fused):
+        try:
+            return _sdpa.attend(*arguments, scale, enable_gqa)
+        except (TypeError, ValueError):
+            obstacle = _sdpa.REFUSED
+    if obstacle is not None and not is_fused and query.is_cpu:  # The flash operator counts its own.
+        count_fallback(obstacle)
+    return _SDPA.decompose(*arguments, scale=scale, enable_gqa=enable_gqa)
 
 
 def override() -> Undo:
     library = torch.library.Library("aten", "IMPL")
-
-    def replace(operator: Any, kernel: Any) -> None:
-        original = torch.library.get_kernel(operator, "CPU")
-
-        def choose(keys: Any, first: Tensor, *arguments: Any, **options: Any) -> Any:
-            if first.dtype in _TYPES:
-                return kernel(first, *arguments, **options)
-            count_fallback(native.type_name(first.dtype))
-            return original.call_boxed(keys, first, *arguments, **options)
-
-        library.impl(operator, choose, "CPU", with_keyset=True, allow_override=True)
-
+    kernels = [
+        (operator, _or_pytorchs(operator, key, kernel), key)
+        for operator, key, kernel in (
+            (_private.FLASH, "CPU", _flash),
+            (_private.FLASH_BACKWARD, "CPU", _flash_backward),
+            (_private.MULTI_HEAD_ATTENTION, "CPU", _multi_head_attention),
+            (_private.MULTI_HEAD_ATTENTION, "NestedTensorCPU", _multi_head_attention),
+        )
+    ]
+    kernels.append((_private.FLASH_BACKWARD, _differentiable_flash_backward(), "AutogradCPU"))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        replace(_FLASH, _forward)
-        replace(_FLASH_BACKWARD, _backward)
-        for key in ("AutogradCPU", "CPU"):
+        for kernel in kernels:
+            library.impl(*kernel, with_keyset=True, allow_override=True)
+        for key in ("AutogradCPU", "CPU", _private.BEFORE_TORCH_FUNC):
             library.impl(_SDPA, _route, key, allow_override=True)
-    # In eval mode, that path of MultiheadAttention and TransformerEncoderLayer skips all of these.
-    had_fast_path = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-
-    def undo() -> None:
-        library._destroy()
-        torch.backends.mha.set_fastpath_enabled(had_fast_path)
-
-    return undo
+    return lambda: _private.remove_kernels(library)

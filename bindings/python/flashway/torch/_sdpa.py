@@ -8,11 +8,19 @@ import torch
 from torch import Tensor
 
 from .._core import numpy_frontend
+from .._core.codes import Step
 from .._core.masks import Causal, Mask
+from .._core.native import type_name
 from .._core.serialise import serialise
-from . import _frontend
-from ._operators import forward
+from .._core.stats import count_fallback
+from . import _frontend, _private
+from ._operators import run
 
+REFUSED = "arguments that flashway refuses"
+_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+# Releases of PyTorch differ in these.
+_FUSES_THREE_AXES = _private.fuses_shapes((2, 2, 2), (2, 2, 2))
+_FUSES_ONE_KV_HEAD = _private.fuses_shapes((2, 2, 2, 2), (2, 1, 2, 2))
 _ANY = np.empty((1, 1, 1, 1), np.float32)
 _SIMPLE_CODES = {
     (causal, scale is not None): serialise(
@@ -44,11 +52,97 @@ def scaled_dot_product_attention(
     """`torch.nn.functional.scaled_dot_product_attention`, with every case fused.
 
     That includes dropout, a mask with a gradient, any number of batch axes and a V of another size.
-    A mask may go with `is_causal`. A row that the mask hides wholly gives 0.
+    A mask may go with `is_causal`. What flashway cannot serve, such as float64, goes to PyTorch's
+    function, and `flashway.stats()` counts it.
     """
     if attn_mask is None and dropout_p == 0 and _is_simple(query, key, value, scale, enable_gqa):
+        is_fused = pytorch_fuses(query, key, value, None, 0.0, enable_gqa)
+        out = (
+            torch.empty_like(query)
+            if is_fused
+            else query.new_empty(*query.shape[:3], value.shape[3])
+        )
         code = _SIMPLE_CODES[bool(is_causal), scale is not None]
-        return forward((query, key, value), code, (scale or 0.0, 0.0, 0.0), False)[0]
+        run(Step.FORWARD, code, (scale or 0.0, 0.0, 0.0), (query, key, value, out))
+        return out
+    for name, x in (("query", query), ("key", key), ("value", value), ("attn_mask", attn_mask)):
+        if not isinstance(x, Tensor) and (x is not None or name != "attn_mask"):
+            raise TypeError(f"flashway: {name} is a {type(x).__name__}; expected a tensor")
+    arguments = (query, key, value, attn_mask, dropout_p, is_causal)
+    if reason := obstacle(query, key, value, None if _is_causal_bias(attn_mask) else attn_mask):
+        if not torch.compiler.is_dynamo_compiling():
+            count_fallback(reason)
+        return torch.nn.functional.scaled_dot_product_attention(
+            *arguments, scale=scale, enable_gqa=enable_gqa
+        )
+    return attend(*arguments, scale, enable_gqa)
+
+
+def type_obstacle(tensor: Tensor) -> str | None:
+    return None if tensor.dtype in _TYPES else type_name(tensor.dtype)
+
+
+def obstacle(first: Tensor, *others: Tensor | None) -> str | None:
+    """Why PyTorch has to run a call on these tensors, if it has to."""
+    for x in (first, *others):
+        if x is None:
+            continue
+        if x.is_nested or x.layout != torch.strided:
+            return "a nested or sparse tensor"
+        if not (x.is_cpu or x.is_meta):
+            return "not on the CPU"
+        if _private.has_dispatch_of_its_own(x):
+            return f"a tensor of the class {type(x).__name__}"
+    if not torch.compiler.is_dynamo_compiling() and torch.onnx.is_in_onnx_export():
+        return "export to ONNX"
+    return type_obstacle(first)
+
+
+def pytorch_fuses(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    enable_gqa: bool,
+) -> bool:
+    """Whether PyTorch would take its flash operator, which decides the strides of its result.
+
+    PyTorch's own test for that works neither under vmap nor on a graph that is being traced.
+    """
+    if dropout_p != 0 or query.is_nested or key.is_nested or value.is_nested:
+        return False
+    q, k, v = query.shape, key.shape, value.shape
+    if not len(q) == len(k) == len(v) or not (len(q) == 4 or (len(q) == 3 and _FUSES_THREE_AXES)):
+        return False
+    if not (q[:-3] == k[:-3] == v[:-3] and k[-3] == v[-3] and q[-1] == k[-1] == v[-1]):
+        return False
+    groups = (enable_gqa and k[-3] > 0) or (k[-3] == 1 and _FUSES_ONE_KV_HEAD)
+    if q[-2] == 0 or k[-2] == 0 or not (q[-3] == k[-3] or (groups and q[-3] % k[-3] == 0)):
+        return False
+    if mask is not None and (mask.requires_grad or (len(q) == 4 and mask.ndim not in (2, 4))):
+        return False
+    if not query.stride(-1) == key.stride(-1) == value.stride(-1) == 1:
+        return False
+    return torch.compiler.is_dynamo_compiling() or bool(torch.backends.cuda.flash_sdp_enabled())
+
+
+def _is_causal_bias(mask: Tensor | None) -> bool:
+    """Such a tensor has no elements. Its module is slow to import, so this goes by its field."""
+    return mask is not None and type(mask) is not Tensor and hasattr(mask, "variant")
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
+    """For tensors that have no obstacle."""
     for name, x in (("query", query), ("key", key), ("value", value)):
         if _frontend.asarray(name, x).ndim < 2:
             raise ValueError(
@@ -62,14 +156,13 @@ def scaled_dot_product_attention(
         )
     mask: Mask | None = Causal() if is_causal else None
     positions = "top_left"
-    if attn_mask is not None and hasattr(
-        attn_mask, "variant"
-    ):  # A CausalBias, which has no elements.
+    if attn_mask is not None and _is_causal_bias(attn_mask):
         if is_causal:
             raise ValueError("flashway: is_causal cannot go with a CausalBias")
         positions = "bottom_right" if attn_mask.variant.name == "LOWER_RIGHT" else "top_left"
         mask, attn_mask = Causal(), None
 
+    is_fused = pytorch_fuses(query, key, value, attn_mask, dropout_p, enable_gqa)
     batch = None
     if not _is_plain(query, key, value, enable_gqa):
         query, key, value, attn_mask, batch = _broadcast(query, key, value, attn_mask, enable_gqa)
@@ -82,7 +175,6 @@ def scaled_dot_product_attention(
         mask = attn_mask if mask is None else mask & attn_mask
     else:
         bias = attn_mask
-    options: dict[str, Any] = {"bias": bias, "scale": scale, "positions": positions}
     drops_all = dropout_p == 1
     call = serialise(
         _frontend,
@@ -91,13 +183,30 @@ def scaled_dot_product_attention(
         value,
         mask,
         layout="bhsd",
-        dropout=0.0 if drops_all else dropout_p,
-        **options,
+        bias=bias,
+        finite_bias_hides=False,
+        scale=float(scale) if isinstance(scale, Tensor | int) else scale,
+        dropout=0.0 if drops_all else float(dropout_p),
+        positions=positions,
     )
     out, _ = _frontend.attend(call, False)
     if drops_all or v_dim == 0:
         out = out[..., :v_dim] * 0
-    return out if batch is None else out.reshape(*batch, *out.shape[2:])
+    if is_fused:
+        out = _with_strides_of(query, out)
+        return out if batch is None else out[0]
+    # PyTorch's unfused result is contiguous, and may be changed in place before backward.
+    out = out if batch is None else out.reshape(*batch, *out.shape[2:])
+    return (
+        out.clone(memory_format=torch.contiguous_format) if out.requires_grad else out.contiguous()
+    )
+
+
+def _with_strides_of(query: Tensor, out: Tensor) -> Tensor:
+    """PyTorch's fused result has its axes in the query's order, which the batch need not lead."""
+    if query.shape[0] == 1 or query.stride(0) >= max(query.stride(1), query.stride(2)):
+        return out
+    return torch.zeros_like(query) + out
 
 
 def _is_simple(query: Tensor, key: Tensor, value: Tensor, scale: Any, enable_gqa: bool) -> bool:
@@ -112,8 +221,9 @@ def _is_simple(query: Tensor, key: Tensor, value: Tensor, scale: Any, enable_gqa
     ):
         return False
     return (
-        query.dtype is key.dtype is value.dtype is not torch.float64
-        and not query.is_nested
+        query.dtype is key.dtype is value.dtype
+        and query.dtype in _TYPES
+        and not (query.is_nested or key.is_nested or value.is_nested)
         and query.layout is key.layout is value.layout is torch.strided
         and _is_plain(query, key, value, enable_gqa)
         and query.numel() * value.numel() > 0

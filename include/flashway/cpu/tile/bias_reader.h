@@ -63,7 +63,7 @@ class BiasReader {
     simd_.of(call_.bias.type).read(PanelRows(call_.bias, batch, panel, keys), rows_);
     simd_.transpose(rows_, panel.lanes(), keys.count, {slot.room, panel_lanes});
     const Tile all{keys.count, panel.lanes(), nullptr};
-    return slot.tile = {slot.room, simd_.any_at_most(all, slot.room, hiding_bias(call_.bias.type))};
+    return slot.tile = {slot.room, simd_.any_at_most(all, slot.room, call_.hiding_bias())};
   }
 
  private:
@@ -90,7 +90,7 @@ class BiasReader {
     if (call_.bias.shape.queries == 1) panel.queries.count = 1;
     const auto hides = [&](const Panel& rows) {
       return simd_.of(call_.bias.type)
-          .all_at_most(PanelRows(call_.bias, batch, rows, keys), hiding_bias(call_.bias.type));
+          .all_at_most(PanelRows(call_.bias, batch, rows, keys), call_.hiding_bias());
     };
     // One row settles it for most true biases.
     return hides({{panel.heads.begin, panel.heads.begin + 1}, panel.queries.slice(0, 1)}) &&
@@ -118,7 +118,7 @@ class BiasReader {
     bool may_hide = false;
     for (Index i = 0; i < distinct; ++i) {
       strip[i] = load_float(table + entry(i) * step, type);
-      may_hide |= strip[i] <= hiding_bias(type);
+      may_hide |= strip[i] <= call_.hiding_bias();
     }
     std::fill(strip + distinct, strip + diagonals.count + widest_vector, strip[0]);
     return may_hide;

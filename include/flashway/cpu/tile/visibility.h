@@ -90,7 +90,7 @@ class VisibleTiles {
     at.bias = bias.values;
     if (!bias.may_hide) return bias.values != nullptr;
     std::uint64_t* const bits = bits_ + at.skip;
-    plan_.simd.hide_by_bias(at.tile, at.bias, hiding_bias(call_.bias.type), bits);
+    plan_.simd.hide_by_bias(at.tile, at.bias, call_.hiding_bias(), bits);
     at.tile.visible = bits;
     return std::any_of(bits, bits + at.keys.count, [](std::uint64_t word) { return word != 0; });
   }

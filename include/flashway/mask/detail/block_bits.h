@@ -13,6 +13,16 @@ namespace flashway::detail {
 /// not hidden. A partial square has a word for each key, as the kernels want them.
 class BlockBits {
  public:
+  static constexpr std::size_t full = ~std::size_t{0};
+
+  /// One partial square, or all the full ones that lie side by side.
+  struct Run {
+    Range keys;
+    std::size_t square;  ///< Its place in squares(), or `full`.
+
+    bool is_full() const { return square == full; }
+  };
+
   /// `mask` is asked by index, about whole squares.
   template <AnswersTiles M>
   BlockBits(const PairAxes& shape, const M& mask)
@@ -28,6 +38,13 @@ class BlockBits {
   }
 
   const PairAxes& shape() const { return shape_; }
+  std::span<const BitSquare> squares() const { return squares_; }
+
+  /// The bands count on through the heads and the batch.
+  std::span<const Run> runs_of(Index band) const {
+    return {runs_.begin() + band_starts_[to_size(band)],
+            runs_.begin() + band_starts_[to_size(band + 1)]};
+  }
 
   Visibility classify(const MaskTile& tile) const {
     const Index end = tile.keys.index + tile.keys.count;
@@ -37,7 +54,7 @@ class BlockBits {
     for (Index band = tile.queries.index / word_bits; band < end_band && (none || all); ++band) {
       const std::span<const Run> runs = runs_from(tile, band);
       none &= runs.empty() || runs[0].keys.begin >= end;
-      all &= !runs.empty() && runs[0].square == full && runs[0].keys.begin <= tile.keys.index &&
+      all &= !runs.empty() && runs[0].is_full() && runs[0].keys.begin <= tile.keys.index &&
              runs[0].keys.end >= end;
     }
     return visibility(none, all);
@@ -54,7 +71,7 @@ class BlockBits {
         const Index last = std::min(end, run.keys.end) - 1;
         for (Index key = std::max(tile.keys.index, run.keys.begin); key <= last; ++key) {
           const std::uint64_t word =
-              run.square == full ? all_bits : squares_[run.square][to_size(key - run.keys.begin)];
+              run.is_full() ? all_bits : squares_[run.square][to_size(key - run.keys.begin)];
           bits[to_size(key - tile.keys.index)] |= shift > 0 ? word << shift : word >> -shift;
         }
       }
@@ -62,21 +79,12 @@ class BlockBits {
   }
 
  private:
-  static constexpr std::size_t full = ~std::size_t{0};
-
-  /// One partial square, or all the full ones that lie side by side.
-  struct Run {
-    Range keys;
-    std::size_t square;
-  };
-
   /// A band's runs, from the first that ends after the tile's first key.
   std::span<const Run> runs_from(const MaskTile& tile, Index band) const {
-    const auto number = to_size((tile.batch * shape_.heads + tile.head) * bands_ + band);
-    const auto end = runs_.begin() + band_starts_[number + 1];
-    return {std::partition_point(runs_.begin() + band_starts_[number], end,
+    const auto runs = runs_of((tile.batch * shape_.heads + tile.head) * bands_ + band);
+    return {std::partition_point(runs.begin(), runs.end(),
                                  [&](const Run& run) { return run.keys.end <= tile.keys.index; }),
-            end};
+            runs.end()};
   }
 
   template <class M>
@@ -107,7 +115,7 @@ class BlockBits {
   }
 
   void append_full(Range keys) {
-    if (std::ssize(runs_) > band_starts_.back() && runs_.back().square == full &&
+    if (std::ssize(runs_) > band_starts_.back() && runs_.back().is_full() &&
         runs_.back().keys.end == keys.begin) {
       runs_.back().keys.end = keys.end;
     } else {

@@ -1,0 +1,92 @@
+"""Every use of PyTorch's private interfaces. Check this file first for a new release of PyTorch."""
+
+import contextlib
+import ctypes
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import _disable_current_modes
+
+FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+FLASH_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+MULTI_HEAD_ATTENTION = torch.ops.aten._native_multi_head_attention.default
+
+BEFORE_TORCH_FUNC = "FuncTorchDynamicLayerFrontMode"
+"""A kernel under this dispatch key runs before any transform, as if it were the user's Python."""
+
+below_autograd = torch._C._AutoDispatchBelowAutograd
+assert_in_graph = torch._assert_async
+
+
+def thread_pool_functions() -> tuple[Any, Any]:
+    """Two functions of PyTorch's stable C interface, found through its extension module."""
+    library = ctypes.CDLL(torch._C.__file__)
+    return library.torch_parallel_for, library.torch_get_num_threads
+
+
+def fuses_shapes(q_shape: Sequence[int], kv_shape: Sequence[int]) -> bool:
+    """Whether PyTorch takes its flash operator for contiguous float tensors of these shapes."""
+    with _disable_current_modes(), sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+        q, kv = (torch.empty(x, dtype=torch.float32, device="cpu") for x in (q_shape, kv_shape))
+        return bool(torch._fused_sdp_choice(q, kv, kv) == SDPBackend.FLASH_ATTENTION.value)
+
+
+def remove_kernels(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def is_in_torch_func() -> bool:
+    return bool(torch._C._are_functorch_transforms_active())
+
+
+def is_in_forward_mode() -> bool:
+    return bool(forward_ad._current_level >= 0)
+
+
+@contextlib.contextmanager
+def outer_tangents_followed() -> Iterator[None]:
+    """PyTorch runs a `jvp` method with forward mode off, and an outer `jvp` would then see 0."""
+    with forward_ad._set_fwd_grad_enabled(is_in_torch_func()):
+        yield
+
+
+def is_watched() -> bool:
+    """Whether a transform, a dispatch mode, the tracer or the profiler has to see each operator."""
+    return bool(
+        torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or torch.autograd._profiler_enabled()
+    )
+
+
+def has_dispatch_of_its_own(tensor: Tensor) -> bool:
+    """Whether it is of a subclass such as DTensor, which has rules for PyTorch's operators only."""
+    kind = type(tensor)
+    return not (
+        kind is Tensor
+        or issubclass(kind, FakeTensor | FunctionalTensor)
+        or kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+    )
+
+
+def nested_like(model: Tensor, tokens: Tensor) -> Tensor:
+    """The rows of `tokens`, cut into the sequences of a contiguous nested tensor."""
+    return torch._nested_view_from_buffer(
+        tokens.reshape(-1),
+        model._nested_tensor_size(),
+        model._nested_tensor_strides(),
+        model._nested_tensor_storage_offsets(),
+    )
+
+
+def nested_lengths(tensor: Tensor) -> Sequence[int]:
+    lengths: list[int] = tensor._nested_tensor_size()[:, 0].tolist()
+    return lengths
