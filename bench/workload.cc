@@ -38,7 +38,7 @@ class TypedWorkload final : public Workload {
     table_.resize(to_size(pages));
     std::iota(table_.begin(), table_.end(), 0);
     std::shuffle(table_.begin(), table_.end(), std::mt19937(1));
-    in_.pages.table = table_;
+    if (pages > 0) in_.pages = {table_, pages / s.batch};
     lse_.resize(to_size(s.batch * s.heads * s.queries));
     result_ = {tensor({s.batch, s.queries, s.heads, s.v_dim}), lse_};
   }

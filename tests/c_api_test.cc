@@ -36,7 +36,8 @@ flashway_tensor in_c(const detail::Erased<Shape>& tensor) {
 flashway_ints in_c(const Ints& list) {
   const auto& state = detail::Access::state(list);
   if (state.element_bytes == 0) return {};
-  return {state.data, state.element_bytes == 4 ? FLASHWAY_I32 : FLASHWAY_I64, state.size};
+  return {list.empty() ? nullptr : state.data,
+          state.element_bytes == 4 ? FLASHWAY_I32 : FLASHWAY_I64, state.size};
 }
 
 struct MaskMaker {
@@ -108,7 +109,7 @@ struct CallInC {
           in_c(call.k),
           in_c(call.v),
           in_c(call.bias),
-          call.sinks.logits.data(),
+          or_null(call.sinks.logits),
           call.sinks.logits.size(),
           call.sinks.per_head ? 0 : 1,
           in_c(q.begins),
@@ -117,7 +118,7 @@ struct CallInC {
           in_c(kv.ends),
           packed ? 1 : 0,
           in_c(call.page_table),
-          call.stated_pages_per_row,
+          call.pages_per_row.value_or(0),
           call.bias_before ? 1 : 0,
           call.bias_before.value_or(0)};
     result = {sizeof result, in_c(call.out), or_null(call.lse)};
@@ -127,9 +128,9 @@ struct CallInC {
     options.scale = o.scale ? &*o.scale : nullptr;
     options.soft_cap = o.soft_cap;
     options.dropout_rate = o.dropout.rate;
-    options.dropout_seed = o.dropout.seed;
+    options.dropout_seed = o.dropout.seed.value_or(0);
     options.bias_order = static_cast<Index>(o.bias_order);
-    options.alibi_slopes = o.alibi_slopes.data();
+    options.alibi_slopes = or_null(o.alibi_slopes);
     options.alibi_slope_count = o.alibi_slopes.size();
     options.positions = static_cast<Index>(positions.kind);
     options.q_offset = detail::Access::state(positions.q).value;
@@ -209,6 +210,19 @@ TEST(CInterface, RefusesWhatTemplatesWouldNotCompileAndWhatItWouldIgnore) {
                  "precision is");
   expect_refusal(forward_with([](CallInC& c) { c.options.threads = 2; }), "run_jobs");
   expect_refusal(forward_with([](CallInC& c) { c.in.size = 0; }), "inputs.size is 0");
+  expect_refusal(forward_with([](CallInC& c) { c.in.size -= 16; }), "inputs.size is");
+  expect_refusal(forward_with([](CallInC& c) { c.options.dropout_rate = 0.1f; }),
+                 "dropout_seed is 0");
+  static const std::array<int, 1> list{};
+  static const std::array<float, 4> reals{};
+  expect_refusal(forward_with([](CallInC& c) { c.in.page_table = in_c(Ints(list)); }),
+                 "without pages_per_row");
+  expect_refusal(forward_with([](CallInC& c) { c.in.kv_ends = {list.data(), FLASHWAY_I32, 0}; }),
+                 "kv_ends has data but a count of 0");
+  expect_refusal(forward_with([](CallInC& c) { c.in.sinks = reals.data(); }),
+                 "sinks is given with a count of 0");
+  expect_refusal(forward_with([](CallInC& c) { c.options.alibi_slopes = reals.data(); }),
+                 "alibi_slopes is given with");
   expect_refusal(flashway_forward(nullptr, nullptr, nullptr), "is a null pointer");
   expect_refusal(flashway_mask_causal(nullptr), "is a null pointer");
   EXPECT_TRUE(same_bits(p.out, poisoned<bf16>(std::ssize(p.out))));
@@ -229,9 +243,9 @@ TEST(CInterface, ANewerProgramsStructWorksUnlessItUsesANewField) {
 
 // Old binaries depend on these. A new field goes after them.
 static_assert(sizeof(flashway_tensor) == 80 && sizeof(flashway_ints) == 24);
-static_assert(offsetof(flashway_inputs, pages_per_row) == 480 &&
+static_assert(offsetof(flashway_inputs, bias_before) == 496 &&
               offsetof(flashway_outputs, lse) == 88 && offsetof(flashway_gradients, sinks) == 416 &&
-              offsetof(flashway_options, run_context) == 184);
+              offsetof(flashway_options, score_context) == 208);
 
 TEST(CInterface, StoresAMaskWithItsLengthsAndPositions) {
   const Dense want({.queries = 70, .keys = 100});

@@ -12,8 +12,6 @@ constexpr Sizes int8_sizes{
     .queries = 256, .keys = 256, .heads = 2, .kv_heads = 1, .dim = 80, .v_dim = 64};
 Options in_int8() { return {.precision = Precision::int8}; }
 
-bool multiplies_bytes() { return detail::select_engine().bytes != nullptr; }
-
 double relative_distance(const std::vector<float>& got, const std::vector<float>& want) {
   double error = 0;
   double size = 0;
@@ -93,15 +91,16 @@ TEST_P(Int8, TheCheckerAllowsForSumsOverRoundedAndUnroundedSequences) {
     expect_only_the_right_sums_to_pass(p, {1, 4, 1, 70}, {.precision = precision});
 }
 
-TEST(Int8Sums, DoNotOverflowInAHugeBlock) {
+TEST_P(Int8, SumsDoNotOverflowInAHugeBlock) {
   Dense p({.queries = 17, .keys = 70000, .heads = 1, .kv_heads = 1, .dim = 1, .v_dim = 1});
+  if (!multiplies_bytes()) GTEST_SKIP() << "this instruction set has no product of bytes";
   multiply(0, p.q);
   std::ranges::fill(p.v, 1.0f);
   forward(p.in, p.result, Full{}, in_int8(), BlockSizes{.kv = 131072});
   EXPECT_THAT(p.out, testing::Each(testing::FloatNear(1, 1e-4f)));
 }
 
-TEST(Int8Checks, RejectWrongOutputs) {
+TEST_P(Int8, TheCheckerRejectsWrongOutputs) {
   Dense p(int8_sizes);
   const auto passes = [&] {
     return reference::check_forward(p.in, p.result, Causal{}, in_int8()).ok();

@@ -78,6 +78,15 @@ TEST(Layer, DropsOutAnewEachTrainingStepAndNeverInEvaluation) {
   EXPECT_NE(step(), matrix(p.out, 64));
 }
 
+TEST(Layer, DropsOtherWeightsThanAnotherLayerUnlessGivenItsSeed) {
+  const Matrix x = Matrix::Random(20, 8);
+  const auto of_a_new_layer = [&](const Dropout& dropout) -> Matrix {
+    return Layer({.heads = 2, .dim = 4, .options = {.dropout = dropout}}).forward(x, x, x);
+  };
+  EXPECT_NE(of_a_new_layer({.rate = 0.1f}), of_a_new_layer({.rate = 0.1f}));
+  EXPECT_EQ(of_a_new_layer({.rate = 0.1f, .seed = 0}), of_a_new_layer({.rate = 0.1f, .seed = 0}));
+}
+
 TEST(Layer, MayDoWithoutTheGradientOfItsBias) {
   Layer layer({.heads = 2, .dim = 4});
   const Matrix x = Matrix::Random(6, 8);

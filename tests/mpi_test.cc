@@ -135,6 +135,48 @@ TEST(Ring, AScoreFunctionMayGiveAChunkNoWeight) {
   EXPECT_THAT(p.local.d_k, testing::Pointwise(testing::FloatNear(1e-5f), d_k));
 }
 
+TEST(Ring, AScoreFunctionMayGiveARowNoWeight) {
+  Sharded<float> p({1, 101, 101}, mpi::Layout::balanced);
+  const ScoreFunction earlier(
+      [](float x, Index, Index, Index query, Index key) { return key < query ? x : -INFINITY; },
+      [](float, Index, Index, Index, Index) { return 1.0f; });
+  EXPECT_TRUE(p.is_right(Full{}, {.score = &earlier}));
+  EXPECT_THAT(std::span(p.whole.out).first(64), testing::Each(0));
+  EXPECT_THAT(std::span(p.whole.d_q).first(128), testing::Each(0));
+}
+
+template <class T>
+void expect_large_logits_as_accurate_as_in_one_process() {
+  // The table adds the same large number to all logits, which a float lse cannot resolve.
+  for (const float offset : {300.0f, -1e5f, 1e20f}) {
+    Sharded<T> p({2, 101, 101}, mpi::Layout::balanced);
+    for (Dense<T>* side : {&p.whole, &p.local}) {
+      multiply(0, side->q);
+      side->in.bias = Bias::relative(bhqk(&offset, 1, 1, 1, 1), 0);
+    }
+    ASSERT_TRUE(p.is_right(Causal{})) << offset;
+    const double bound = std::same_as<T, float> ? 2e-6 : 6e-3;
+    for (const auto gradient : {&Dense<T>::d_q, &Dense<T>::d_v}) {
+      EXPECT_LT(p.whole.relative_error(gradient, Causal{}), bound) << offset;
+    }
+    const std::vector<T> in_ring = p.whole.out;
+    forward(p.whole.in, p.whole.result, Causal{});
+    EXPECT_LT(reference::compare(bshd(in_ring.data(), 2, 101, 4, 16), p.whole.result.out).error,
+              4 * bound);
+  }
+}
+
+TEST(Ring, ALargeLseCostsNoAccuracy) {
+  expect_large_logits_as_accurate_as_in_one_process<float>();
+  expect_large_logits_as_accurate_as_in_one_process<bf16>();
+}
+
+TEST(Ring, TheGradientOfAKeyWithAllTheWeightCancels) {
+  Sharded<float> p({1, 101, 101}, mpi::Layout::balanced);
+  ASSERT_TRUE(p.is_right(Full{}, {.scale = 1e6f}));
+  EXPECT_THAT(p.whole.d_q, testing::Each(0));
+}
+
 TEST(Ring, EveryMixMatchesOneProcess) {
   for (std::uint64_t seed = 0; seed < 90; seed += 3) {
     expect_a_random_mix_is_right<float>(seed);
@@ -248,7 +290,7 @@ TEST(Ring, OneRanksBadArgumentIsRefusedOnAll) {
   expect_refusal("Gradients::out", [](auto& p, Options&) { p.local.d.out = {}; });
   if (ranks() == 1) return;
   expect_refusal("differ in the dropout",
-                 [](auto&, Options& options) { options.dropout.rate = 0.5f; });
+                 [](auto&, Options& options) { options.dropout = {0.5f, 1}; });
   expect_refusal("precision", [](auto&, Options& options) { options.precision = Precision::bf16; });
   expect_refusal("gradients asked for", [](auto& p, Options&) { p.local.d.k = {}; });
 }

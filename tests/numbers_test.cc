@@ -248,5 +248,24 @@ TEST_P(Numbers, PositionsFarFromZero) {
   EXPECT_TRUE(Dense().is_right(Window{}, {.positions = Positions::offset(-far, far)}));
 }
 
+TEST(Sinks, GetTheGradientOfAPaddedRowsLse) {
+  Dense p({.queries = 4, .keys = 4, .heads = 1, .kv_heads = 1, .dim = 8});
+  const std::array sink{0.0f};
+  const std::vector<float> d_lse(4, 1);
+  std::array<float, 1> d_sink{};
+  multiply(0, p.d_out);
+  p.in.sinks = Sinks::shared(sink);
+  p.d.lse = d_lse;
+  p.d.sinks = d_sink;
+  const std::array ids{0, 0, -1, -1};
+  ASSERT_TRUE(p.is_right(Segments{ids, ids}));
+  const float with_segments = d_sink[0];
+  const std::array used{2};
+  p.in.lengths = Lengths::padded(used, used);
+  EXPECT_TRUE(p.is_right());
+  EXPECT_FLOAT_EQ(d_sink[0], with_segments);
+  EXPECT_GT(d_sink[0], 2);
+}
+
 }  // namespace
 }  // namespace flashway::test

@@ -193,6 +193,30 @@ TEST(ScoreFunction, MayGiveAWholeSplitOfTheKeysNoWeight) {
                   .ok());
 }
 
+TEST(ScoreFunction, MayGiveAWholeRowNoWeight) {
+  const ScoreFunction earlier(
+      [](float x, Index, Index, Index query, Index key) { return key < query ? x : -INFINITY; },
+      [](float, Index, Index, Index, Index) { return 1.0f; });
+  const Options options{.score = &earlier};
+  for (const Index tokens : {2, 70}) {
+    Dense p({.queries = tokens, .keys = tokens});
+    EXPECT_TRUE(p.is_right(Full{}, options));
+    EXPECT_THAT(std::span(p.out).first(64), testing::Each(0));
+    EXPECT_THAT(std::span(p.d_q).first(128), testing::Each(0));
+    EXPECT_EQ(p.lse[0], -INFINITY);
+    std::vector<float> sums = poisoned(tokens);
+    weights(p.in, p.lse, bhqk(sums.data(), 1, 1, tokens, 1), Full{}, options);
+    EXPECT_EQ(sums[0], 0);
+    EXPECT_NEAR(sums[1], 4, 1e-5);
+
+    // An infinite input gives such logits too, but must not pass for 0.
+    std::ranges::fill(p.q, 1.0f);
+    std::fill_n(p.k.begin(), 64, -INFINITY);
+    forward(p.in, p.result, Full{}, options);
+    EXPECT_THAT(std::span(p.out).subspan(64, 64), testing::Each(testing::IsNan()));
+  }
+}
+
 TEST(ScoreFunction, OutlivesItsVariableInALayer) {
   auto flat =
       std::make_unique<ScoreFunction>([](float, Index, Index, Index, Index) { return 0.0f; });

@@ -150,12 +150,27 @@ TEST_F(Refusal, LengthsAndPagesOutOfRange) {
   both_say("the queries from 3 to 1");
   in.lengths = Lengths::packed(ones, ones);
   both_say("needs a batch of 1");
-  in.pages.table = too_long;
+  in.pages = {too_long, 1};
   forward_says("page table is 3; expected 0 to 1");
-  in.pages.table = {ones, 1};
-  forward_says("the same number for each of 2");
-  in.pages.table = ones;
+  in.pages = {{ones, 1}, 1};
+  forward_says("at least one for each of 2");
+  in.pages = {ones, 1};
   backward_says("backward was given Pages");
+}
+
+TEST_F(Refusal, DropoutWithoutASeed) {
+  options.dropout = {.rate = 0.1f};
+  both_say("a rate but no seed");
+  EXPECT_THAT([] { Dropout{.rate = 0.1f}.keeps(0, 0, 0, 0); }, is_refused("no seed"));
+}
+
+static_assert(!std::constructible_from<PerRow, bool> && !std::constructible_from<PerRow, double> &&
+              std::constructible_from<PerRow, int>);
+
+TEST_F(Refusal, AnUnsignedOffsetThatWouldReadAsNegative) {
+  const std::array<std::uint64_t, 2> offsets{0, ~std::uint64_t{0}};
+  options.positions = Positions::offset(offsets);
+  both_say("is 18446744073709551615");
 }
 
 TEST_F(Refusal, OptionsOutOfRange) {

@@ -86,7 +86,7 @@ TEST(Serving, PagesAgreeWithOnePrefill) {
                              .v = v_pages,
                              .sinks = c.in.sinks,
                              .lengths = Lengths::padded({}, used),
-                             .pages = {table}},
+                             .pages = {table, std::ssize(table)}},
                             {c.result.out.slice_seq(used[0] - chunk, chunk)}, Causal{},
                             {.positions = Positions::bottom_right()});
       }
@@ -110,7 +110,7 @@ TEST(Serving, OnePackedCallMixesPrefillAndDecodeOverSharedPages) {
            .v = bshd(c.v.data(), 30, 20, 2, 48),
            .sinks = c.in.sinks,
            .lengths = Lengths::packed(q_starts, kv_starts),
-           .pages = {table}},
+           .pages = {table, 30}},
           {out}, Causal{}, {.positions = Positions::bottom_right()});
   EXPECT_LT(c.error(), 5e-6);
 }
@@ -135,9 +135,36 @@ TEST(Serving, ATableMayHaveSpareRows) {
   const std::vector<float> pool{1, 2, 3, 4, 5, 6, 7, 8};
   const int table[] = {0, 1, 2, 3, 0, 0, 0, 0};
   EXPECT_THAT(means_over_pages(pool, 2, {table, 2}, {4, 4}), testing::ElementsAre(2.5f, 6.5f));
-  for (const Index per_row : {-1, 3, 8}) {
+  EXPECT_THAT([&] { means_over_pages(pool, 2, {table}, {4, 4}); }, is_refused("no per_row"));
+  for (const Index per_row : {-1, 0, 3, 8}) {
     EXPECT_THAT([&] { means_over_pages(pool, 2, {table, per_row}, {4, 4}); },
                 is_refused("Pages::per_row"));
+  }
+}
+
+TEST(Serving, ATableWithoutColumnsHasNoKeys) {
+  const std::vector<float> pool{1, 2, 3, 4};
+  const std::vector<int> table;
+  EXPECT_THAT(means_over_pages(pool, 2, {table, 0}, {0, 0}), testing::ElementsAre(0, 0));
+  EXPECT_THAT([&] { means_over_pages(pool, 2, {table, 0}, {0, 1}); }, is_refused("within 0 to 0"));
+  EXPECT_THAT([&] { means_over_pages(pool, 2, {table}, {2, 2}); }, is_refused("no per_row"));
+}
+
+TEST(Serving, ARowsBitsDoNotDependOnTheFormOfItsBatchsDenseMask) {
+  for (const Index queries : {1, 3}) {
+    Dense p({.batch = 2, .queries = queries, .keys = 2000, .heads = 1, .kv_heads = 1});
+    std::vector<std::uint8_t> visible(detail::to_size(2 * queries * 2000), 1);
+    const auto view = bhqk(visible.data(), 2, 1, queries, 2000);
+    for (Index padding = 7; padding < 1000; padding += 37) {
+      for (Index row = 0; row < queries; ++row) std::fill_n(view.address(0, 0, row, 0), padding, 0);
+      const auto with = [&](const DenseMask& mask) {
+        forward(p.in, p.result, mask, {}, BlockSizes{.kv = 24});
+        return p.out;
+      };
+      EXPECT_TRUE(
+          same_bits(with(DenseMask(view, RequireSegments{})), with(DenseMask(view, KeepDense{}))))
+          << padding;
+    }
   }
 }
 
@@ -146,16 +173,16 @@ TEST(Serving, PagesThatTheMaskHidesMayBeFreed) {
   const int table[] = {-1, 77, 1, 0};
   const Predicate last_five([](Index, Index, Index query, Index key) { return key > query - 5; });
   for (const AnyMask& mask : {AnyMask(Window::causal(5)), AnyMask(last_five)}) {
-    EXPECT_THAT(means_over_pages(pool, 4, {table}, {14}, mask), testing::ElementsAre(12));
+    EXPECT_THAT(means_over_pages(pool, 4, {table, 4}, {14}, mask), testing::ElementsAre(12));
   }
-  EXPECT_THAT([&] { means_over_pages(pool, 4, {table}, {14}, Window::causal(7)); },
+  EXPECT_THAT([&] { means_over_pages(pool, 4, {table, 4}, {14}, Window::causal(7)); },
               is_refused("entry 1 of row 0 of the page table is 77"));
 }
 
 TEST(Serving, APagedBatchMayBeEmpty) {
   Dense p({.batch = 3, .queries = 2, .keys = 16});
   const std::vector<int> table;
-  p.in.pages.table = table;
+  p.in.pages = {table, 0};
   const View<const float> q = p.in.q;
   p.in.q = q.slice_batch(0, 0);
   EXPECT_NO_THROW(forward(p.in, {p.result.out.slice_batch(0, 0)}));

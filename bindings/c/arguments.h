@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <cstring>
 #include <span>
 #include <utility>
 
@@ -29,36 +28,28 @@ T& not_null(const char* name, T* pointer) {
   return *pointer;
 }
 
-/// A struct of any release, as this one's. `first_size` is its size in the first release.
+/// A struct of this release, or of a later one that sets no field which this one lacks.
 template <class Struct>
-Struct read_struct(const char* name, const Struct* given, std::size_t first_size) {
+Struct read_struct(const char* name, const Struct* given) {
   const std::size_t size = not_null(name, given).size;
-  require(first_size <= size && size <= 4096 && size % alignof(Struct) == 0, name, ".size is ",
+  require(sizeof(Struct) <= size && size <= 4096 && size % alignof(Struct) == 0, name, ".size is ",
           size, "; expected the struct's sizeof");
-  const std::span bytes(reinterpret_cast<const unsigned char*>(given), size);
-  const auto unknown = bytes.subspan(std::min(size, sizeof(Struct)));
+  const auto unknown =
+      std::span(reinterpret_cast<const unsigned char*>(given), size).subspan(sizeof(Struct));
   require(std::all_of(unknown.begin(), unknown.end(), [](unsigned char byte) { return byte == 0; }),
           name, " sets a field that this version of the library does not have");
-  Struct copy{};
-  std::memcpy(&copy, given, size - unknown.size());
-  return copy;
+  return *given;
 }
 
-/// A struct's size up to and including a field.
-#define FLASHWAY_SIZE_TO(Struct, field) (offsetof(Struct, field) + sizeof(void*))
-
-inline flashway_inputs read(const flashway_inputs* given) {
-  return read_struct("inputs", given, FLASHWAY_SIZE_TO(flashway_inputs, pages_per_row));
-}
+inline flashway_inputs read(const flashway_inputs* given) { return read_struct("inputs", given); }
 inline flashway_outputs read(const flashway_outputs* given) {
-  return read_struct("outputs", given, FLASHWAY_SIZE_TO(flashway_outputs, lse));
+  return read_struct("outputs", given);
 }
 inline flashway_gradients read(const flashway_gradients* given) {
-  return read_struct("gradients", given, FLASHWAY_SIZE_TO(flashway_gradients, sinks));
+  return read_struct("gradients", given);
 }
 inline flashway_options read(const flashway_options* given) {
-  if (given == nullptr) return {};
-  return read_struct("options", given, FLASHWAY_SIZE_TO(flashway_options, run_context));
+  return given != nullptr ? read_struct("options", given) : flashway_options{};
 }
 
 /// The library checks the range of its enums, once they fit its type.
@@ -84,9 +75,21 @@ detail::Erased<Shape> tensor_of(const char* name, const flashway_tensor& tensor)
 inline Ints ints_of(const char* name, const flashway_ints& list) {
   if (list.type == FLASHWAY_I32) return {static_cast<const std::int32_t*>(list.data), list.count};
   if (list.type == FLASHWAY_I64) return {static_cast<const std::int64_t*>(list.data), list.count};
-  require(list.type == 0 && list.count == 0, name, " has type ", list.type,
+  require(list.type == 0 && list.count == 0 && list.data == nullptr, name, " has type ", list.type,
           "; expected FLASHWAY_I32 or FLASHWAY_I64");
   return {};
+}
+
+/// For a list that may be left out. A count that was forgotten must not pass for that.
+inline Ints optional_ints_of(const char* name, const flashway_ints& list) {
+  const Ints values = ints_of(name, list);
+  require(list.data == nullptr || list.count != 0, name, " has data but a count of 0");
+  return values;
+}
+
+inline Span<const float> optional_floats_of(const char* name, const float* data, Index count) {
+  require(data == nullptr || count != 0, name, " is given with a count of 0");
+  return {data, count};
 }
 
 inline PerRow per_row_of(const char* name, std::int64_t value, const flashway_ints& list) {
@@ -178,10 +181,12 @@ struct Settings {
 
   Options options() {
     const flashway_options& o = given;
+    require(!(o.dropout_rate > 0) || o.dropout_seed != 0, "dropout_rate is given but dropout_seed ",
+            "is 0; expected another seed, which differs for each layer and each step");
     return {.scale = o.scale != nullptr ? std::optional(*o.scale) : std::nullopt,
             .soft_cap = o.soft_cap,
             .bias_order = enum_of<BiasOrder>("bias_order", o.bias_order),
-            .alibi_slopes = {o.alibi_slopes, o.alibi_slope_count},
+            .alibi_slopes = optional_floats_of("alibi_slopes", o.alibi_slopes, o.alibi_slope_count),
             .dropout = {o.dropout_rate, o.dropout_seed},
             .positions = positions_of(o),
             .precision = enum_of<Precision>("precision", o.precision),
@@ -194,9 +199,17 @@ struct Settings {
 inline detail::LengthsState lengths_of(const flashway_inputs& in) {
   require(in.packed == 0 || (in.q_ends.count == 0 && in.kv_ends.count == 0),
           "packed sequences were given ends; expected only beginnings");
-  return {{ints_of("q_begins", in.q_begins), ints_of("q_ends", in.q_ends)},
-          {ints_of("kv_begins", in.kv_begins), ints_of("kv_ends", in.kv_ends)},
+  return {{optional_ints_of("q_begins", in.q_begins), optional_ints_of("q_ends", in.q_ends)},
+          {optional_ints_of("kv_begins", in.kv_begins), optional_ints_of("kv_ends", in.kv_ends)},
           in.packed != 0};
+}
+
+/// A width of 0 is stated only by a table that has no entries.
+inline std::optional<Index> pages_per_row_of(const flashway_inputs& in) {
+  if (in.pages_per_row == 0 && in.page_table.type == 0) return std::nullopt;
+  require(in.pages_per_row != 0 || in.page_table.data == nullptr,
+          "page_table is given without pages_per_row, its width, which is never guessed");
+  return in.pages_per_row;
 }
 
 inline detail::Call call_of(const flashway_inputs& in, const flashway_outputs& outputs,
@@ -207,10 +220,10 @@ inline detail::Call call_of(const flashway_inputs& in, const flashway_outputs& o
           .k = tensor_of("k", in.k),
           .v = tensor_of("v", in.v),
           .bias = tensor_of<PairAxes>("bias", in.bias),
-          .sinks = {{in.sinks, in.sink_count}, in.sinks_shared == 0},
+          .sinks = {optional_floats_of("sinks", in.sinks, in.sink_count), in.sinks_shared == 0},
           .lengths = lengths_of(in),
           .page_table = ints_of("page_table", in.page_table),
-          .stated_pages_per_row = in.pages_per_row,
+          .pages_per_row = pages_per_row_of(in),
           .out = result.out,
           .lse = result.lse,
           .options = settings.options(),

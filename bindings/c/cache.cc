@@ -39,8 +39,7 @@ void give(int64_t value, int64_t* place) {
 
 flashway_status flashway_cache_create(const flashway_cache_config* config, flashway_cache** cache) {
   return c::guarded([&] {
-    const flashway_cache_config given =
-        c::read_struct("config", config, FLASHWAY_SIZE_TO(flashway_cache_config, roll_back_depth));
+    const flashway_cache_config given = c::read_struct("config", config);
     flashway_cache*& target = c::not_null("the place for the cache", cache);
     fw::PagedCacheConfig settings{given.kv_heads,
                                   given.dim,
@@ -89,8 +88,9 @@ flashway_status flashway_cache_append(flashway_cache* cache, flashway_ints seque
                                       const flashway_tensor* v, const flashway_options* options) {
   return with(cache, [&](auto& held) {
     c::Settings settings(options);
-    detail::append_tokens(held, c::ints_of("sequences", sequences), c::ints_of("counts", counts),
-                          tokens_of("k", k), tokens_of("v", v), settings.threads.if_asked_for());
+    detail::append_tokens(held, c::ints_of("sequences", sequences),
+                          c::optional_ints_of("counts", counts), tokens_of("k", k),
+                          tokens_of("v", v), settings.threads.if_asked_for());
   });
 }
 
@@ -101,8 +101,8 @@ flashway_status flashway_cache_attend(const flashway_cache* cache, flashway_ints
   return with(cache, [&](auto& held) {
     c::Settings settings(options);
     const detail::Call call = c::call_of(c::read(inputs), c::read(outputs), settings);
-    detail::attend_to_cache(held, c::ints_of("sequences", sequences), c::ints_of("counts", counts),
-                            call, settings.mask());
+    detail::attend_to_cache(held, c::ints_of("sequences", sequences),
+                            c::optional_ints_of("counts", counts), call, settings.mask());
   });
 }
 
@@ -113,7 +113,8 @@ flashway_status flashway_cache_weights(const flashway_cache* cache, flashway_int
   return with(cache, [&](auto& held) {
     c::Settings settings(options);
     const detail::PairTensor result = c::weights_of(weights);
-    detail::attend_to_cache(held, c::ints_of("sequences", sequences), c::ints_of("counts", counts),
+    detail::attend_to_cache(held, c::ints_of("sequences", sequences),
+                            c::optional_ints_of("counts", counts),
                             c::logits_of(c::read(inputs), lse, settings), settings.mask(), &result);
   });
 }

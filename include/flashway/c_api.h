@@ -144,7 +144,7 @@ typedef struct flashway_inputs {
   int64_t packed;
 
   flashway_ints page_table;
-  int64_t pages_per_row;
+  int64_t pages_per_row; /* The table's width, which it needs. */
 
   /* If `bias_is_relative` is not 0, the bias is a table whose entry `bias_before` is for distance
    * 0. */
@@ -184,7 +184,7 @@ typedef struct flashway_options {
   const float* scale; /* Null for 1 / sqrt(dim). */
   float soft_cap;
   float dropout_rate;
-  uint64_t dropout_seed;
+  uint64_t dropout_seed; /* A rate needs one that is not 0. */
   int64_t bias_order;
   const float* alibi_slopes;
   int64_t alibi_slope_count;

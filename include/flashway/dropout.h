@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "flashway/index.h"
 
@@ -46,16 +47,22 @@ constexpr std::uint32_t drop_threshold(float rate) {
   return static_cast<std::uint32_t>(rate * 0x1p32f);
 }
 
+[[noreturn]] inline void refuse_dropout_without_seed() {
+  refuse("Dropout has a rate but no seed; expected one that differs for each layer and each step");
+}
+
 }  // namespace detail
 
 /// Zeroes each attention weight with probability `rate`, and scales the rest by 1 / (1 - rate).
 struct Dropout {
   float rate = 0.0f;  ///< From 0 up to, but not including, 1.
-  std::uint64_t seed = 0;
+  /// Needed with a rate. Each layer and each step should have its own, and backward forward's.
+  std::optional<std::uint64_t> seed{};
 
   /// Whether a weight survives: a pure function of the arguments, the rate and the seed.
   constexpr bool keeps(Index batch, Index head, Index query_position, Index key_position) const {
-    return detail::draw(detail::query_tag(seed, batch, head, query_position),
+    if (rate > 0 && !seed) detail::refuse_dropout_without_seed();
+    return detail::draw(detail::query_tag(seed.value_or(0), batch, head, query_position),
                         detail::key_tag(key_position)) >= detail::drop_threshold(rate);
   }
 };

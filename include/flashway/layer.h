@@ -2,6 +2,7 @@
 #pragma once
 
 #include <Eigen/Core>
+#include <atomic>
 #include <memory>
 #include <optional>
 #include <utility>
@@ -12,14 +13,25 @@
 #include "flashway/layer/argument_copies.h"
 
 namespace flashway {
+namespace detail {
+
+/// For a layer that is given no seed. They follow the order in which a program builds its layers,
+/// and are scrambled so as to differ from the small seeds that other layers may be given.
+inline std::uint64_t next_layer_seed() {
+  static std::atomic<std::uint64_t> layers = 0;
+  return scramble(layers++);
+}
+
+}  // namespace detail
 
 /// What a DotProductAttention is told once.
 struct LayerConfig {
   Index heads = 0;
   Index kv_heads = 0;  ///< 0 means as many as `heads`.
   Index dim = 0;
-  Index v_dim = 0;    ///< 0 means the same as `dim`.
-  Options options{};  ///< The layer has its own workspace, so leave that one out.
+  Index v_dim = 0;  ///< 0 means the same as `dim`.
+  /// Leave out the workspace, as the layer has its own. Without a seed, it gets one of its own too.
+  Options options{};
   BlockSizes forward_blocks{};
   BlockSizes backward_blocks{};
 };
@@ -61,8 +73,10 @@ class DotProductAttention {
                     " heads; expected 1 or more");
     detail::require(config.options.workspace == nullptr,
                     "the layer was given a Workspace; expected none, as it has its own");
+    std::optional<std::uint64_t>& seed = config_.options.dropout.seed;
+    if (!seed) seed = detail::next_layer_seed();
     // Empty calls refuse a bad configuration now, and not at the first step.
-    Options options = config.options;
+    Options options = config_.options;
     options.positions = {};
     const auto empty = [](Index heads, Index dim) { return bshd<T, T>(nullptr, 0, 0, heads, dim); };
     for (const BlockSizes blocks : {config.forward_blocks, config.backward_blocks}) {
@@ -90,7 +104,7 @@ class DotProductAttention {
   Dropout next_dropout() const {
     if (!training_) return {};
     const Dropout& configured = config_.options.dropout;
-    return {configured.rate, detail::scramble(configured.seed) + steps_};
+    return {configured.rate, detail::scramble(configured.seed.value_or(0)) + steps_};
   }
 
   /// Returns [batch · queries, heads · V dim], which the next forward overwrites.

@@ -5,7 +5,7 @@
 #include <type_traits>
 
 #include "flashway/attention.h"
-#include "flashway/mpi/passes.h"
+#include "flashway/mpi/backward.h"
 
 namespace flashway {
 namespace detail {
@@ -23,7 +23,7 @@ void call_ring(MPI_Comm communicator, const mpi::Sharding& sharding, const Call&
   const FloatMode mode;
   Ring ring(communicator, sharding, call);
   d == nullptr ? ring_forward(ring, call, oracle_factory(mask))
-               : ring_backward(ring, call, *d, oracle_factory(mask));
+               : RingBackward(ring, call, *d, oracle_factory(mask)).run();
 }
 
 }  // namespace detail
@@ -51,7 +51,7 @@ void forward(MPI_Comm communicator, const Sharding& sharding, const Inputs<T>& i
 }
 
 /// flashway::backward() likewise. Each rank gets the gradients of its own tokens, and the whole
-/// gradient of the sinks. `result.lse` is taken as given, so it is less exact beyond ±256.
+/// gradient of the sinks.
 template <class T = float, Mask M, BlockPolicy Blocks = AutoBlocks>
 void backward(MPI_Comm communicator, const Sharding& sharding, const Inputs<T>& in,
               const Outputs<const std::type_identity_t<T>>& result, const Gradients<T>& gradients,

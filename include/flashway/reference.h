@@ -76,8 +76,8 @@ Difference compare(const View<Got>& got, const View<Want>& want) {
   return detail::compare_tensors(detail::erase(got), detail::erase(want));
 }
 
-/// Checks what some forward wrote to `result`. Each element has a tolerance of its own, which is
-/// what the roundings that flashway allows itself can do to it on this data.
+/// Checks what some forward wrote to `result`. Each element has a tolerance of its own: what the
+/// roundings of flashway's forward on this CPU can do to it on this data.
 template <class T = float, class KV = T, Mask M = Full>
 Report check_forward(const Inputs<T, KV>& in, const Outputs<const std::type_identity_t<T>>& result,
                      const M& mask = {}, const Options& options = {}) {

@@ -104,6 +104,11 @@ class PerRow {
   constexpr PerRow(Index value = 0) : state_{.value = value} {}
   PerRow(Ints values) : state_{.values = values, .listed = true} {}
 
+  /// A bool or a real would be read as another number.
+  template <class T>
+    requires std::same_as<T, bool> || std::floating_point<T>
+  PerRow(T) = delete;
+
   template <detail::BorrowableInts R>
   PerRow(R&& range) : PerRow(Ints(range)) {}
 
@@ -128,6 +133,8 @@ inline void check_values(const char* name, const PerRow& values, Index rows, Ind
   require(!state.listed || state.values.size() == rows, name, " has ", state.values.size(),
           " entries; expected ", rows, ", one for each sequence");
   for (Index row = 0; row < (state.listed ? rows : 1); ++row) {
+    require(values[row] >= 0 || Access::state(state.values).is_signed, name, " is ",
+            static_cast<std::uint64_t>(values[row]), "; expected at most ", highest);
     require(lowest <= values[row] && values[row] <= highest, name, " is ", values[row],
             "; expected ", lowest, " to ", highest);
   }

@@ -283,7 +283,7 @@ class Problem final : public RandomProblem {
     in_.v = fill(make(v_, {pages, page_size, g.kv_heads, g.v_dim}), value_channels());
     const bool has_spare_rows = choices_.one_in(3);
     if (has_spare_rows) table.resize(table.size() + to_size(2 * per_row), -1);
-    in_.pages = {lists_.keep(choices_, table), choices_.number(has_spare_rows ? per_row : 0)};
+    in_.pages = {lists_.keep(choices_, table), choices_.number(per_row)};
   }
 
   Four draw_pair_sizes() {

@@ -24,6 +24,8 @@ struct Target {
 
 inline bool multiplies_in_bf16() { return detail::select_engine().bf16_pairs->per_cell == 2; }
 
+inline bool multiplies_bytes() { return detail::select_engine().bytes != nullptr; }
+
 inline std::vector<Target> runnable_targets() {
   std::vector<Target> targets;
   std::string last;

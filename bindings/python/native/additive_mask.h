@@ -72,9 +72,11 @@ class AdditiveMask {
     if (!has_mask) return found;
     for (Index batch = 0; batch < shape.batch; ++batch) {
       const Index pairs = rows_in_batch_row * shape.keys;
-      if (is_true_bias_[detail::to_size(batch)]) std::fill_n(visible.get() + batch * pairs, pairs, 1);
+      if (is_true_bias_[detail::to_size(batch)])
+        std::fill_n(visible.get() + batch * pairs, pairs, 1);
     }
-    found.mask = DenseMask(bhqk(visible.get(), shape.batch, shape.heads, shape.queries, shape.keys));
+    found.mask =
+        DenseMask(bhqk(visible.get(), shape.batch, shape.heads, shape.queries, shape.keys));
     return found;
   }
 
@@ -126,8 +128,10 @@ class AdditiveMask {
 
 inline BiasAsMask as_mask(const detail::PairTensor& bias, LowestBias lowest, Executor& threads) {
   using detail::ElementType;
-  if (bias.type == ElementType::f32) return AdditiveMask<float, std::uint32_t>(bias, lowest).read(threads);
-  if (bias.type == ElementType::bf16) return AdditiveMask<bf16, std::uint16_t>(bias, lowest).read(threads);
+  if (bias.type == ElementType::f32)
+    return AdditiveMask<float, std::uint32_t>(bias, lowest).read(threads);
+  if (bias.type == ElementType::bf16)
+    return AdditiveMask<bf16, std::uint16_t>(bias, lowest).read(threads);
   return AdditiveMask<f16, std::uint16_t>(bias, lowest).read(threads);
 }
 

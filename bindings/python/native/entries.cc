@@ -15,8 +15,8 @@ namespace {
 
 TorchThreads torch_threads;
 
-/// The start of what `packed` in _core/native.py makes. The code follows, and then for each array its
-/// address, type, rank, sizes and strides.
+/// The start of what `packed` in _core/native.py makes. The code follows, and then for each array
+/// its address, type, rank, sizes and strides.
 struct Header {
   Reals reals;
   Index on_torch_threads;

@@ -13,7 +13,8 @@ using codes::MaskCode;
 
 template <class T>
 DenseMask dense_mask(const Array& array, codes::DensePolicy policy) {
-  if (policy == codes::DensePolicy::require_segments) return DenseMask(array.pair_view<T>(), RequireSegments{});
+  if (policy == codes::DensePolicy::require_segments)
+    return DenseMask(array.pair_view<T>(), RequireSegments{});
   if (policy == codes::DensePolicy::keep_dense) return DenseMask(array.pair_view<T>(), KeepDense{});
   return DenseMask(array.pair_view<T>());
 }
@@ -48,9 +49,7 @@ inline BlockSparse read_block_sparse(CallReader& reader) {
 }
 
 inline Neighborhood read_neighborhood(CallReader& reader) {
-  const auto three = [&] {
-    return std::array{reader.number(), reader.number(), reader.number()};
-  };
+  const auto three = [&] { return std::array{reader.number(), reader.number(), reader.number()}; };
   return {three(), three(), three()};
 }
 

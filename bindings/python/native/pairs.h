@@ -23,8 +23,9 @@ class PairWriter {
     require(first_query >= 0 && alibi.shape == shape && bits.shape == shape &&
                 alibi.type == Type::float32 && bits.type == Type::int32,
             "the operator's arguments are not those that flashway.attention made");
-    require(!call.bias_before || call.bias.shape.keys <= 1 << 29, "the table of a relative bias has ",
-            call.bias.shape.keys, " entries; this derivative takes at most 2**29");
+    require(!call.bias_before || call.bias.shape.keys <= 1 << 29,
+            "the table of a relative bias has ", call.bias.shape.keys,
+            " entries; this derivative takes at most 2**29");
   }
 
   void write(const detail::TileOracle& mask) const {

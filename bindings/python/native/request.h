@@ -159,7 +159,8 @@ class Request {
 
   static std::uint64_t seed_of(const Array& words) {
     std::uint64_t seed = 0;
-    for (const std::uint64_t word : words.copied<std::uint64_t>()) seed = std::rotl(seed, 32) ^ word;
+    for (const std::uint64_t word : words.copied<std::uint64_t>())
+      seed = std::rotl(seed, 32) ^ word;
     return seed;
   }
 
@@ -167,8 +168,8 @@ class Request {
   void read_page_table(CallReader& reader) {
     if (!page_table_) return;
     Index& rows = page_table_->shape[2];
-    require(rows >= call.sequences(), "the page table has ", rows, " rows; expected one for each of ",
-            call.sequences(), " sequences");
+    require(rows >= call.sequences(), "the page table has ", rows,
+            " rows; expected one for each of ", call.sequences(), " sequences");
     rows = std::max<Index>(0, call.sequences());
     call.page_table = reader.ints_of(*page_table_);
     call.pages_per_row = page_table_->shape[3];

@@ -26,7 +26,8 @@ struct SquareRuns {
 
   explicit SquareRuns(const detail::BlockBits& bits) {
     const PairAxes& shape = bits.shape();
-    const Index bands = shape.batch * shape.heads * detail::ceil_div(shape.queries, detail::word_bits);
+    const Index bands =
+        shape.batch * shape.heads * detail::ceil_div(shape.queries, detail::word_bits);
     if (detail::is_empty(shape)) return;
     for (Index band = 0; band < bands; ++band) {
       width = std::max(width, numbers_per_run * std::ssize(bits.runs_of(band)));
@@ -71,7 +72,8 @@ struct SquareReader {
 
   void fill(const MaskTile& tile, KeyBits bits) const {
     const Index square = squares_of(tile).begin;
-    const Index state = in_runs ? number(tile, first_run_after(tile, square), 2) : entry(tile, square);
+    const Index state =
+        in_runs ? number(tile, first_run_after(tile, square), 2) : entry(tile, square);
     const Index row = state - first_partial_square;
     require(0 <= row && row < squares.shape().queries,
             "a stored mask names a square that it lacks");

@@ -104,8 +104,11 @@ class BackwardWorker {
   }
 
  private:
+  bool reports_delta_errors() const { return d_.part && !d_.part->delta_errors.empty(); }
+
   bool needs_d_scores() const {
-    return d_.q.given() || d_.k.given() || d_.bias.given() || !d_.sinks.empty();
+    return d_.q.given() || d_.k.given() || d_.bias.given() || !d_.sinks.empty() ||
+           reports_delta_errors();
   }
 
   /// Calls visit(VisibleTile) with the tile's logits in `weights_`.
@@ -129,8 +132,8 @@ class BackwardWorker {
       zero({d_scores_, panel_lanes}, at.tile.keys);
     }
     // P = exp(S - lse) and dS = P ∘ (dP - Δ), each in place.
-    RowSums* const sums =
-        shares_ != nullptr || !d_.sinks.empty() ? &rows_.sums(at.panel_number) : nullptr;
+    const bool sums_rows = shares_ != nullptr || !d_.sinks.empty() || reports_delta_errors();
+    RowSums* const sums = sums_rows ? &rows_.sums(at.panel_number) : nullptr;
     const float* const d_scores_by_keys = simd_.softmax_gradient(
         at.tile, rows_[at.panel_number],
         {weights_, d_scores_, spare_, logits_.draw_dropout(at), logits_.slope(), d_bias_tile_,
@@ -155,11 +158,8 @@ class BackwardWorker {
       if (!d_.sinks.empty()) {
         shared_.sinks.set_term(row.index, rows_.d_sink(row, shared_.sinks.largest_sink(row.head)));
       }
-      if (shares_ == nullptr) return;
-      corrections_[row.panel][row.lane] = -rows_.d_query_error(row);
-      if (d_.part && !d_.part->delta_errors.empty()) {
-        d_.part->delta_errors[row.index] = rows_.sum_of_d_logits(row);
-      }
+      if (shares_ != nullptr) corrections_[row.panel][row.lane] = -rows_.d_query_error(row);
+      if (reports_delta_errors()) d_.part->delta_errors[row.index] = rows_.sum_of_d_logits(row);
     });
     for (Index panel = 0; d_.q.given() && panel < task.panels(); ++panel) {
       products_.write_d_queries(panel, corrections_[panel]);
@@ -176,7 +176,7 @@ class BackwardWorker {
     });
     rows_.for_each_row([&](const TaskRow& row) {
       if (rows_.is_inexact(row))
-        rows_.set_denominator(row, softmax_[row.panel].denominator(row.lane).or_nan());
+        rows_.set_denominator(row, softmax_[row.panel].denominator(row.lane));
     });
   }
 
@@ -234,7 +234,7 @@ FLASHWAY_ENTRY void run_backward(const Call& call, const GradientCall& d, const 
                     [&](Index batch, Range tokens) { zero(*tensor, batch, tokens); });
   }
   workers.run([&] { turnstile.abandon(); });
-  sink_sums.write();
+  sink_sums.write(d.lse);
 }
 
 }  // namespace flashway::detail

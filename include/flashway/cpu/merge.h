@@ -24,9 +24,17 @@ FLASHWAY_ENTRY void run_merge(const PartialResult& total, const PartialResult& p
     PerLane<float> lse;
     for (Index lane = 0; lane < panel.lanes(); ++lane) {
       const float logs[] = {total.lse[first + lane], part.lse[first + lane]};
-      const Denominator both = Denominator::of(logs);
-      for (const int side : {0, 1}) shares[side][to_size(lane)] = both.share(logs[side]);
+      Denominator both;
+      float sums[] = {1, 1};
+      for (const int side : {0, 1}) {
+        const Span<float>& remainders = sides[side]->lse_remainders;
+        if (!remainders.empty()) sums[side] = std::exp(remainders[first + lane]);
+        both.merge({logs[side], sums[side]});
+      }
+      for (const int side : {0, 1})
+        shares[side][to_size(lane)] = sums[side] * both.share(logs[side]);
       lse[to_size(lane)] = both.log();
+      if (!total.lse_remainders.empty()) total.lse_remainders[first + lane] = both.log_remainder();
     }
 
     for_each_strip(batch, panel, shape.dim, [&](Strip& strip) {

@@ -81,7 +81,7 @@ class WeightsWorker {
       panel.for_each_lane([&](Index lane, Index head, Index query) {
         const float lse =
             call_.lse[call_.row_index(task.sequence.batch, head, panel.queries.index + query)];
-        rows_[number].shift[to_size(lane)] = lse;
+        rows_[number].shift[to_size(lane)] = shift_for(lse);
         any_coarse |= is_coarse(lse);
       });
     }
@@ -101,7 +101,7 @@ class WeightsWorker {
       GradientState& rows = rows_[number];
       task.panel(number).for_each_lane([&](Index lane, Index head, Index /*query*/) {
         if (!is_coarse(rows.shift[to_size(lane)])) return;
-        Denominator all = softmax_[number].denominator(to_size(lane)).or_nan();
+        Denominator all = softmax_[number].denominator(to_size(lane));
         all.merge(Denominator::of(call_.sinks_of(head)));
         rows.shift[to_size(lane)] = all.max;
         rows.log_sum[to_size(lane)] = std::log(all.sum);

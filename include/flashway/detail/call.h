@@ -53,6 +53,16 @@ auto erase(const AnyView<T>& view) {
 
 struct CachedKeys;
 
+/// What ring attention adds to a call on one shard of the keys. Backward cannot recompute lse from
+/// such a shard, so forward avoids the decode products, whose logits round differently.
+struct KeyShard {
+  /// Called now and then by each working thread.
+  std::function<void()> heartbeat;
+  /// Shaped like lse: what each value lost by its rounding to float. Forward writes them, and
+  /// backward reads them if they are given.
+  Span<float> lse_remainders{};
+};
+
 /// What forward and backward have in common.
 struct Call {
   Tensor q, k, v;
@@ -66,10 +76,8 @@ struct Call {
   Options options;
   BlockSizes blocks;
   MaskTraits mask_traits;
-  /// Whether a few queries may take the decode products, whose lse backward has to recompute.
-  bool may_decode = true;
-  /// Called now and then by each working thread, if it is set.
-  const std::function<void()>* heartbeat = nullptr;
+  /// Set if the keys are only some of those that the queries attend to.
+  const KeyShard* key_shard = nullptr;
   /// For a shard of a larger call: the numbers that its sequences and heads have there, so that
   /// dropout draws the same. Each list is empty or whole.
   Ints sequence_numbers{};
@@ -78,8 +86,6 @@ struct Call {
   const CachedKeys* cache = nullptr;
   /// If set, the bias is a table by distance, and this entry is for a distance of 0.
   std::optional<Index> bias_before{};
-  /// For a part of the keys, to all of which a score function may give the logit -inf.
-  bool may_weigh_nothing = false;
   /// If not, only -inf hides a pair, and any other bias is added, as the Python frameworks add it.
   bool finite_bias_hides = true;
 
@@ -121,7 +127,7 @@ struct Call {
   }
 
   std::uint64_t dropout_tag(Index sequence, Index head, Index position) const {
-    return query_tag(options.dropout.seed,
+    return query_tag(options.dropout.seed.value_or(0),
                      sequence_numbers.empty() ? sequence : sequence_numbers[sequence],
                      head_numbers.empty() ? head : head_numbers[head], position);
   }
@@ -135,11 +141,11 @@ struct Call {
 
 /// What backward adds to a Call.
 struct GradientCall {
-  Tensor out;
-  Span<const float> lse;
-  Tensor q, k, v;
-  PairTensor bias;
-  Span<float> sinks;
+  Tensor out{};
+  Span<const float> lse{};
+  Tensor q{}, k{}, v{};
+  PairTensor bias{};
+  Span<float> sinks{};
 
   /// For one of several calls that each have some of the keys, and the results over all of them.
   /// No such call can check those results, so it leaves the correction of dQ to its caller: sum

@@ -2,8 +2,9 @@
 // flashway::compiled can build it once, with flags of its own.
 #pragma once
 
-#include "flashway/detail/call.h"
+#include "flashway/detail/arithmetic.h"
 #include "flashway/detail/platform.h"
+#include "flashway/detail/sequences.h"
 
 #ifdef FLASHWAY_COMPILED
 #define FLASHWAY_ENTRY
@@ -33,10 +34,15 @@ FLASHWAY_ENTRY void run_copy(const Tensor& from, const Tensor& to, bool add = fa
 struct PartialResult {
   Tensor out;
   Span<float> lse;
+  Span<float> lse_remainders{};  ///< Optional: see KeyShard.
 };
 
 /// Checks its arguments, and only reads `part`.
 FLASHWAY_ENTRY void run_merge(const PartialResult& total, const PartialResult& part);
+
+/// What the passes round on this CPU. The weights take forward's arithmetic.
+FLASHWAY_ENTRY Arithmetic forward_arithmetic(const Call& call, const Sequence& sequence);
+FLASHWAY_ENTRY Arithmetic backward_arithmetic(const Call& call);
 
 FLASHWAY_ENTRY const char* name_of_target();
 

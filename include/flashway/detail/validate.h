@@ -216,6 +216,7 @@ inline void check_options(const Call& call) {
           std::numeric_limits<float>::min(), " up");
   require(options.dropout.rate >= 0 && options.dropout.rate < 1, "the dropout rate is ",
           options.dropout.rate, "; expected 0 <= rate < 1");
+  if (options.dropout.rate > 0 && !options.dropout.seed) refuse_dropout_without_seed();
   require(
       options.bias_order >= BiasOrder::after_cap && options.bias_order <= BiasOrder::before_scale,
       "bias_order is ", static_cast<int>(options.bias_order), "; expected a BiasOrder");

@@ -106,8 +106,6 @@ class Ring {
       prepare();
       for (Parcel& parcel : keys_)
         parcel = {local_.k.type, most_tokens(), local_.k.shape, local_.v.shape};
-      run_copy(local_.k, keys_[0].tensor(0, tokens(0)));
-      run_copy(local_.v, keys_[0].tensor(1, tokens(0)));
     });
     link.share_failure();
     require_same_call(pass);
@@ -129,6 +127,10 @@ class Ring {
   /// comes before its others, is never skipped, and alone has the sinks.
   template <class Meet>
   void step(int number, const Meet& meet) {
+    if (number == 0) {
+      run_copy(local_.k, keys_[0].tensor(0, tokens(0)));
+      run_copy(local_.v, keys_[0].tensor(1, tokens(0)));
+    }
     if (number + 1 < link.ranks()) {
       link.start(Link::keys, keys_[0].bytes(tokens(number)), keys_[1].bytes(tokens(number + 1)));
     }
@@ -146,6 +148,10 @@ class Ring {
   }
 
   Link link;
+  /// That of every meeting. A pass sets its remainders.
+  KeyShard key_shard{[this, caller = std::this_thread::get_id()] {
+    if (std::this_thread::get_id() == caller) link.poll();
+  }};
 
  private:
   void require_same_call(Index pass) {
@@ -189,7 +195,8 @@ class Ring {
                        local_.v_dim())},
         Setting{"the scale or soft cap",
                 digest(scale.has_value(), bits(scale.value_or(0)), bits(soft_cap))},
-        Setting{"the dropout", dropout.rate > 0 ? digest(bits(dropout.rate), dropout.seed) : 0},
+        Setting{"the dropout",
+                dropout.rate > 0 ? digest(bits(dropout.rate), dropout.seed.value_or(0)) : 0},
         Setting{"the ALiBi slopes or sinks",
                 digest(list(alibi_slopes), list(local_.sinks.logits), local_.sinks.per_head)},
         Setting{"the relative bias, or having a score function", digest(bias, score != nullptr)},
@@ -216,9 +223,7 @@ class Ring {
     call.q = slice(local_.q, queries);
     call.k = slice(keys_[0].tensor(0, shard_tokens), keys);
     call.v = slice(keys_[0].tensor(1, shard_tokens), keys);
-    call.may_decode = false;
-    call.may_weigh_nothing = call.options.score != nullptr;
-    call.heartbeat = &move_messages_;
+    call.key_shard = &key_shard;
     if (!first) call.sinks = {};
     call.options.positions = Positions::offset(query_offsets_, key_offsets_);
     if (call.options.workspace == nullptr) call.options.workspace = &workspace_;
@@ -241,9 +246,6 @@ class Ring {
 
   const mpi::Sharding& sharding_;
   const Call& local_;
-  std::function<void()> move_messages_ = [this, caller = std::this_thread::get_id()] {
-    if (std::this_thread::get_id() == caller) link.poll();
-  };
   std::vector<std::vector<mpi::Chunk>> chunks_;  ///< For each rank.
   std::vector<Index> tokens_;
   ShiftedMask mask_;

@@ -4,12 +4,11 @@
 #include <algorithm>
 #include <cmath>
 #include <deque>
-#include <functional>
 #include <limits>
-#include <vector>
+#include <optional>
 
 #include "flashway/reference/compare.h"
-#include "flashway/reference/tolerances.h"
+#include "flashway/reference/errors/tolerances.h"
 
 namespace flashway::detail {
 
@@ -32,8 +31,10 @@ struct Comparison {
     }
   }
 
+  bool is_allowed() const { return error <= tolerance; }
+
   friend bool operator<(const Comparison& a, const Comparison& b) {
-    return std::pair(a.error > a.tolerance, a.error) < std::pair(b.error > b.tolerance, b.error);
+    return std::pair(!a.is_allowed(), a.error) < std::pair(!b.is_allowed(), b.error);
   }
 };
 
@@ -52,59 +53,87 @@ reference::Difference worst_of(const std::string& name, const std::array<Index, 
   return found;
 }
 
+/// The exact results for operands that are rounded in one way, and their tolerances.
+struct Expectation {
+  /// Without `everywhere`, each sequence gets the arithmetic that its pass takes on this CPU.
+  Expectation(const Call& call, const Extras& extras, const TileOracle& mask,
+              std::optional<Arithmetic> everywhere = {})
+      : tolerances(call, extras), exact(run(call, extras, mask, everywhere)) {}
+
+  Tolerances tolerances;
+  NaiveResults exact;
+
+ private:
+  NaiveResults run(const Call& call, const Extras& extras, const TileOracle& mask,
+                   std::optional<Arithmetic> everywhere) {
+    Arithmetic arithmetic;
+    std::optional<QuantisedDoubts> doubts;
+    const auto round_operands = [&](NaiveHead& h) {
+      arithmetic = everywhere.value_or(extras.d != nullptr ? backward_arithmetic(call)
+                                                           : forward_arithmetic(call, h.sequence));
+      const auto round_if = [](Rounding rounding, Numbers& rows) {
+        if (rounding != Rounding::bf16) return;
+        rows = rows.unaryExpr([](double x) -> double { return round_to(ElementType::bf16, x); });
+      };
+      for (Numbers* rows : {&h.q, &h.d_out}) round_if(arithmetic.queries, *rows);
+      for (Numbers* rows : {&h.k, &h.v}) round_if(arithmetic.keys, *rows);
+      doubts.reset();
+      if (arithmetic.keys == Rounding::int8) doubts.emplace(h);
+    };
+    return NaiveAttention(call, extras, mask).run(round_operands, [&](const NaiveHead& h) {
+      tolerances.add(h, arithmetic, doubts ? &*doubts : nullptr);
+    });
+  }
+};
+
 /// Holds each element of a call's results to its own tolerance.
 class Checker {
  public:
-  Checker(const Call& call, const Extras& extras, const TileOracle& mask) : leeway_(call, extras) {
-    std::deque<Numbers> unrounded;
-    // The operands may have been rounded or not, and either is right.
-    const bool may_round =
-        call.options.precision != Precision::tensor && call.q.type != ElementType::bf16;
-    const bool may_mix = may_round && extras.weights != nullptr && call.sequences() > 1;
-    expectations_.emplace_back(call, extras, mask, ElementType::f32, [&](const NaiveHead& h) {
-      if (may_mix) unrounded.push_back(h.weights);
-    });
-    if (!may_round) return;
-    expectations_.emplace_back(call, extras, mask, ElementType::bf16, [&](const NaiveHead& h) {
-      if (!may_mix) return;
-      leeway_.add(&NaiveResults::weights, h, finite_part(h.weights - unrounded.front()).abs());
-      unrounded.pop_front();
-    });
-  }
+  Checker(const Call& call, const Extras& extras, const TileOracle& mask)
+      : call_(call), extras_(extras), mask_(mask), ran_(call, extras, mask) {}
 
-  const NaiveResults& exact() const { return expectations_.front().exact; }
+  const NaiveResults& exact() const { return ran_.exact; }
 
   reference::Difference check(const char* name, const Doubles& got, ElementType type,
-                              Doubles NaiveResults::* result) const {
+                              Doubles NaiveResults::* result) {
     return worst_of(name, got.sizes, [&](std::size_t flat) {
       const auto against = [&](const Expectation& expected) {
         const double want = (expected.exact.*result).values[flat];
-        const double tolerance =
-            expected.tolerances.of(result, flat, want, type) + (leeway_.*result).values[flat] / 2;
-        return Comparison(got.values[flat], want, tolerance, type, result == &NaiveResults::lse);
+        return Comparison(got.values[flat], want, expected.tolerances.of(result, flat, want, type),
+                          type, result == &NaiveResults::lse);
       };
-      return std::min(against(expectations_.front()), against(expectations_.back()));
+      const Comparison found = against(ran_);
+      if (found.is_allowed()) return found;
+      for (const Expectation& other : alternatives()) {
+        if (against(other).is_allowed()) return against(other);
+      }
+      return found;
     });
   }
 
  private:
-  struct Expectation {
-    Expectation(const Call& call, const Extras& extras, const TileOracle& mask,
-                ElementType operands, const std::function<void(const NaiveHead&)>& observe)
-        : tolerances(call, extras, operands != ElementType::f32),
-          exact(NaiveAttention(call, extras, mask, operands).run([&](const NaiveHead& head) {
-            tolerances.add(head);
-            observe(head);
-          })) {}
+  /// Where a precision lets operands be rounded, a result from unrounded ones is right too. And
+  /// with the bf16 product, a PagedCache and the ring round other operands than forward does.
+  const std::deque<Expectation>& alternatives() {
+    if (!alternatives_.empty()) return alternatives_;
+    const Rounding rounding = backward_arithmetic(call_).weights;
+    if (rounding == Rounding::none && call_.options.precision != Precision::int8)
+      return alternatives_;
+    alternatives_.emplace_back(call_, extras_, mask_, Arithmetic{.weights = rounding});
+    if (rounding == Rounding::none || call_.q.type == ElementType::bf16 || extras_.d != nullptr) {
+      return alternatives_;
+    }
+    for (const Rounding keys : {Rounding::none, rounding}) {
+      alternatives_.emplace_back(call_, extras_, mask_, Arithmetic{rounding, keys, rounding});
+    }
+    return alternatives_;
+  }
 
-    Tolerances tolerances;
-    NaiveResults exact;
-  };
-
-  std::vector<Expectation> expectations_;
-  /// Weights may be summed over sequences that were rounded and others that were not. Such a sum
-  /// lies within half of this of one of the expectations.
-  NaiveResults leeway_;
+  const Call& call_;
+  const Extras& extras_;
+  const TileOracle& mask_;
+  Expectation ran_;
+  std::deque<Expectation> alternatives_;
 };
 
 }  // namespace flashway::detail

@@ -20,7 +20,7 @@ FLASHWAY_REFERENCE_ENTRY reference::Report check_results(const Call& call, const
                                                          const TileOracle& mask) {
   const WholeFloatMode mode;
   validate_pages(call, mask);
-  const Checker checker(call, extras, mask);
+  Checker checker(call, extras, mask);
   reference::Report report;
   for_each_result(
       call, extras, checker.exact(), [&](const char* name, const auto& tensor, auto result) {

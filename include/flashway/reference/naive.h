@@ -6,6 +6,7 @@
 #include <cmath>
 #include <functional>
 #include <limits>
+#include <vector>
 
 #include "flashway/detail/sequences.h"
 #include "flashway/reference/eigen_core.h"
@@ -35,19 +36,20 @@ struct NaiveHead {
   double scale = 0;
   Numbers q{}, k{}, v{};
   Flags visible{};
-  Numbers logits{}, cap_slope{};
-  Numbers unscored{}, score_slope{};  ///< The score function's argument and its derivative there.
-  Numbers addends{};  ///< The sizes of the bias and of ALiBi's term, as they reach the logit.
+  Numbers logits{}, cap_derivative{};
+  Numbers before_score{},
+      score_derivative{};  ///< The score function's argument and its derivative there.
+  Numbers added_terms{};   ///< The sizes of the bias and of ALiBi's term, as they reach the logit.
   Numbers weights{}, sink_weights{}, dropout{}, lse{}, out{};
   Numbers d_out{}, d_weights{}, delta{}, d_logits{};  ///< Empty for forward alone.
 
   /// The derivative of each logit by its scaled product.
-  Numbers slope() const { return cap_slope * score_slope; }
+  Numbers derivative() const { return cap_derivative * score_derivative; }
 
   /// The derivative of each logit by its bias.
-  Numbers bias_slope(BiasOrder order) const {
-    if (order == BiasOrder::after_cap) return score_slope;
-    return slope() * (order == BiasOrder::before_scale ? scale : 1);
+  Numbers derivative_by_bias(BiasOrder order) const {
+    if (order == BiasOrder::after_cap) return score_derivative;
+    return derivative() * (order == BiasOrder::before_scale ? scale : 1);
   }
 };
 
@@ -60,19 +62,21 @@ inline Index bias_column(const Call& call, const Sequence& sequence, Index i, In
 
 struct Scored {
   double value;
-  double slope;
+  double derivative;
 };
 
 /// What the call's score function, if it has one, makes of a pair's logit.
 inline Scored score_of(const Call& call, const NaiveHead& h, Index i, Index j, double logit) {
   if (call.options.score == nullptr) return {logit, 1};
   auto value = static_cast<float>(logit);
-  float slope = 1;
+  if (value == -std::numeric_limits<float>::infinity())
+    value = std::numeric_limits<float>::quiet_NaN();
+  float derivative = 1;
   Access::state(*call.options.score)
-      .loop->apply({&value, &slope, 1, h.sequence.number, h.head, h.sequence.queries.slice(i, 1),
-                    h.sequence.keys.slice(j, 1)},
+      .loop->apply({&value, &derivative, 1, h.sequence.number, h.head,
+                    h.sequence.queries.slice(i, 1), h.sequence.keys.slice(j, 1)},
                    /*vector_lanes=*/1);
-  return {value, slope};
+  return {value, derivative};
 }
 
 /// A number for each element of each result of a call. Heads add their parts to it.
@@ -141,22 +145,17 @@ void for_each_result(const Call& call, const Extras& extras, const NaiveResults&
 
 class NaiveAttention {
  public:
-  /// Q, K, V and dO are rounded to `operands` first.
-  NaiveAttention(const Call& call, const Extras& extras, const TileOracle& mask,
-                 ElementType operands = ElementType::f32)
-      : call_(call), d_(extras.d), mask_(mask), operands_(operands), results_(call, extras) {}
+  NaiveAttention(const Call& call, const Extras& extras, const TileOracle& mask)
+      : call_(call), d_(extras.d), mask_(mask), results_(call, extras) {}
 
-  NaiveResults run(const std::function<void(const NaiveHead&)>& observe = {}) && {
-    const Axes& q = call_.q.shape;
-    for (Index head = 0; !is_empty(q) && head < q.heads; ++head) {
-      NaiveHead no_keys = begin({.queries = {.count = 1}}, head);
-      softmax(no_keys, 0);
-      for (Index row = 0; row < q.batch * q.seq; ++row) {
-        results_.lse(row / q.seq, head, row % q.seq, 0) = no_keys.lse(0);
-      }
-      for (Index number = 0; number < call_.sequences(); ++number) {
-        NaiveHead h = begin(sequence_at(call_, number), head);
-        if (h.sequence.queries.count == 0) continue;
+  /// `prepare` may change a head's Q, K, V and dO before they are used, and `observe` sees it done.
+  NaiveResults run(const std::function<void(NaiveHead&)>& prepare = {},
+                   const std::function<void(const NaiveHead&)>& observe = {}) && {
+    if (is_empty(call_.q.shape)) return std::move(results_);
+    for (const Sequence& sequence : sequences_and_padding()) {
+      for (Index head = 0; sequence.queries.count > 0 && head < call_.heads(); ++head) {
+        NaiveHead h = begin(sequence, head);
+        if (prepare) prepare(h);
         attend(h);
         if (d_ != nullptr) differentiate(h);
         if (observe) observe(h);
@@ -166,18 +165,42 @@ class NaiveAttention {
   }
 
  private:
+  /// The queries before and after each sequence are a sequence without keys.
+  std::vector<Sequence> sequences_and_padding() const {
+    std::vector<Sequence> all;
+    for (Index batch = 0; batch < call_.q.shape.batch; ++batch) {
+      Index covered = 0;
+      const auto pad_up_to = [&](Index end) {
+        all.push_back({.batch = batch, .queries = {covered, 0, end - covered}});
+      };
+      const Index end = call_.lengths.packed ? call_.sequences() : batch + 1;
+      for (Index number = batch; number < end; ++number) {
+        const Sequence sequence = sequence_at(call_, number);
+        pad_up_to(sequence.queries.index);
+        all.push_back(sequence);
+        covered = sequence.queries.index + sequence.queries.count;
+      }
+      pad_up_to(call_.q.shape.seq);
+    }
+    return all;
+  }
+
   NaiveHead begin(const Sequence& sequence, Index head) const {
     const auto dim = static_cast<double>(call_.dim());
     NaiveHead h{sequence, head, head / call_.group(),
                 call_.options.scale ? double{*call_.options.scale} : 1 / std::sqrt(dim)};
     const Index queries = sequence.queries.count;
     h.visible.resize(queries, sequence.keys.count);
-    for (Numbers* pairs : {&h.logits, &h.cap_slope, &h.unscored, &h.score_slope, &h.addends,
-                           &h.weights, &h.dropout}) {
+    for (Numbers* pairs : {&h.logits, &h.cap_derivative, &h.before_score, &h.score_derivative,
+                           &h.added_terms, &h.weights, &h.dropout}) {
       pairs->setZero(queries, sequence.keys.count);
     }
     h.sink_weights.setZero(queries, call_.sinks_of(head).size());
     h.lse.resize(queries, 1);
+    h.q = load(call_.q, sequence, sequence.queries, head);
+    h.k = load(call_.k, sequence, sequence.keys, h.kv_head, call_.paged());
+    h.v = load(call_.v, sequence, sequence.keys, h.kv_head, call_.paged());
+    if (d_ != nullptr) h.d_out = load(d_->out, sequence, sequence.queries, head);
     return h;
   }
 
@@ -193,8 +216,7 @@ class NaiveAttention {
         if (!is_page(call_, batch)) continue;  // Then no query sees it.
       }
       for (Index c = 0; c < rows.cols(); ++c) {
-        rows(i, c) =
-            round_to(operands_, load_float(tensor.address(batch, token, head, c), tensor.type));
+        rows(i, c) = load_float(tensor.address(batch, token, head, c), tensor.type);
       }
     }
     return rows;
@@ -241,12 +263,13 @@ class NaiveAttention {
     double z = h.scale * x + early;
     const double ratio = options.soft_cap > 0 ? std::tanh(z / options.soft_cap) : 0;
     if (options.soft_cap > 0) z = options.soft_cap * ratio;
-    h.unscored(i, j) = z + late - alibi;
-    const Scored scored = score_of(call_, h, i, j, h.unscored(i, j));
+    h.before_score(i, j) = z + late - alibi;
+    const Scored scored = score_of(call_, h, i, j, h.before_score(i, j));
     h.logits(i, j) = scored.value;
-    h.score_slope(i, j) = scored.slope;
-    h.cap_slope(i, j) = 1 - ratio * ratio;
-    h.addends(i, j) = std::abs(early) * h.cap_slope(i, j) + std::abs(late) + std::abs(alibi);
+    h.score_derivative(i, j) = scored.derivative;
+    h.cap_derivative(i, j) = 1 - ratio * ratio;
+    h.added_terms(i, j) =
+        std::abs(early) * h.cap_derivative(i, j) + std::abs(late) + std::abs(alibi);
   }
 
   void softmax(NaiveHead& h, Index i) const {
@@ -263,7 +286,7 @@ class NaiveAttention {
     for (Index n = 0; n < sinks.size(); ++n) h.sink_weights(i, n) = std::exp(sinks[n] - max);
     const double sum = h.weights.row(i).sum() + h.sink_weights.row(i).sum();
     h.lse(i) = -std::numeric_limits<double>::infinity();
-    if (sum == 0 && !h.visible.row(i).any()) return;
+    if (sum == 0 && (call_.options.score != nullptr || !h.visible.row(i).any())) return;
     h.weights.row(i) = h.visible.row(i).select(h.weights.row(i) / sum, 0);
     h.sink_weights.row(i) /= sum;
     h.lse(i) = max + std::log(sum);
@@ -271,9 +294,6 @@ class NaiveAttention {
 
   void attend(NaiveHead& h) {
     const Sequence& sequence = h.sequence;
-    h.q = load(call_.q, sequence, sequence.queries, h.head);
-    h.k = load(call_.k, sequence, sequence.keys, h.kv_head, call_.paged());
-    h.v = load(call_.v, sequence, sequence.keys, h.kv_head, call_.paged());
     const Numbers products = product(h.q, h.k.transpose());
     for (Index i = 0; i < products.rows(); ++i) {
       for (Index j = 0; j < products.cols(); ++j) score(h, i, j, products(i, j));
@@ -287,7 +307,6 @@ class NaiveAttention {
 
   void differentiate(NaiveHead& h) {
     const Sequence& sequence = h.sequence;
-    h.d_out = load(d_->out, sequence, sequence.queries, h.head);
     h.d_weights = h.visible.select(product(h.d_out, h.v.transpose()) * h.dropout, 0);
     h.delta = (h.weights * h.d_weights).rowwise().sum();
     for (Index i = 0; i < h.delta.size() && !d_->lse.empty(); ++i) {
@@ -295,20 +314,20 @@ class NaiveAttention {
     }
     h.d_logits = h.visible.select(h.weights * (h.d_weights.colwise() - h.delta.col(0)), 0);
 
-    const Numbers d_products = h.d_logits * h.slope() * h.scale;
+    const Numbers d_products = h.d_logits * h.derivative() * h.scale;
     const Flags seen_by = h.visible.transpose();
     results_.add(&NaiveResults::d_q, h, visible_product(d_products, h.visible, h.k));
     results_.add(&NaiveResults::d_k, h, visible_product(d_products.transpose(), seen_by, h.q));
     results_.add(&NaiveResults::d_v, h,
                  visible_product((h.weights * h.dropout).transpose(), seen_by, h.d_out));
-    results_.add(&NaiveResults::d_bias, h, h.d_logits * h.bias_slope(call_.options.bias_order));
+    results_.add(&NaiveResults::d_bias, h,
+                 h.d_logits * h.derivative_by_bias(call_.options.bias_order));
     results_.add(&NaiveResults::d_sinks, h, -(h.sink_weights.colwise() * h.delta.col(0)));
   }
 
   const Call& call_;
   const GradientCall* d_;
   const TileOracle& mask_;
-  ElementType operands_;
   NaiveResults results_;
 };
 

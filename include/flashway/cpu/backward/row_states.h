@@ -53,7 +53,10 @@ class RowStates {
     }
     bool any_inexact = false;
     for_each_row([&](const TaskRow& row) {
-      states_[row.panel].shift[row.lane] = call_.lse[row.index];
+      states_[row.panel].shift[row.lane] = shift_for(call_.lse[row.index]);
+      if (call_.key_shard != nullptr && !call_.key_shard->lse_remainders.empty()) {
+        states_[row.panel].log_sum[row.lane] = call_.key_shard->lse_remainders[row.index];
+      }
       states_[row.panel].delta[row.lane] -= d_lse(row);
       any_inexact |= is_inexact(row);
     });
@@ -117,7 +120,7 @@ class RowStates {
 
  private:
   bool saw_nothing(const TaskRow& row) const {
-    return states_[row.panel].shift[row.lane] == -std::numeric_limits<float>::infinity();
+    return call_.lse[row.index] == -std::numeric_limits<float>::infinity();
   }
 
   /// The weight that a logit has in the row.

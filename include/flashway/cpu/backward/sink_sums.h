@@ -7,7 +7,7 @@
 
 #include "flashway/cpu/schedule/scratch.h"
 #include "flashway/cpu/tile/denominator.h"
-#include "flashway/detail/call.h"
+#include "flashway/cpu/tile/rows.h"
 
 namespace flashway::detail {
 
@@ -23,7 +23,8 @@ class SinkSums {
 
   void set_term(Index row, float term) const { terms_[row] = term; }
 
-  void write() const {
+  void write(Span<const float> d_lse) const {
+    if (terms_ != nullptr && !d_lse.empty()) set_terms_of_padding(d_lse);
     std::fill(d_sinks_.begin(), d_sinks_.end(), 0.0f);
     for (Index head = 0; terms_ != nullptr && head < call_.heads(); ++head) {
       double total = 0;
@@ -40,6 +41,19 @@ class SinkSums {
   }
 
  private:
+  /// No task has a row of padding, but its lse is that of the sinks.
+  void set_terms_of_padding(Span<const float> d_lse) const {
+    for_each_unused(call_, call_.q, &Sequence::queries, [&](Index batch, Range tokens) {
+      for (Index head = 0; head < call_.heads(); ++head) {
+        const float sum = Denominator::of(call_.sinks_of(head)).sum;
+        for (Index token = tokens.begin; token < tokens.end && sum != 0; ++token) {
+          const Index row = call_.row_index(batch, head, token);
+          set_term(row, d_lse[row] / sum);
+        }
+      }
+    });
+  }
+
   const Call& call_;
   Span<float> d_sinks_;
   float* terms_;

@@ -53,13 +53,15 @@ class DecodeProducts {
   Matrix output(Index /*number*/, Index /*lanes*/) const { return output_; }
   void zero_output(Index /*number*/, Index lanes) { zero(output_, lanes); }
 
- private:
   /// Whether the first product is the bf16 one. The second's pairs would be those of two keys,
   /// which lie apart, and joining them costs what widening does.
-  bool in_pairs() const {
-    return plan_.simd.rounds_operands() && call_.k.type == ElementType::bf16 &&
-           call_.dim() % (2 * widest_vector) == 0;
+  static bool in_pairs(const Call& call, const Routines& simd) {
+    return simd.rounds_operands() && call.k.type == ElementType::bf16 &&
+           call.dim() % (2 * widest_vector) == 0;
   }
+
+ private:
+  bool in_pairs() const { return in_pairs(call_, plan_.simd); }
 
   void expect(const KeyReader& reader, const Tokens& keys) {
     if (!prefetches_) return;

@@ -88,11 +88,13 @@ class ForwardOutput {
     panel.for_each_lane([&](Index lane, Index head, Index query) {
       if (has_sinks && query == 0) sinks = Denominator::of(call_.sinks_of(head));
       Denominator total = denominators[to_size(lane)];
-      if (!call_.may_weigh_nothing) total = total.or_nan();
+      if (call_.options.score == nullptr) total = total.or_nan();
       if (has_sinks) total.merge(sinks);
       factors[to_size(lane)] = total.share(denominators[to_size(lane)].max);
       if (call_.lse.empty()) return;
-      call_.lse[call_.row_index(batch, head, panel.queries.index + query)] = total.log();
+      const Index row = call_.row_index(batch, head, panel.queries.index + query);
+      call_.lse[row] = total.log();
+      if (call_.key_shard != nullptr) call_.key_shard->lse_remainders[row] = total.log_remainder();
     });
     plan_.simd.of(call_.out.type)
         .write(sums, factors.data(), 1, PanelRows(call_.out, batch, panel));

@@ -14,7 +14,8 @@ inline constexpr float rounder = 0x1.8p23f + 127.0f;
 
 HWY_INLINE Vector times_two_to(Vector whole_and_rounder, Vector x) {
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
-  return {_mm512_scalef_ps(x.raw, hn::Sub(whole_and_rounder, splat(rounder)).raw)};
+  // The form without a mask makes g++ 12 warn of its own undefined operand.
+  return {_mm512_maskz_scalef_ps(0xffff, x.raw, hn::Sub(whole_and_rounder, splat(rounder)).raw)};
 #else
   return hn::Mul(x, hn::BitCast(df, hn::ShiftLeft<23>(hn::BitCast(du, whole_and_rounder))));
 #endif

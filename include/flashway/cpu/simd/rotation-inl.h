@@ -4,11 +4,9 @@
 HWY_BEFORE_NAMESPACE();
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
-/// A fixed half of the channels is negated, or a mean would end up in one of them.
 alignas(64) inline constexpr auto channel_signs = [] {
-  std::array<float, 256> signs{};
-  for (std::size_t i = 0; i < signs.size(); ++i)
-    signs[i] = (scramble(i / 64) >> i % 64 & 1) != 0 ? -1 : 1;
+  std::array<float, hadamard_sign_period> signs{};
+  for (Index channel = 0; float& sign : signs) sign = hadamard_sign(channel++);
   return signs;
 }();
 

@@ -15,7 +15,7 @@
 #include <cstdint>
 
 #include "flashway/cpu/simd/prefetch_queue.h"
-#include "flashway/dropout.h"
+#include "flashway/detail/arithmetic.h"
 #include "flashway/element.h"
 
 namespace flashway::detail {

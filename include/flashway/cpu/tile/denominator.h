@@ -6,12 +6,16 @@
 #include <cstdint>
 #include <limits>
 
+#include "flashway/detail/arithmetic.h"
 #include "flashway/span.h"
 
 namespace flashway::detail {
 
-/// Whether an lse is so large that a float has lost too much of the log of the sum.
-inline bool is_coarse(float lse) { return std::isfinite(lse) && std::abs(lse) > 256.0f; }
+/// What to subtract from a row's logits to get its weights. Any finite number serves a row whose
+/// logits are all -inf, as its weights are then 0.
+inline float shift_for(float lse) {
+  return lse == -std::numeric_limits<float>::infinity() ? 0 : lse;
+}
 
 /// Stands for sum · exp(max). Starts as that of no logit at all.
 struct Denominator {
@@ -37,8 +41,8 @@ struct Denominator {
     saw_a_key |= other.saw_a_key;
   }
 
-  /// For that of all a row's keys. Visible logits that are all -inf may come from an infinite
-  /// input, which must not pass for 0.
+  /// For the denominator of all of a row's keys: NaN if all its visible logits are -inf. Without a
+  /// score function, those come from an infinite input, which must not pass for 0.
   Denominator or_nan() const {
     return {max, saw_a_key != 0 && sum == 0.0f ? std::numeric_limits<float>::quiet_NaN() : sum,
             rounding};
@@ -51,6 +55,9 @@ struct Denominator {
   }
 
   float log() const { return max + std::log(sum); }
+
+  /// What rounding log() to float has lost.
+  float log_remainder() const { return std::isfinite(log()) ? (max - log()) + std::log(sum) : 0; }
 };
 
 }  // namespace flashway::detail

@@ -24,7 +24,7 @@ void for_each_key_block(const Plan& plan, const Task& task, const Tokens& keys,
   const Index size = task.tiling.key_block;
   KeyBlock waiting;
   const auto move_on = [&](const Tokens& next, bool all_visible) {
-    if (plan.call.heartbeat != nullptr) (*plan.call.heartbeat)();
+    if (plan.call.key_shard != nullptr) plan.call.key_shard->heartbeat();
     waiting.next = next;
     if (waiting.keys.count > 0) visit(waiting);
     waiting = {next, all_visible};

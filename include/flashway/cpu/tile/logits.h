@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <limits>
 
 #include "flashway/cpu/tile/visibility.h"
 
@@ -80,6 +81,12 @@ class Logits {
 
   void apply_score_function(const VisibleTile& at, float* scores) const {
     const ScoreLoop& loop = *Access::state(*options_.score).loop;
+    // The function's -inf weighs 0, even for a whole row. One from an infinite input must not.
+    constexpr float infinity = std::numeric_limits<float>::infinity();
+    if (plan_.simd.any_at_most(at.tile, scores, -infinity)) {
+      std::replace(scores, scores + at.keys.count * panel_lanes, -infinity,
+                   std::numeric_limits<float>::quiet_NaN());
+    }
     const Tokens& queries = at.panel.queries;
     Index lane = 0;
     for (Index head = at.panel.heads.begin; head < at.panel.heads.end;

@@ -53,7 +53,7 @@ class BlockBits {
     bool all = true;
     for (Index band = tile.queries.index / word_bits; band < end_band && (none || all); ++band) {
       const std::span<const Run> runs = runs_from(tile, band);
-      none &= runs.empty() || runs[0].keys.begin >= end;
+      none = none && hides_all(tile, band, runs);
       all &= !runs.empty() && runs[0].is_full() && runs[0].keys.begin <= tile.keys.index &&
              runs[0].keys.end >= end;
     }
@@ -85,6 +85,24 @@ class BlockBits {
     return {std::partition_point(runs.begin(), runs.end(),
                                  [&](const Run& run) { return run.keys.end <= tile.keys.index; }),
             runs.end()};
+  }
+
+  /// Exact, so that the keys are split as for the same pairs in another form. The form is chosen
+  /// for a whole batch, and must not change a row's bits.
+  bool hides_all(const MaskTile& tile, Index band, std::span<const Run> runs) const {
+    const Index first_query = tile.queries.index - band * word_bits;
+    const std::uint64_t queries =
+        low_bits(first_query + tile.queries.count) & ~low_bits(first_query);
+    const Index end = tile.keys.index + tile.keys.count;
+    for (const Run& run : runs) {
+      if (run.keys.begin >= end) break;
+      if (run.is_full()) return false;
+      for (Index key = std::max(tile.keys.index, run.keys.begin); key < std::min(end, run.keys.end);
+           ++key) {
+        if ((squares_[run.square][to_size(key - run.keys.begin)] & queries) != 0) return false;
+      }
+    }
+    return true;
   }
 
   template <class M>

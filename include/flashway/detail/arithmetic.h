@@ -1,0 +1,38 @@
+// How far a pass rounds the operands of its matrix products.
+#pragma once
+
+#include "flashway/dropout.h"
+#include "flashway/element.h"
+
+namespace flashway::detail {
+
+enum class Rounding { none, bf16, int8 };
+
+/// Sums, logits and the softmax are always in float.
+struct Arithmetic {
+  Rounding queries = Rounding::none;  ///< Q, and in backward dO.
+  Rounding keys = Rounding::none;     ///< K and V.
+  Rounding weights = Rounding::none;  ///< P, and in backward dS.
+
+  static constexpr Arithmetic all(Rounding rounding) { return {rounding, rounding, rounding}; }
+
+  friend bool operator==(const Arithmetic&, const Arithmetic&) = default;
+};
+
+/// Beyond this size, a float lse has lost too much of the log of its sum to give the weights.
+inline constexpr float largest_fine_lse = 256;
+
+inline bool is_coarse(float lse) {
+  return hwy::ScalarIsFinite(lse) && (lse > largest_fine_lse || lse < -largest_fine_lse);
+}
+
+/// Before a Hadamard transform, a fixed half of the channels is negated, or a mean would end up in
+/// one of them.
+inline constexpr Index hadamard_sign_period = 256;
+
+constexpr float hadamard_sign(Index channel) {
+  const auto place = static_cast<std::uint64_t>(channel % hadamard_sign_period);
+  return (scramble(place / 64) >> place % 64 & 1) != 0 ? -1 : 1;
+}
+
+}  // namespace flashway::detail

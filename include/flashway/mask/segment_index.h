@@ -1,4 +1,0 @@
-// A released path to PaddingId.
-#pragma once
-
-#include "flashway/mask/segments.h"
