@@ -4,6 +4,7 @@ project(flashway VERSION 0.2.0 DESCRIPTION "Flash attention for CPUs" LANGUAGES 
 include(GNUInstallDirs)
 include(cmake/dependencies.cmake)
 
+option(FLASHWAY_EIGEN "Find Eigen, which all targets but flashway::kernels, ::mpi and ::c need" ON)
 option(FLASHWAY_C "Build the C interface, flashway::c" OFF)
 option(FLASHWAY_PYTHON "Build the native part of the Python package" OFF)
 option(FLASHWAY_INSTALL "Install the headers and the CMake package" ${PROJECT_IS_TOP_LEVEL})
@@ -22,7 +23,7 @@ endif()
 if(NOT TARGET hwy::hwy AND NOT TARGET hwy)
   flashway_find(HIGHWAY)
 endif()
-if(NOT TARGET Eigen3::Eigen)
+if(FLASHWAY_EIGEN AND NOT TARGET Eigen3::Eigen)
   flashway_find(EIGEN)
 endif()
 

@@ -12,10 +12,10 @@ option(FLASHWAY_WERROR "Treat warnings in this project's own build as errors" OF
 set(flashway_warnings -Wall -Wextra -Wpedantic -Wshadow -Wconversion
   $<$<BOOL:${FLASHWAY_WERROR}>:-Werror>)
 add_compile_options(${flashway_warnings})
-target_compile_options(flashway_compiled PRIVATE ${flashway_warnings})
-# Lets the tests run the bf16 routines on a CPU without that product.
-target_compile_definitions(flashway_compiled PUBLIC FLASHWAY_EMULATE_BF16_PRODUCT)
-set_target_properties(flashway_compiled PROPERTIES EXPORT_COMPILE_COMMANDS ON)
+target_compile_options(flashway_kernels PRIVATE ${flashway_warnings})
+# Lets the tests run the bf16 matmuls on a CPU without that instruction.
+target_compile_definitions(flashway_kernels PUBLIC FLASHWAY_EMULATE_BF16_PRODUCT)
+set_target_properties(flashway_kernels PROPERTIES EXPORT_COMPILE_COMMANDS ON)
 
 flashway_find(GOOGLETEST)
 flashway_find(BENCHMARK OPTIONAL)
@@ -29,6 +29,7 @@ if(EXISTS "${gtest_directory}/libstdc++.so")
   link_directories("${gtest_directory}")
 endif()
 
+option(FLASHWAY_TEST_PACKAGING "Build the tests of the ways in which other programs build flashway" OFF)
 option(FLASHWAY_TEST_MPI "Build the MPI tests, example and benchmark" OFF)
 if(FLASHWAY_TEST_MPI)
   find_package(MPI REQUIRED COMPONENTS CXX)

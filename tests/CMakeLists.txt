@@ -4,7 +4,8 @@ add_library(shared_reference STATIC support/reference.cc)
 target_compile_definitions(shared_reference PUBLIC FLASHWAY_COMPILED_REFERENCE)
 target_link_libraries(shared_reference PUBLIC flashway::compiled)
 
-add_library(random_problems STATIC support/random_mask.cc support/random_problem.cc)
+add_library(random_problems STATIC support/hostile_call.cc support/random_mask.cc support/random_problem.cc)
+target_compile_options(random_problems PRIVATE -O1)
 target_include_directories(random_problems PUBLIC .)
 target_link_libraries(random_problems PUBLIC shared_reference)
 
@@ -28,15 +29,21 @@ if(nlohmann_json_FOUND)
 endif()
 foreach(program numerics_tests unit_tests cache_tests threads_tests c_tests memory_tests example_tests)
   target_link_libraries(${program} PRIVATE test_support GTest::gtest_main)
-  # Most of a file's time goes to parsing Eigen and GoogleTest, and to compiling the reference.
-  set_target_properties(${program} PROPERTIES UNITY_BUILD ON)
+  # The time goes to the kernels and the reference, so the tests' own code is built for a quick build.
+  target_compile_options(${program} PRIVATE -Og)
+  set_target_properties(${program} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   gtest_discover_tests(${program} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
     PROPERTIES TIMEOUT 900 LABELS ${program})
 endforeach()
 
+target_compile_options(example_tests PRIVATE -O1)  # It trains a model in Eigen.
+
 if(NOT CMAKE_CROSSCOMPILING)
-  add_subdirectory(builds)
   add_subdirectory(released)
+  add_subdirectory(sources)
+endif()
+if(FLASHWAY_TEST_PACKAGING)
+  add_subdirectory(builds)
 endif()
 
 if(FLASHWAY_TEST_MPI)

@@ -108,7 +108,7 @@ TEST(CheckBackward, RejectsADQThatTookTheOutputsRounding) {
   detail::GradientCall uncorrected = detail::describe(p.d);
   uncorrected.part = detail::GradientCall::Part{};
   detail::run_backward(detail::describe(p.in, p.result, Full{}, {}, {}), uncorrected,
-                       detail::OracleFor<Full>({}));
+                       detail::ErasedMaskFor<Full>({}));
   EXPECT_GT(p.relative_error(&Dense<bf16>::d_q), 0.2);
   EXPECT_FALSE(reference::check_backward(p.in, p.result, p.d, Full{}).ok());
 }

@@ -32,7 +32,7 @@ TEST_P(Int8, KeepsItsErrorWithOutlierChannelsOrIsTheNextBest) {
   const std::vector<float> exact = p.out;
   forward(p.in, p.result, Causal{}, in_int8());
   EXPECT_LT(relative_distance(p.out, exact), 0.025);
-  EXPECT_EQ(same_bits(p.out, next_best), !multiplies_bytes());
+  EXPECT_EQ(same_bits(p.out, next_best), !multiplies_in_int8());
 }
 
 TEST_P(Int8, ANeighbouringDocumentChangesNoBit) {
@@ -93,7 +93,7 @@ TEST_P(Int8, TheCheckerAllowsForSumsOverRoundedAndUnroundedSequences) {
 
 TEST_P(Int8, SumsDoNotOverflowInAHugeBlock) {
   Dense p({.queries = 17, .keys = 70000, .heads = 1, .kv_heads = 1, .dim = 1, .v_dim = 1});
-  if (!multiplies_bytes()) GTEST_SKIP() << "this instruction set has no product of bytes";
+  if (!multiplies_in_int8()) GTEST_SKIP() << "this instruction set has no int8 dot product";
   multiply(0, p.q);
   std::ranges::fill(p.v, 1.0f);
   forward(p.in, p.result, Full{}, in_int8(), BlockSizes{.kv = 131072});

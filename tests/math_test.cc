@@ -1,6 +1,7 @@
-// The errors that simd/math-inl.h states, measured through the routines that use it.
+// The errors that simd/math-inl.h states, measured through the kernels that use it.
 #include <cmath>
 
+#include "support/dense.h"
 #include "support/targets.h"
 
 namespace flashway::test {
@@ -33,27 +34,33 @@ void sweep(double lowest, double highest, const Compute& compute, const Check& c
 }
 
 TEST_P(Math, ExpHasItsStatedError) {
-  const detail::Engine engine = detail::select_engine();
-  for (const detail::Routines* routines : {engine.floats, engine.bf16_pairs}) {
-    const double at_zero = routines->per_cell == 1 ? 2.5e-7 : 1.1e-4;
-    Row exp;
-    // With an lse of 0 and dP - Δ = 1, the gradient of a bias is exp(logit).
-    const auto compute = [&](Row logits) {
-      Row d_weights;
-      Row spare;
-      d_weights.values.fill(1);
-      routines->softmax_gradient(one_key, {},
-                                 {.weights = logits.values.data(),
-                                  .d_scores = d_weights.values.data(),
-                                  .spare = spare.values.data(),
-                                  .d_bias = exp.values.data()},
-                                 nullptr);
-    };
-    sweep(-69, 0, compute, [&](double x, std::size_t lane) {
-      ASSERT_NEAR(exp.values[lane] / std::exp(x), 1, x == 0 ? 0 : at_zero + 8e-8 * -x) << x;
-    });
-    sweep(-1e4, -69.4, compute,
-          [&](double x, std::size_t lane) { ASSERT_EQ(exp.values[lane], 0) << x; });
+  Row exp;
+  const auto compute = [&](const Row& logits) {
+    exp = logits;
+    detail::select_kernels().normalise(one_key, {}, exp.values.data());
+  };
+  sweep(-69, 0, compute, [&](double x, std::size_t lane) {
+    ASSERT_NEAR(exp.values[lane] / std::exp(x), 1, x == 0 ? 0 : 2.5e-7 + 8e-8 * -x) << x;
+  });
+  sweep(-1e4, -69.4, compute,
+        [&](double x, std::size_t lane) { ASSERT_EQ(exp.values[lane], 0) << x; });
+}
+
+// With an lse of 0, an output of 0 and dP = 1, the gradient of a bias is exp(bias).
+TEST_P(Math, TheExpOfBackwardInBf16HasItsStatedError) {
+  constexpr Index count = 20000;
+  Dense<bf16> p({.queries = count, .keys = 2, .heads = 1, .kv_heads = 1, .dim = 1, .v_dim = 1});
+  for (std::vector<bf16>* zeros : {&p.q, &p.out}) std::ranges::fill(*zeros, hwy::BF16FromF32(0));
+  for (std::vector<bf16>* ones : {&p.v, &p.d_out}) std::ranges::fill(*ones, hwy::BF16FromF32(1));
+  std::ranges::fill(p.lse, 0.0f);
+  std::vector<float> bias(2 * count);
+  std::vector<float> d_bias = bias;
+  for (std::size_t i = 0; i < bias.size(); ++i) bias[i] = -69 * static_cast<float>(i) / (2 * count);
+  p.in.bias = bhqk(bias.data(), 1, 1, count, 2);
+  backward(p.in, p.result, {.out = p.d.out, .bias = bhqk(d_bias.data(), 1, 1, count, 2)}, Full{});
+  const double at_zero = multiplies_in_bf16() ? 1.1e-4 : 2.5e-7;
+  for (std::size_t i = 0; i < bias.size(); ++i) {
+    ASSERT_NEAR(d_bias[i] / std::exp(double{bias[i]}), 1, at_zero + 8e-8 * -bias[i]) << bias[i];
   }
 }
 
@@ -62,8 +69,8 @@ TEST_P(Math, TanhHasItsStatedError) {
   Row slope;
   const auto compute = [&](const Row& x) {
     tanh = x;
-    detail::select_engine().floats->apply_options(
-        one_key, {.soft_cap = 1, .cap_slope = slope.values.data()}, tanh.values.data());
+    detail::select_kernels().apply_options(
+        one_key, {.soft_cap = 1, .cap_derivative = slope.values.data()}, tanh.values.data());
   };
   for (const double reach : {1e-30, 1e-3, 1.0, 30.0}) {
     sweep(-reach, reach, compute, [&](double x, std::size_t lane) {

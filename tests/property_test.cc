@@ -5,6 +5,7 @@
 #include <string>
 
 #include "support/dense.h"
+#include "support/hostile_call.h"
 #include "support/random_problem.h"
 #include "support/targets.h"
 

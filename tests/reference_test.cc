@@ -28,14 +28,14 @@ TEST(Reference, GradientsMatchFiniteDifferences) {
     const Causal mask;
     const detail::Call call = detail::describe(p.in, p.result, mask, options, {});
     const detail::GradientCall d = detail::describe(p.d);
-    const auto oracle = detail::make_oracle(mask, detail::validate_backward(call, d));
+    const auto erased = detail::erase_mask(mask, detail::validate_backward(call, d));
     const auto loss = [&] {
-      const auto r = detail::NaiveAttention(call, {}, oracle).run();
+      const auto r = detail::NaiveAttention(call, {}, erased).run();
       return std::inner_product(p.d_out.begin(), p.d_out.end(), r.out.values.begin(), 0.0) +
              std::inner_product(d_lse.begin(), d_lse.end(), r.lse.values.begin(), 0.0);
     };
 
-    const auto exact = detail::NaiveAttention(call, {.d = &d}, oracle).run();
+    const auto exact = detail::NaiveAttention(call, {.d = &d}, erased).run();
     for (const auto& [input, gradient] : {std::pair{&p.q, &exact.d_q},
                                           {&p.k, &exact.d_k},
                                           {&p.v, &exact.d_v},

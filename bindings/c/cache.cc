@@ -1,15 +1,12 @@
 // The C interface's paged cache.
+#include "cache.h"
+
 #include "arguments.h"
-#include "flashway/paged/calls.h"
 #include "status.h"
 
 namespace fw = flashway;
 namespace c = flashway::c;
 namespace detail = flashway::detail;
-
-struct flashway_cache {  // NOLINT(readability-identifier-naming): C's name.
-  detail::HeldSequences held;
-};
 
 namespace {
 

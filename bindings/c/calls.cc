@@ -34,7 +34,7 @@ flashway_status flashway_forward(const flashway_inputs* inputs, const flashway_o
   return c::guarded([&] {
     c::Settings settings(options);
     const detail::Call call = c::call_of(c::read(inputs), c::read(outputs), settings);
-    detail::run_forward(call, detail::make_oracle(settings.mask(), detail::validate_forward(call)));
+    detail::run_forward(call, detail::erase_mask(settings.mask(), detail::validate_forward(call)));
   });
 }
 
@@ -46,7 +46,7 @@ flashway_status flashway_backward(const flashway_inputs* inputs, const flashway_
     const detail::Call call = c::call_of(c::read(inputs), c::read(outputs), settings);
     const detail::GradientCall d = c::gradients_of(c::read(gradients), call);
     detail::run_backward(call, d,
-                         detail::make_oracle(settings.mask(), detail::validate_backward(call, d)));
+                         detail::erase_mask(settings.mask(), detail::validate_backward(call, d)));
   });
 }
 
@@ -57,7 +57,7 @@ flashway_status flashway_weights(const flashway_inputs* inputs, const float* lse
     const detail::Call call = c::logits_of(c::read(inputs), lse, settings);
     const detail::PairTensor result = c::weights_of(weights);
     detail::run_weights(
-        call, result, detail::make_oracle(settings.mask(), detail::validate_weights(call, result)));
+        call, result, detail::erase_mask(settings.mask(), detail::validate_weights(call, result)));
   });
 }
 

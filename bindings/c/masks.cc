@@ -2,6 +2,7 @@
 #include <vector>
 
 #include "arguments.h"
+#include "dense_mask.h"
 #include "status.h"
 
 namespace fw = flashway;
@@ -21,16 +22,6 @@ template <class T>
 fw::PairView<const T> view_of(const flashway_tensor& tensor) {
   return {static_cast<const T*>(tensor.data), c::axes_of<fw::PairAxes>(tensor.shape),
           c::axes_of<fw::PairAxes>(tensor.strides)};
-}
-
-template <class T>
-fw::DenseMask dense_mask(const flashway_tensor& tensor, int64_t policy) {
-  const fw::PairView<const T> view = view_of<T>(tensor);
-  if (policy == FLASHWAY_KEEP_DENSE) return fw::DenseMask(view, fw::KeepDense{});
-  if (policy == FLASHWAY_REQUIRE_SEGMENTS) return fw::DenseMask(view, fw::RequireSegments{});
-  c::require(policy == FLASHWAY_PREFER_SEGMENTS, "the dense mask's policy is ", policy,
-             "; expected one of its constants");
-  return fw::DenseMask(view);
 }
 
 }  // namespace
@@ -63,11 +54,14 @@ flashway_status flashway_mask_dense(const flashway_tensor* visible, int64_t poli
                                     flashway_mask** mask) {
   return store(mask, [&] {
     const flashway_tensor& tensor = c::not_null("the dense mask", visible);
-    if (tensor.type == FLASHWAY_I32) return dense_mask<int32_t>(tensor, policy);
-    if (tensor.type == FLASHWAY_I64) return dense_mask<int64_t>(tensor, policy);
-    c::require(tensor.type == FLASHWAY_I8, "the dense mask has type ", tensor.type,
-               "; expected FLASHWAY_I8, FLASHWAY_I32 or FLASHWAY_I64");
-    return dense_mask<uint8_t>(tensor, policy);
+    c::require(
+        tensor.type == FLASHWAY_I8 || tensor.type == FLASHWAY_I32 || tensor.type == FLASHWAY_I64,
+        "the dense mask has type ", tensor.type,
+        "; expected FLASHWAY_I8, FLASHWAY_I32 or FLASHWAY_I64");
+    const int wide_bytes = tensor.type == FLASHWAY_I32 ? 4 : 8;
+    return c::dense_mask(tensor.data, tensor.type == FLASHWAY_I8 ? 1 : wide_bytes,
+                         c::axes_of<fw::PairAxes>(tensor.shape),
+                         c::axes_of<fw::PairAxes>(tensor.strides), policy);
   });
 }
 

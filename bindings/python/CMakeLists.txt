@@ -11,10 +11,11 @@ execute_process(COMMAND "${Python_EXECUTABLE}" "${CMAKE_CURRENT_SOURCE_DIR}/nati
 file(CONFIGURE OUTPUT generated/codes.h CONTENT "${header}")
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${codes}")
 
-add_library(flashway_python MODULE native/entries.cc native/reference.cc native/steps.cc native/xla.cc)
+add_library(flashway_python MODULE native/entries.cc native/reference.cc native/steps.cc native/xla.cc
+  ../c/cache.cc)
 target_link_libraries(flashway_python PRIVATE flashway_compiled)
 target_include_directories(flashway_python SYSTEM PRIVATE "${jaxlib}/include" "${CMAKE_CURRENT_BINARY_DIR}/generated")
-target_compile_definitions(flashway_python PRIVATE FLASHWAY_PYTHON_VERSION="${PROJECT_VERSION}")
+target_compile_definitions(flashway_python PRIVATE FLASHWAY_C_BUILDING FLASHWAY_PYTHON_VERSION="${PROJECT_VERSION}")
 # The headers of some jaxlib releases name a member like its type, which g++ refuses.
 set_source_files_properties(native/xla.cc PROPERTIES COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU>:-fpermissive>)
 set_target_properties(flashway_python PROPERTIES PREFIX "" OUTPUT_NAME _kernels SUFFIX .so)

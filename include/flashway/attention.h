@@ -19,7 +19,7 @@ template <class T, class KV, class Out, Mask M>
 void call_forward(const Inputs<T, KV>& in, const Outputs<Out>& result, const M& mask,
                   const Options& options, BlockSizes blocks) {
   const Call call = describe(in, result, mask, options, blocks);
-  run_forward(call, make_oracle(mask, validate_forward(call)));
+  run_forward<KV>(call, erase_mask(mask, validate_forward(call)));
 }
 
 template <class T, class Out, Mask M>
@@ -27,7 +27,7 @@ void call_backward(const Inputs<T>& in, const Outputs<Out>& result, const Gradie
                    const M& mask, const Options& options, BlockSizes blocks) {
   const Call call = describe(in, result, mask, options, blocks);
   const GradientCall d = describe(gradients);
-  run_backward(call, d, make_oracle(mask, validate_backward(call, d)));
+  run_backward(call, d, erase_mask(mask, validate_backward(call, d)));
 }
 
 template <class Total, class Part>
@@ -78,8 +78,8 @@ void weights(const Inputs<T, KV>& in, Span<const float> lse, const PairView<floa
              const M& mask = {}, const Options& options = {}, const Blocks& blocks = {}) {
   const detail::Call call = detail::describe_logits(in, lse, mask, options, blocks.block_sizes());
   const detail::PairTensor pairs = detail::erase(result);
-  detail::run_weights(call, pairs,
-                      detail::make_oracle(mask, detail::validate_weights(call, pairs)));
+  detail::run_weights<KV>(call, pairs,
+                          detail::erase_mask(mask, detail::validate_weights(call, pairs)));
 }
 
 /// Makes `total` the attention over its own keys and those of `part`, for the same queries. Both

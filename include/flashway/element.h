@@ -3,11 +3,8 @@
 
 #include <hwy/base.h>
 
-#include <bit>
 #include <concepts>
-#include <cstddef>
 #include <cstdint>
-#include <cstring>
 #include <type_traits>
 
 #include "flashway/error.h"
@@ -40,25 +37,6 @@ namespace detail {
 template <class T>
 concept HalfElement = std::same_as<T, bf16> || std::same_as<T, f16>;
 
-enum class ElementType { f32, bf16, f16 };
-
-template <Element T>
-inline constexpr ElementType element_type = std::same_as<T, float>  ? ElementType::f32
-                                            : std::same_as<T, bf16> ? ElementType::bf16
-                                                                    : ElementType::f16;
-
-constexpr std::int64_t size_of(ElementType type) { return type == ElementType::f32 ? 4 : 2; }
-
-constexpr const char* name_of(ElementType type) {
-  if (type == ElementType::f32) return "f32";
-  return type == ElementType::bf16 ? "bf16" : "f16";
-}
-
-/// A bias at or below this value hides its pair.
-constexpr float hiding_bias(ElementType type) {
-  return type == ElementType::f16 ? -65504.0f : -1e30f;
-}
-
 /// The element type with the same bits as `Stored`. eigen.h adds Eigen's 16-bit types.
 template <class Stored>
 struct SameBits {
@@ -75,33 +53,6 @@ concept ViewableAs = std::convertible_to<typename SameBits<Stored>::type*, T*> |
                      (Element<std::remove_const_t<T>> && sizeof(T) == 2 &&
                       std::same_as<std::remove_const_t<Stored>, std::uint16_t> &&
                       (std::is_const_v<T> || !std::is_const_v<Stored>));
-
-/// Where Highway widens f16 in software, infinities and NaNs come out as finite numbers from this
-/// value up. Setting all their exponent bits mends them.
-inline constexpr float f16_overflow = 65536.0f;
-
-// Elements are copied as bytes, because the memory may hold another type with the same bits.
-
-template <Element T>
-float load_float(const T* address) {
-  T value;
-  std::memcpy(static_cast<void*>(&value), address, sizeof value);
-  const auto wide = hwy::ConvertScalarTo<float>(value);
-  if (!std::same_as<T, f16> || (-f16_overflow < wide && wide < f16_overflow)) return wide;
-  return std::bit_cast<float>(std::bit_cast<std::uint32_t>(wide) | 0x7f800000U);
-}
-
-inline float load_float(const std::byte* address, ElementType type) {
-  if (type == ElementType::bf16) return load_float(reinterpret_cast<const bf16*>(address));
-  if (type == ElementType::f16) return load_float(reinterpret_cast<const f16*>(address));
-  return load_float(reinterpret_cast<const float*>(address));
-}
-
-template <Element T>
-void store_float(float value, T* address) {
-  const T rounded = hwy::ConvertScalarTo<T>(value);
-  std::memcpy(static_cast<void*>(address), &rounded, sizeof rounded);
-}
 
 }  // namespace detail
 }  // namespace flashway

@@ -5,6 +5,7 @@
 #error "flashway needs C++20 (-std=c++20). Older C++ can use the C interface, flashway/c_api.h."
 #endif
 
+#include <initializer_list>
 #include <sstream>
 #include <stdexcept>
 
@@ -18,12 +19,39 @@ class Error : public std::invalid_argument {
 
 namespace detail {
 
+/// A part of a message with its type erased, so that each message compiles no code to print it.
+struct MessagePart {
+  const void* value;
+  void (*print)(std::ostream& stream, const void* value);
+};
+
+template <class T>
+void print_part(std::ostream& stream, const void* value) {
+  stream << *static_cast<const T*>(value);
+}
+
+inline void print_text(std::ostream& stream, const void* text) {
+  stream << static_cast<const char*>(text);
+}
+
+inline MessagePart part_of_message(const char* text) { return {text, &print_text}; }
+
+template <class T>
+MessagePart part_of_message(const T& value) {
+  return {&value, &print_part<T>};
+}
+
+[[noreturn, gnu::cold]] inline void throw_error(std::initializer_list<MessagePart> parts) {
+  std::ostringstream message;
+  message << "flashway: ";
+  for (const MessagePart& part : parts) part.print(message, part.value);
+  throw Error(message.str());
+}
+
 /// Throws an Error whose message is the parts, printed one after another.
 template <class... Parts>
-[[noreturn]] void refuse(const Parts&... parts) {
-  std::ostringstream message;
-  ((message << "flashway: ") << ... << parts);
-  throw Error(message.str());
+[[noreturn, gnu::cold, gnu::noinline]] void refuse(const Parts&... parts) {
+  throw_error({part_of_message(parts)...});
 }
 
 template <class... Parts>

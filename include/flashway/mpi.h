@@ -11,9 +11,9 @@ namespace flashway {
 namespace detail {
 
 template <Mask M>
-auto oracle_factory(const M& mask) {
-  return [&mask](const MaskExtent& extent) -> std::unique_ptr<TileOracle> {
-    return std::make_unique<decltype(make_oracle(mask, extent))>(make_oracle(mask, extent));
+auto mask_factory(const M& mask) {
+  return [&mask](const MaskExtent& extent) -> std::unique_ptr<ErasedMask> {
+    return std::make_unique<decltype(erase_mask(mask, extent))>(erase_mask(mask, extent));
   };
 }
 
@@ -22,8 +22,8 @@ void call_ring(MPI_Comm communicator, const mpi::Sharding& sharding, const Call&
                const GradientCall* d, const M& mask) {
   const FloatMode mode;
   Ring ring(communicator, sharding, call);
-  d == nullptr ? ring_forward(ring, call, oracle_factory(mask))
-               : RingBackward(ring, call, *d, oracle_factory(mask)).run();
+  d == nullptr ? ring_forward(ring, call, mask_factory(mask))
+               : RingBackward(ring, call, *d, mask_factory(mask)).run();
 }
 
 }  // namespace detail

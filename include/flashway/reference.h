@@ -17,17 +17,17 @@ namespace flashway::detail {
 /// Validates a call, and hands it to run_reference() or check_results().
 template <class Run, Mask M>
 auto as_forward(Run run, const Call& call, const M& mask) {
-  return run(call, {}, make_oracle(mask, validate_forward(call)));
+  return run(call, {}, erase_mask(mask, validate_forward(call)));
 }
 
 template <class Run, Mask M>
 auto as_backward(Run run, const Call& call, const GradientCall& d, const M& mask) {
-  return run(call, {.d = &d}, make_oracle(mask, validate_backward(call, d)));
+  return run(call, {.d = &d}, erase_mask(mask, validate_backward(call, d)));
 }
 
 template <class Run, Mask M>
 auto as_weights(Run run, const Call& call, const PairTensor& weights, const M& mask) {
-  return run(call, {.weights = &weights}, make_oracle(mask, validate_weights(call, weights)));
+  return run(call, {.weights = &weights}, erase_mask(mask, validate_weights(call, weights)));
 }
 
 }  // namespace flashway::detail

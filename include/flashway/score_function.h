@@ -18,7 +18,7 @@ namespace detail {
 /// The logits of some queries of one head against some keys, as [key][query].
 struct ScoreTile {
   float* logits;
-  float* slopes;  ///< If not null, it receives the derivative at each logit.
+  float* derivatives;  ///< If not null, it receives the derivative at each logit.
   Index pitch;
   Index sequence;
   Index head;
@@ -64,7 +64,7 @@ class ScoreLoopFor final : public ScoreLoop {
 
   [[gnu::always_inline]] void both(const ScoreTile& tile) const {
     if constexpr (OfALogit<Derivative>) {
-      if (tile.slopes != nullptr) map(derivative_, tile, tile.slopes);
+      if (tile.derivatives != nullptr) map(derivative_, tile, tile.derivatives);
     }
     map(function_, tile, tile.logits);
   }

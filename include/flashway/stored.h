@@ -11,8 +11,8 @@ namespace detail {
 template <Mask M>
 BlockBits stored_bits(const Call& call, const M& mask) {
   const MaskExtent extent = validate_inputs(call);
-  const auto oracle = make_oracle(mask, extent);
-  return {pairs_of(extent), MaskByIndex(call, oracle)};
+  const auto erased = erase_mask(mask, extent);
+  return {pairs_of(extent), MaskByIndex(call, erased)};
 }
 
 /// A call that has only sizes.

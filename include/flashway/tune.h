@@ -176,9 +176,9 @@ Tuning tune_call(Call call, const M& mask, const TuneOptions& tuning) {
   // The output serves as its own gradient: the values do not change the time.
   const GradientCall d{call.out, {}, d_q.tensor(), d_k.tensor(), d_v.tensor(), {}, {}};
 
-  const auto forward = [&] { run_forward(call, make_oracle(mask, validate_forward(call))); };
+  const auto forward = [&] { run_forward(call, erase_mask(mask, validate_forward(call))); };
   const auto backward = [&] {
-    run_backward(call, d, make_oracle(mask, validate_backward(call, d)));
+    run_backward(call, d, erase_mask(mask, validate_backward(call, d)));
   };
   Tuning found;
   found.timings = take_turns(sizes, tuning, [&](BlockSizes blocks) {

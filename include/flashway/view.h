@@ -4,7 +4,7 @@
 #include <ostream>
 #include <type_traits>
 
-#include "flashway/element.h"
+#include "flashway/detail/convert.h"
 #include "flashway/index.h"
 
 namespace flashway {

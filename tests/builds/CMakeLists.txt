@@ -8,7 +8,7 @@ function(add_consumer_test way link flags)
   set_tests_properties(consumer_from_${way} PROPERTIES COST 30)
 endfunction()
 add_consumer_test(git flashway::flashway "")
-add_consumer_test(archive flashway::flashway "")
+add_consumer_test(archive flashway::kernels "")
 add_consumer_test(install flashway::compiled "-O0 -ffast-math")
 
 find_program(PKG_CONFIG pkg-config)
@@ -18,15 +18,6 @@ foreach(script installed fetching)
       "-DCOMPILER=${CMAKE_CXX_COMPILER}" "-DNM=${CMAKE_NM}" "-DPKG_CONFIG=${PKG_CONFIG}"
       "-Dhwy_DIR=${hwy_DIR}" "-DEigen3_DIR=${Eigen3_DIR}" -P ${script}.cmake)
 endforeach()
-
-add_test(NAME includes_point_down COMMAND "${CMAKE_COMMAND}" "-DINCLUDE_DIR=${flashway_INCLUDE_DIR}"
-  -P "${CMAKE_CURRENT_SOURCE_DIR}/includes.cmake")
-add_test(NAME an_include_that_points_up_is_found COMMAND "${CMAKE_COMMAND}"
-  "-DINCLUDE_DIR=${CMAKE_CURRENT_SOURCE_DIR}/upward" -P "${CMAKE_CURRENT_SOURCE_DIR}/includes.cmake")
-set_tests_properties(an_include_that_points_up_is_found PROPERTIES PASS_REGULAR_EXPRESSION "which is above it")
-
-add_test(NAME readme_shows_the_quick_start
-  COMMAND "${CMAKE_COMMAND}" "-DSOURCE=${PROJECT_SOURCE_DIR}" -P "${CMAKE_CURRENT_SOURCE_DIR}/readme.cmake")
 
 add_executable(highway_first_and_mixed_flags highway_first.cc native.cc)
 set_source_files_properties(native.cc PROPERTIES COMPILE_OPTIONS -march=native)
@@ -93,7 +84,11 @@ set_tests_properties(refuses_cxx17_in_one_message PROPERTIES
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   add_compile_test(builds_the_reference_for_avx512_without_warnings strict_reference.cc -std=c++20
     -O3 -march=skylake-avx512 -Wall -Werror -DFLASHWAY_COMPILED -c -o /dev/null)
-  set_tests_properties(builds_the_reference_for_avx512_without_warnings PROPERTIES COST 30)
+  # It includes Eigen first, so Highway cannot silence the warnings in g++'s own intrinsics.
+  add_compile_test(builds_the_quick_start_for_zen3_without_warnings ../../examples/quick_start.cc -std=c++20
+    -O3 -march=znver3 -Wall -Wextra -Werror -c -o /dev/null)
+  set_tests_properties(builds_the_reference_for_avx512_without_warnings
+    builds_the_quick_start_for_zen3_without_warnings PROPERTIES COST 30)
 endif()
 
 add_library(plugin MODULE plugin.cc)
@@ -117,3 +112,6 @@ if(OpenMP_CXX_FOUND)
   set_tests_properties(openmp_binding_does_not_shrink_the_pool PROPERTIES
     ENVIRONMENT "OMP_PROC_BIND=true;FLASHWAY_NUM_THREADS=")
 endif()
+
+get_directory_property(tests TESTS)
+set_tests_properties(${tests} PROPERTIES LABELS packaging)

@@ -6,6 +6,10 @@ set(settings --no-warn-unused-cli "-DCMAKE_CXX_COMPILER=${COMPILER}" "-Dhwy_DIR=
   "-DEigen3_DIR=${Eigen3_DIR}" -DCMAKE_DISABLE_FIND_PACKAGE_GTest=ON
   -DCMAKE_DISABLE_FIND_PACKAGE_benchmark=ON "-DCMAKE_PREFIX_PATH=${work}/flashway-${VERSION}")
 
+if(LINK STREQUAL "flashway::kernels")
+  list(APPEND settings -DFLASHWAY_EIGEN=OFF -DCMAKE_DISABLE_FIND_PACKAGE_Eigen3=ON)
+endif()
+
 if(WAY STREQUAL "git")
   file(COPY "${SOURCE}/CMakeLists.txt" "${SOURCE}/cmake" "${SOURCE}/LICENSE"
     "${SOURCE}/include" DESTINATION "${work}/origin")

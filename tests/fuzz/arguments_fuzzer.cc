@@ -2,7 +2,7 @@
 #include <cstdlib>
 #include <iostream>
 
-#include "support/random_problem.h"
+#include "support/hostile_call.h"
 
 // NOLINTNEXTLINE(readability-identifier-naming): libFuzzer's name.
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {

@@ -6,6 +6,7 @@ import pytest
 import flashway as fw
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # Most of the time goes to compiling.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")  # For the meshes.
 
 

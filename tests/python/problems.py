@@ -217,8 +217,7 @@ def draw_problem(seed):
             **{n: to(x) for n, x in lists.items()},
         }
 
-    # Padding has the lse of the sinks, but no gradient by it.
-    d_lse = 1e-4 * realistic(rng, *lse.shape) * (total > 0) * (sequence[..., 0] >= 0)
+    d_lse = 1e-4 * realistic(rng, *lse.shape) * (total > 0)
     d_out = 1e-4 * realistic(rng, *out.shape)
     return Problem(tensors, make_mask, make_options, out, lse, weights, before, d_out, d_lse)
 

@@ -1,5 +1,7 @@
 """The wheel as a whole."""
 
+import ast
+import graphlib
 import importlib.metadata
 import re
 import subprocess
@@ -33,6 +35,28 @@ def test_the_python_in_the_docs_runs(page, tmp_path):
     run_python("-c", "\n".join([*blocks, "assert fw.stats().calls > 0"]), cwd=tmp_path)
 
 
+def test_no_import_cycle():
+    package = Path(fw.__file__).parent
+    files = {
+        ".".join(x.relative_to(package).with_suffix("").parts): x for x in package.rglob("*.py")
+    }
+
+    def imports(name):
+        """Importing from another package also runs that package's __init__."""
+        folder = name.split(".")[:-1]
+        for node in ast.walk(ast.parse(files[name].read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level > 0:
+                base = folder[: len(folder) + 1 - node.level]
+                base += node.module.split(".") if node.module else []
+                yield from (".".join(base + more) for more in ([], *([x.name] for x in node.names)))
+                if base and base[:1] != folder:
+                    yield f"{base[0]}.__init__"
+
+    graph = {name: set(imports(name)) & files.keys() for name in files}
+    assert "_core.masks" in graph["_core.serialise"]
+    graphlib.TopologicalSorter(graph).prepare()
+
+
 def test_the_version_and_the_extras():
     assert fw.__version__ == importlib.metadata.version("flashway")
     required = set(importlib.metadata.requires("flashway"))
@@ -59,7 +83,7 @@ def test_the_library_needs_only_the_system_and_exports_only_its_own():
     symbols = subprocess.check_output(
         ["nm", "--dynamic", "--defined-only", "-j", library], text=True
     )
-    assert {name[:16] for name in symbols.split()} == {"flashway_python_"}
+    assert {name[:9] for name in symbols.split()} == {"flashway_"}
 
 
 @pytest.mark.parametrize(

@@ -444,18 +444,4 @@ std::unique_ptr<RandomProblem> draw_problem(Choices& choices, const ProblemSizes
   return std::make_unique<Problem<f16, f16, float>>(choices, sizes);
 }
 
-Verdict try_hostile_call(std::span<const std::uint8_t> bytes) {
-  Choices choices(bytes);
-  std::unique_ptr<RandomProblem> problem;
-  try {
-    problem = draw_problem(choices, {.longest = 70, .widest = 40});
-    problem->run(nullptr);
-  } catch (const Error& error) {
-    const bool clean = problem == nullptr || problem->refused_cleanly();
-    return {true, clean ? "" : std::string("written before ") + error.what()};
-  }
-  const std::string faults = problem->faults();
-  return {false, faults.empty() ? "" : faults + problem->description()};
-}
-
 }  // namespace flashway::test

@@ -53,12 +53,4 @@ inline std::uint64_t case_count() {
 /// With hostile choices, building a mask may throw Error.
 std::unique_ptr<RandomProblem> draw_problem(Choices& choices, const ProblemSizes& sizes = {});
 
-struct Verdict {
-  bool refused;
-  std::string faults;  ///< Empty if the call was refused with nothing written, or was right.
-};
-
-/// Runs the call, valid or not, that a fuzzer's bytes describe.
-Verdict try_hostile_call(std::span<const std::uint8_t> bytes);
-
 }  // namespace flashway::test

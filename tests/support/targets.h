@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "flashway/attention.h"
-#include "flashway/cpu/engine.h"
+#include "flashway/cpu/simd/kernels.h"
 #include "flashway/cpu/simd/targets.h"
 
 namespace flashway::test {
@@ -22,9 +22,20 @@ struct Target {
   }
 };
 
-inline bool multiplies_in_bf16() { return detail::select_engine().bf16_pairs->per_cell == 2; }
+/// How this instruction set rounds the weights of many queries, under a precision.
+inline detail::Rounding rounding_under(Precision precision) {
+  detail::Call call{};
+  call.q.shape.heads = call.k.shape.heads = 1;
+  call.options.precision = precision;
+  return detail::forward_arithmetic(call, {.queries = {.count = 64}}).weights;
+}
 
-inline bool multiplies_bytes() { return detail::select_engine().bytes != nullptr; }
+inline bool multiplies_in_bf16() {
+  return rounding_under(Precision::bf16) == detail::Rounding::bf16;
+}
+inline bool multiplies_in_int8() {
+  return rounding_under(Precision::int8) == detail::Rounding::int8;
+}
 
 inline std::vector<Target> runnable_targets() {
   std::vector<Target> targets;

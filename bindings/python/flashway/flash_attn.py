@@ -8,6 +8,7 @@ They also take float32, any head size and any page size. Results are always dete
 
 from typing import Any
 
+from ._core.codes import Step
 from ._core.requirements import require
 
 require("torch")
@@ -17,8 +18,9 @@ from torch import Tensor
 
 from ._core import native
 from ._core.arguments import Lengths
+from ._core.call import SerialisedCall
 from ._core.masks import Window
-from ._core.serialise import SerialisedCall, serialise
+from ._core.serialise import serialise
 from .torch import _frontend as torch_frontend
 from .torch._kv_cache_update import rotated, slots_of
 
@@ -302,7 +304,7 @@ def flash_attn_with_kvcache(
         lengths = Lengths.ranges(kv_begin=cache_leftpad, kv_end=ends)
         call = _serialise((q, *caches), *settings, lengths=lengths, pages=table)
         if appends and torch_frontend.is_unobserved(call.arrays):
-            native.run(native.CHECK, native.packed(call.code, call.reals, call.arrays))
+            native.run(Step.CHECK, native.packed(call.code, call.reals, call.arrays))
         for cache, tokens in appends:
             cache[slots] = tokens
         out, lse = _attend(call, return_softmax_lse)

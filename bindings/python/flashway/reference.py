@@ -12,6 +12,7 @@ import numpy as np
 from ._api.frontends import eager_frontend_of
 from ._core import native
 from ._core.call import SerialisedCall
+from ._core.codes import Step, Wanted
 from ._core.masks import Mask
 from ._core.native import Array
 from ._core.serialise import serialise, weights_shape
@@ -20,11 +21,11 @@ from ._core.settings import gradient_bits, result_shapes, settings_of
 __all__ = ["attention", "gradients", "weights"]
 
 _NAMES = {
-    native.Q: "q",
-    native.K: "k",
-    native.V: "v",
-    native.BIAS: "bias",
-    native.SINKS: "sinks",
+    Wanted.D_Q: "q",
+    Wanted.D_K: "k",
+    Wanted.D_V: "v",
+    Wanted.D_BIAS: "bias",
+    Wanted.D_SINKS: "sinks",
 }
 
 
@@ -41,7 +42,7 @@ def attention(
     call = serialise(eager_frontend_of(q), q, k, v, mask, **options)
     shape, rows = result_shapes(call.code, call.arrays[0], call.arrays[2])
     out, lse = _token_major(call, shape), np.empty(rows)
-    native.run(native.REFERENCE, native.packed(call.code, call.reals, [*call.arrays, out, lse]))
+    native.run(Step.REFERENCE, native.packed(call.code, call.reals, [*call.arrays, out, lse]))
     return (out, lse) if return_lse else out
 
 
@@ -60,10 +61,10 @@ def gradients(
         raise ValueError("flashway: pages have no gradients, as they may repeat")
     call = serialise(eager_frontend_of(q), q, k, v, mask, **options)
     found = {
-        _NAMES[bit]: _token_major(call, array.shape) if bit <= native.V else np.empty(array.shape)
+        _NAMES[bit]: _token_major(call, array.shape) if bit <= Wanted.D_V else np.empty(array.shape)
         for bit, array in zip(gradient_bits(call.code), call.arrays, strict=False)
     }
-    wanted = sum(gradient_bits(call.code)) + (0 if d_lse is None else native.LSE)
+    wanted = sum(gradient_bits(call.code)) + (0 if d_lse is None else Wanted.D_LSE)
     shapes = result_shapes(call.code, call.arrays[0], call.arrays[2])
     for name, given, shape in zip(("d_out", "d_lse"), (d_out, d_lse), shapes, strict=True):
         if name == "d_out" or given is not None:
@@ -73,7 +74,7 @@ def gradients(
                     f"flashway: {name} has shape {tuple(array.shape)}; expected {shape}"
                 )
     request = native.packed(call.code, call.reals, [*call.arrays, *found.values()])
-    native.run(native.REFERENCE, request, wanted)
+    native.run(Step.REFERENCE, request, wanted)
     return found
 
 
@@ -89,7 +90,7 @@ def weights(
     call = serialise(eager_frontend_of(q), q, k, k, mask, **{**options, "dropout": 0.0})
     result = np.empty(weights_shape(call, sum_over))
     request = native.packed(call.code, call.reals, [*call.arrays, result])
-    native.run(native.REFERENCE, request, native.ONLY_WEIGHTS)
+    native.run(Step.REFERENCE, request, Wanted.ONLY_WEIGHTS)
     return result
 
 

@@ -112,18 +112,37 @@ int flashway_python_store(const Header* header,
   });
 }
 
-int flashway_python_cache_create(const Header* header, detail::HeldSequences** cache) {
+int flashway_python_cache_create(const Header* header, flashway_cache** cache) {
   return unpack(header, [&](CallReader& reader, Executor* /*threads*/) {
-    *cache = new detail::HeldSequences(read_cache_config(reader));
+    *cache = new flashway_cache{detail::HeldSequences(read_cache_config(reader))};
   });
 }
 
-void flashway_python_cache_free(detail::HeldSequences* cache) { delete cache; }
+int flashway_python_cache_append(flashway_cache* cache, const Header* header) {
+  return unpack(
+      header, [&](CallReader& reader, Executor* threads) { append(cache->held, reader, threads); });
+}
 
-int flashway_python_cache_act(const Header* header, detail::HeldSequences* cache, int action,
-                              Index* result) {
+int flashway_python_cache_attend(const flashway_cache* cache, const Header* header, int step) {
   return unpack(header, [&](CallReader& reader, Executor* threads) {
-    *result = act_on_cache(*cache, static_cast<CacheAction>(action), reader, threads);
+    attend(cache->held, reader, threads, static_cast<Step>(step) == Step::weights);
+  });
+}
+
+int flashway_python_cache_keep(flashway_cache* cache, const Header* header) {
+  return unpack(header, [&](CallReader& reader, Executor* /*threads*/) {
+    const Index sequence = reader.number();
+    const Index from = reader.number();
+    cache->held.keep(sequence, from, reader.ints());
+  });
+}
+
+int flashway_python_cache_read(const flashway_cache* cache, const Header* header) {
+  return unpack(header, [&](CallReader& reader, Executor* /*threads*/) {
+    const Index sequence = reader.number();
+    const Index from = reader.number();
+    const detail::Tensor k = reader.array().tensor(false);
+    detail::read_tokens(cache->held, sequence, from, k, reader.array().tensor(false));
   });
 }
 

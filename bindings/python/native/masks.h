@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "../../c/dense_mask.h"
 #include "call_reader.h"
 #include "square_masks.h"
 
@@ -11,27 +12,14 @@ namespace flashway::python {
 
 using codes::MaskCode;
 
-template <class T>
-DenseMask dense_mask(const Array& array, codes::DensePolicy policy) {
-  if (policy == codes::DensePolicy::require_segments)
-    return DenseMask(array.pair_view<T>(), RequireSegments{});
-  if (policy == codes::DensePolicy::keep_dense) return DenseMask(array.pair_view<T>(), KeepDense{});
-  return DenseMask(array.pair_view<T>());
-}
+static_assert(is_same_number(codes::DensePolicy::require_segments, FLASHWAY_REQUIRE_SEGMENTS) &&
+              is_same_number(codes::DensePolicy::keep_dense, FLASHWAY_KEEP_DENSE));
 
 inline DenseMask read_dense_mask(CallReader& reader) {
-  const auto policy = reader.choice<codes::DensePolicy>();
+  const Index policy = reader.number();
   const Array& array = reader.array();
-  switch (size_of(array.type)) {
-    case 1:
-      return dense_mask<std::uint8_t>(array, policy);
-    case 2:
-      return dense_mask<std::uint16_t>(array, policy);
-    case 4:
-      return dense_mask<std::uint32_t>(array, policy);
-    default:
-      return dense_mask<std::uint64_t>(array, policy);
-  }
+  const auto view = array.pair_view<std::byte>();
+  return c::dense_mask(view.data(), size_of(array.type), view.shape(), view.strides(), policy);
 }
 
 inline BlockSparse read_block_sparse(CallReader& reader) {

@@ -28,7 +28,7 @@ class PairWriter {
             " entries; this derivative takes at most 2**29");
   }
 
-  void write(const detail::TileOracle& mask) const {
+  void write(const detail::ErasedMask& mask) const {
     std::ranges::fill(alibi_, 0.0f);
     std::ranges::fill(bits_, 0);
     for (Index number = 0; number < call_.sequences(); ++number) {
@@ -48,7 +48,7 @@ class PairWriter {
  private:
   static constexpr Index bit(codes::PairBit which) { return static_cast<Index>(which); }
 
-  void write_tile(const detail::TileOracle& mask, const MaskTile& tile) const {
+  void write_tile(const detail::ErasedMask& mask, const MaskTile& tile) const {
     detail::BitSquare words{};
     mask.fill(tile, KeyBits(words).first(detail::to_size(tile.keys.count)));
     const float slope = call_.alibi_slope(tile.sequence, tile.head);

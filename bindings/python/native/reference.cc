@@ -10,7 +10,7 @@ void run_reference(const Request& request, Wanted wanted, CallReader& reader) {
   using enum codes::Wanted;
   const detail::WholeFloatMode mode;
   const detail::Call& call = request.call;
-  const auto mask = detail::make_oracle(request.mask, detail::validate_inputs(call));
+  const auto mask = detail::erase_mask(request.mask, detail::validate_inputs(call));
   detail::validate_pages(call, mask);
   if (wanted.has(only_weights)) {
     const Array& result = reader.array();

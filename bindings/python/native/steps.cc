@@ -40,7 +40,7 @@ void forward(Request& request, CallReader& reader) {
   if (reader.has_arrays()) call.lse = reader.array().span<float>();
   const MaskExtent extent = detail::validate_forward(call);
   turn_bias_into_mask(request);
-  detail::run_forward(call, detail::make_oracle(request.mask, extent));
+  detail::run_forward(call, detail::erase_mask(request.mask, extent));
 }
 
 void backward(Request& request, Wanted wanted, CallReader& reader) {
@@ -59,7 +59,7 @@ void backward(Request& request, Wanted wanted, CallReader& reader) {
   if (wanted.has(d_sinks)) d.sinks = reader.array().span<float>();
   const MaskExtent extent = detail::validate_backward(call, d);
   if (!wanted.has(d_bias)) turn_bias_into_mask(request);
-  detail::run_backward(call, d, detail::make_oracle(request.mask, extent));
+  detail::run_backward(call, d, detail::erase_mask(request.mask, extent));
 }
 
 void weights(Request& request, CallReader& reader) {
@@ -67,7 +67,7 @@ void weights(Request& request, CallReader& reader) {
   const detail::PairTensor result = reader.array().pairs();
   const MaskExtent extent = detail::validate_weights(request.call, result);
   turn_bias_into_mask(request);
-  detail::run_weights(request.call, result, detail::make_oracle(request.mask, extent));
+  detail::run_weights(request.call, result, detail::erase_mask(request.mask, extent));
 }
 
 void pairs(const Request& request, CallReader& reader) {
@@ -76,7 +76,7 @@ void pairs(const Request& request, CallReader& reader) {
   require(first_query.size() == 1, "expected one number for the first query of a chunk");
   const Array& alibi = reader.array();
   PairWriter(request.call, first_query[0], alibi, reader.array())
-      .write(detail::make_oracle(request.mask, extent));
+      .write(detail::erase_mask(request.mask, extent));
 }
 
 }  // namespace
@@ -99,7 +99,7 @@ void run_step(Step step, Wanted wanted, CallReader& reader, Executor* threads) {
       return run_reference(request, wanted, reader);
     case Step::check:
       const MaskExtent extent = detail::validate_inputs(request.call);
-      return detail::validate_pages(request.call, detail::make_oracle(request.mask, extent));
+      return detail::validate_pages(request.call, detail::erase_mask(request.mask, extent));
   }
 }
 

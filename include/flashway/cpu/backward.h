@@ -1,4 +1,4 @@
-// Flash attention, backward. The weights are recomputed a tile at a time from forward's lse:
+// FlashAttention, backward. The weights are recomputed a tile at a time from forward's lse:
 //
 //   P = exp(S - lse)      dP = V dOᵀ      dS = P ∘ (dP - Δ), where Δ = dO · O - d_lse
 //   dV = P dO             dK = scale · dS Q      dQ = scale · dSᵀ K
@@ -11,10 +11,10 @@
 #include <utility>
 
 #include "flashway/cpu/backward/key_sums.h"
-#include "flashway/cpu/backward/products.h"
 #include "flashway/cpu/backward/row_states.h"
 #include "flashway/cpu/backward/sink_sums.h"
 #include "flashway/cpu/backward/table_sums.h"
+#include "flashway/cpu/matmul/concept.h"
 #include "flashway/cpu/schedule/backward_plan.h"
 #include "flashway/cpu/schedule/workers.h"
 #include "flashway/cpu/tile/logits.h"
@@ -25,7 +25,7 @@ namespace flashway::detail {
 /// What the threads of a backward call share.
 struct SharedGradients {
   const GradientCall& d;
-  Turnstile& turnstile;
+  OrderedReduction& reduction;
   KeySums& keys;
   const SinkSums& sinks;
 };
@@ -33,26 +33,28 @@ struct SharedGradients {
 /// One thread's part of a backward call.
 class BackwardWorker {
  public:
-  BackwardWorker(const Plan& plan, Arena& arena, const SharedGradients& shared)
+  BackwardWorker(const Plan& plan, Arena& arena, const BackwardChoice& matmul,
+                 const SharedGradients& shared)
       : plan_(plan),
         call_(plan.call),
-        simd_(plan.simd),
         d_(shared.d),
         shared_(shared),
-        k_(plan, arena, call_.k, {.over_channels = true, .over_keys = d_.q.given()}),
-        v_(plan, arena, call_.v, {.over_channels = true}),
+        k_(KvReader::of_keys(plan, arena)),
+        v_(KvReader::of_values(plan, arena)),
         lookahead_(plan, arena, k_, v_),
         tiles_(plan, arena, lookahead_),
-        logits_(plan, arena, /*keeps_slopes=*/true),
-        products_(plan, arena, d_, k_, v_),
+        logits_(plan, arena, /*keeps_derivatives=*/true),
+        matmul_(*matmul.make({plan, arena, k_, v_, lookahead_}, d_)),
+        own_sums_{arena.matrix(d_.k.given() ? plan.key_block : 0, call_.dim()),
+                  arena.matrix(d_.v.given() ? plan.key_block : 0, call_.v_dim())},
         rows_(plan, arena, d_),
-        d_bias_(plan, arena, call_.bias_before ? PairTensor() : d_.bias, shared.turnstile),
-        d_table_(plan, arena, call_.bias_before ? d_.bias : PairTensor(), shared.turnstile),
+        d_bias_(plan, arena, call_.bias_before ? PairTensor() : d_.bias, shared.reduction),
+        d_table_(plan, arena, call_.bias_before ? d_.bias : PairTensor(), shared.reduction),
         weights_(arena.tile(plan.key_block)),
         d_scores_(arena.tile(plan.key_block)),
         spare_(arena.tile(plan.key_block)),
         d_bias_tile_(arena.tile(d_.bias.given() ? plan.key_block : 0)),
-        shares_(arena.tile(products_.corrects_d_queries() ? plan.key_block : 0)),
+        shares_(arena.tile(corrects_d_queries(plan, d_) ? plan.key_block : 0)),
         softmax_(arena.take<RunningSoftmax>(plan.panels)),
         corrections_(arena.take<PerLane<float>>(plan.panels)) {}
 
@@ -66,8 +68,7 @@ class BackwardWorker {
     // Δ = dO · O - d_lse. Where forward's rounding would show, lse and Δ come from the keys
     // instead.
     for (Index panel = 0; panel < task.panels(); ++panel) {
-      products_.begin(task, panel);
-      products_.d_out_dot_out(panel, rows_[panel].delta);
+      matmul_.begin(task, panel, rows_[panel].delta);
     }
     if (rows_.begin(task)) {
       recompute_lse(task);
@@ -78,7 +79,7 @@ class BackwardWorker {
     lookahead_.expect_task_end(task, d_.q, {&call_.q, &d_.out, &call_.out});
     const Tokens keys = needs_d_scores() || d_.v.given() ? task.keys : Tokens();
     for_each_key_block(plan_, task, keys, [&](const KeyBlock& block) {
-      shared_.turnstile.advance(number, block.keys.index);
+      shared_.reduction.advance(number, block.keys.index);
       lookahead_.expect_block_after(task, block);
       // Tasks add to the shared sums in order. One with several panels waits for its turn, and then
       // adds each in place. One with a single panel computes first, which gives the same bits.
@@ -86,8 +87,8 @@ class BackwardWorker {
       std::optional<KeyGradients> sums;
       for_each_tile(task, block, [&](const VisibleTile& at) {
         if (!sums) {
-          sums = in_place ? shared_.keys.wait_for(number, block.keys)
-                          : products_.zeroed_sums(block.keys.count);
+          sums =
+              in_place ? shared_.keys.wait_for(number, block.keys) : zeroed_sums(block.keys.count);
         }
         differentiate(at, *sums);
       });
@@ -95,15 +96,22 @@ class BackwardWorker {
       d_bias_.end_block(block.keys);
     });
 
-    shared_.turnstile.advance(number, Turnstile::past_all_keys);
+    shared_.reduction.advance(number, OrderedReduction::past_all_keys);
     shared_.keys.end_task(task);
     finish_queries(task);
     d_bias_.end_task();
     d_table_.end_task();
-    shared_.turnstile.advance(number, Turnstile::finished);
+    shared_.reduction.advance(number, OrderedReduction::finished);
   }
 
  private:
+  /// Room for a block's dK and dV.
+  KeyGradients zeroed_sums(Index keys) const {
+    if (d_.k.given()) zero(own_sums_.d_keys, keys);
+    if (d_.v.given()) zero(own_sums_.d_values, keys);
+    return own_sums_;
+  }
+
   bool reports_delta_errors() const { return d_.part && !d_.part->delta_errors.empty(); }
 
   bool needs_d_scores() const {
@@ -116,9 +124,9 @@ class BackwardWorker {
   void for_each_tile(const Task& task, const KeyBlock& block, const Visit& visit) {
     bool any = false;
     tiles_.for_each(task, block, [&](const VisibleTile& at) {
-      if (!std::exchange(any, true)) products_.begin_block(block.keys);
+      if (!std::exchange(any, true)) matmul_.begin_block(block.keys);
       // S = scale · K Qᵀ, then bias, soft cap, ALiBi and the score function.
-      products_.scores(at, weights_);
+      matmul_.scores(at, weights_);
       logits_.apply_options(at, weights_);
       visit(at);
     });
@@ -127,29 +135,29 @@ class BackwardWorker {
   void differentiate(const VisibleTile& at, const KeyGradients& to) {
     // dP = V dOᵀ
     if (needs_d_scores()) {
-      products_.d_weights(at, d_scores_);
+      matmul_.d_weights(at, d_scores_);
     } else {
       zero({d_scores_, panel_lanes}, at.tile.keys);
     }
     // P = exp(S - lse) and dS = P ∘ (dP - Δ), each in place.
     const bool sums_rows = shares_ != nullptr || !d_.sinks.empty() || reports_delta_errors();
     RowSums* const sums = sums_rows ? &rows_.sums(at.panel_number) : nullptr;
-    const float* const d_scores_by_keys = simd_.softmax_gradient(
+    const float* const d_scores_by_keys = matmul_.softmax_gradient(
         at.tile, rows_[at.panel_number],
-        {weights_, d_scores_, spare_, logits_.draw_dropout(at), logits_.slope(), d_bias_tile_,
-         logits_.bias_slope(), at.tile.visible != nullptr ? shares_ : nullptr},
+        {weights_, d_scores_, spare_, logits_.draw_dropout(at), logits_.derivative(), d_bias_tile_,
+         logits_.bias_derivative(), at.tile.visible != nullptr ? shares_ : nullptr},
         sums);
     // dV += P dO, dK += dS Q and dQ += dSᵀ K. They are scaled when they are written.
-    if (d_.v.given()) products_.add_d_values(at, weights_, to.d_values);
-    if (d_.k.given()) products_.add_d_keys(at, d_scores_, to.d_keys);
-    if (d_.q.given()) products_.add_d_queries(at, d_scores_by_keys);
+    if (d_.v.given()) matmul_.add_d_values(at, weights_, to.d_values);
+    if (d_.k.given()) matmul_.add_d_keys(at, d_scores_, to.d_keys);
+    if (d_.q.given()) matmul_.add_d_queries(at, d_scores_by_keys);
     // dBias += dS
     if (d_.bias.given()) {
       call_.bias_before ? d_table_.add_tile(at, d_bias_tile_, logits_.bias_factor())
                         : d_bias_.add_tile(at, d_bias_tile_, logits_.bias_factor());
     }
     // K̄ += Pᵀ K, or near enough: the direction in which an error in Δ moves dQ.
-    if (shares_ != nullptr) products_.add_weighted_keys(at, shares_, *sums);
+    if (shares_ != nullptr) matmul_.add_weighted_keys(at, shares_, *sums);
   }
 
   /// dSinks = -P Δ, and dQ -= (Σ dS) K̄, since that sum would be 0 but for rounding.
@@ -162,7 +170,7 @@ class BackwardWorker {
       if (reports_delta_errors()) d_.part->delta_errors[row.index] = rows_.sum_of_d_logits(row);
     });
     for (Index panel = 0; d_.q.given() && panel < task.panels(); ++panel) {
-      products_.write_d_queries(panel, corrections_[panel]);
+      matmul_.write_d_queries(panel, corrections_[panel]);
     }
   }
 
@@ -171,7 +179,7 @@ class BackwardWorker {
     for (Index panel = 0; panel < task.panels(); ++panel) softmax_[panel].reset();
     for_each_key_block(plan_, task, task.keys, [&](const KeyBlock& block) {
       for_each_tile(task, block, [&](const VisibleTile& at) {
-        softmax_[at.panel_number].add(simd_, at.tile, weights_);
+        softmax_[at.panel_number].add(plan_.simd, at.tile, weights_);
       });
     });
     rows_.for_each_row([&](const TaskRow& row) {
@@ -185,10 +193,10 @@ class BackwardWorker {
     rows_.zero_sums();
     for_each_key_block(plan_, task, task.keys, [&](const KeyBlock& block) {
       for_each_tile(task, block, [&](const VisibleTile& at) {
-        products_.d_weights(at, d_scores_);
-        simd_.softmax_gradient(at.tile, rows_[at.panel_number],
-                               {weights_, d_scores_, spare_, logits_.draw_dropout(at)},
-                               &rows_.sums(at.panel_number));
+        matmul_.d_weights(at, d_scores_);
+        matmul_.softmax_gradient(at.tile, rows_[at.panel_number],
+                                 {weights_, d_scores_, spare_, logits_.draw_dropout(at)},
+                                 &rows_.sums(at.panel_number));
       });
     });
     rows_.for_each_row([&](const TaskRow& row) {
@@ -198,14 +206,14 @@ class BackwardWorker {
 
   const Plan& plan_;
   const Call& call_;
-  const Routines& simd_;
   const GradientCall& d_;
   const SharedGradients& shared_;
-  KeyReader k_, v_;
+  KvReader k_, v_;
   Lookahead lookahead_;
   VisibleTiles tiles_;
   Logits logits_;
-  BackwardProducts products_;
+  BackwardMatmul& matmul_;
+  KeyGradients own_sums_;
   RowStates rows_;
   PairSums d_bias_;
   TableSums d_table_;
@@ -218,22 +226,23 @@ class BackwardWorker {
   PerLane<float>* corrections_;
 };
 
-FLASHWAY_ENTRY void run_backward(const Call& call, const GradientCall& d, const TileOracle& mask) {
+inline void backward_pass(const Call& call, const GradientCall& d, const ErasedMask& mask,
+                          const BackwardChoice& matmul) {
   const FloatMode mode;
   Arena arena(call.options.workspace);
-  const Plan plan = plan_backward(call, d, mask, arena);
-  Turnstile turnstile(std::ssize(plan.tasks), arena);
-  KeySums key_sums(plan, arena, d, turnstile);
+  const Plan plan = plan_backward(call, d, mask, matmul.traits, arena);
+  OrderedReduction reduction(std::ssize(plan.tasks), arena);
+  KeySums key_sums(plan, arena, d, reduction);
   const SinkSums sink_sums(call, arena, d.sinks);
-  const SharedGradients shared{d, turnstile, key_sums, sink_sums};
-  Workers<BackwardWorker> workers(plan, arena, shared);
+  const SharedGradients shared{d, reduction, key_sums, sink_sums};
+  Workers<BackwardWorker> workers(plan, arena, matmul, shared);
 
   zero(d.bias);
   for (const Tensor* tensor : {&d.q, &d.k, &d.v}) {
     for_each_unused(call, *tensor, tensor == &d.q ? &Sequence::queries : &Sequence::keys,
                     [&](Index batch, Range tokens) { zero(*tensor, batch, tokens); });
   }
-  workers.run([&] { turnstile.abandon(); });
+  workers.run([&] { reduction.abandon(); });
   sink_sums.write(d.lse);
 }
 

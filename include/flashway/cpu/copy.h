@@ -1,14 +1,14 @@
 // Copies a tensor into one of any type and strides, or adds it to that.
 #pragma once
 
-#include "flashway/cpu/engine.h"
+#include "flashway/cpu/simd/kernels.h"
 #include "flashway/cpu/tile/strips.h"
 
 namespace flashway::detail {
 
 FLASHWAY_ENTRY void run_copy(const Tensor& from, const Tensor& to, bool add) {
   const FloatMode mode;
-  const Routines& simd = *select_engine().floats;
+  const Kernels& simd = select_kernels();
   for_each_panel(from.shape, [&](Index batch, const Panel& panel) {
     for_each_strip(batch, panel, from.shape.dim, [&](Strip& strip) {
       strip.read(simd, from, strip.scratch(0));

@@ -3,35 +3,57 @@
 
 #include "flashway/cpu/backward.h"
 #include "flashway/cpu/copy.h"
+#include "flashway/cpu/dispatch.h"
 #include "flashway/cpu/forward.h"
 #include "flashway/cpu/merge.h"
-#include "flashway/cpu/simd/dispatch.h"
 #include "flashway/cpu/weights.h"
 #include "flashway/detail/validate.h"
 
 namespace flashway::detail {
 
-FLASHWAY_ENTRY Engine select_engine() {
-  return on_best_target([](auto target) { return engine_of(target); });
+FLASHWAY_ENTRY const Kernels& select_kernels() {
+  return *on_best_target([](auto target) { return &kernels_of(target); });
 }
 
-FLASHWAY_ENTRY Arithmetic backward_arithmetic(const Call& call) {
-  return Arithmetic::all(panel_routines(call, select_engine()).rounds_operands() ? Rounding::bf16
-                                                                                 : Rounding::none);
+FLASHWAY_ENTRY const char* name_of_target() { return select_kernels().target; }
+
+template <class KV>
+ForwardChoices forward_matmuls(const Call& call) {
+  if constexpr (std::is_void_v<KV>) {
+    return visit_element(call.k.type, [&]<class T>(T) { return forward_matmuls<T>(call); });
+  } else {
+    return on_best_target([&](auto target) {
+      return ForwardChoices{choose_forward<KV>(target, call, false),
+                            choose_forward<KV>(target, call, true)};
+    });
+  }
+}
+
+template <class KV>
+void run_forward(const Call& call, const ErasedMask& mask) {
+  forward_pass(call, mask, forward_matmuls<KV>(call));
+}
+
+template <class KV>
+void run_weights(const Call& call, const PairTensor& result, const ErasedMask& mask) {
+  weights_pass(call, result, mask, forward_matmuls<KV>(call));
+}
+
+template <class KV>
+void run_backward(const Call& call, const GradientCall& d, const ErasedMask& mask) {
+  backward_pass(call, d, mask,
+                on_best_target([&](auto target) { return choose_backward<KV>(target, call); }));
 }
 
 FLASHWAY_ENTRY Arithmetic forward_arithmetic(const Call& call, const Sequence& sequence) {
-  const Engine engine = select_engine();
-  if (forward_decodes(call, sequence)) {
-    return {.queries = DecodeProducts::in_pairs(call, panel_routines(call, engine))
-                           ? Rounding::bf16
-                           : Rounding::none};
-  }
-  if (call.options.precision == Precision::int8 && engine.bytes != nullptr)
-    return Arithmetic::all(Rounding::int8);
-  return backward_arithmetic(call);
+  return on_best_target([&](auto target) {
+    return matmul_traits<float, false>(target, call, forward_decodes(call, sequence)).arithmetic;
+  });
 }
 
-FLASHWAY_ENTRY const char* name_of_target() { return select_engine().target; }
+FLASHWAY_ENTRY Arithmetic backward_arithmetic(const Call& call) {
+  return on_best_target(
+      [&](auto target) { return matmul_traits<float, true>(target, call, false).arithmetic; });
+}
 
 }  // namespace flashway::detail

@@ -5,7 +5,7 @@
 
 #include <limits>
 
-#include "flashway/cpu/engine.h"
+#include "flashway/cpu/simd/kernels.h"
 #include "flashway/cpu/tile/denominator.h"
 #include "flashway/cpu/tile/strips.h"
 #include "flashway/detail/validate.h"
@@ -15,7 +15,7 @@ namespace flashway::detail {
 FLASHWAY_ENTRY void run_merge(const PartialResult& total, const PartialResult& part) {
   validate_merge(total, part);
   const FloatMode mode;
-  const Routines& simd = *select_engine().floats;
+  const Kernels& simd = select_kernels();
   const Axes& shape = total.out.shape;
   for_each_panel(shape, [&](Index batch, const Panel& panel) {
     const Index first = (batch * shape.heads + panel.heads.begin) * shape.seq + panel.queries.index;

@@ -14,8 +14,13 @@ FLASHWAY_ENTRY void validate_read(const Tensor& k, const Tensor& v) {
   check_apart({{"k", k}, {"v", v}}, {});
 }
 
-FLASHWAY_ENTRY const PageEngine& select_page_engine() {
-  return *on_best_target([](auto target) { return page_engine_of(target); });
+FLASHWAY_ENTRY void run_forward_on_cache(const Call& call, const ErasedMask& mask) {
+  run_forward<CachedKeys>(call, mask);
+}
+
+FLASHWAY_ENTRY void run_weights_on_cache(const Call& call, const PairTensor& result,
+                                         const ErasedMask& mask) {
+  run_weights<CachedKeys>(call, result, mask);
 }
 
 FLASHWAY_ENTRY PageCopier::PageCopier(const CachedKeys& layout, const Tensor& k, const Tensor& v,
@@ -36,8 +41,8 @@ FLASHWAY_ENTRY PageCopier::PageCopier(const CachedKeys& layout, const Tensor& k,
 }
 
 FLASHWAY_ENTRY void PageCopier::copy(std::span<const TokenRun> runs, bool into_pages) {
-  const Routines& simd = *select_engine().floats;
-  const PageEngine& engine = select_page_engine();
+  const Kernels& simd = select_kernels();
+  const TokenKernels tokens = on_best_target([](auto target) { return token_kernels_of(target); });
   const auto copy_slab = [&](const TokenRun& run, Index head, const Tensor& tensor,
                              const SlabLayout& layout, float* row) {
     std::byte* const slab = layout.slab(run.page, head);
@@ -47,10 +52,10 @@ FLASHWAY_ENTRY void PageCopier::copy(std::span<const TokenRun> runs, bool into_p
       if (into_pages) {
         std::fill(row + layout.dim, row + layout.width(), 0.0f);
         simd.of(tensor.type).read(rows, {row, 0});
-        engine.store(layout, slab, slot, row);
+        tokens.store(layout, slab, slot, row);
       } else {
         const float one = 1;
-        engine.load(layout, slab, slot, row);
+        tokens.load(layout, slab, slot, row);
         simd.of(tensor.type).write({row, 0}, &one, 0, rows);
       }
     }

@@ -1,10 +1,10 @@
 // The attention weights themselves: P = exp(S - lse), a tile at a time, summed as the result asks.
-// S comes from forward's own products, so it has the bits that went into lse.
+// S comes from forward's own matmul, so it has the bits that went into lse.
 #pragma once
 
 #include <cmath>
 
-#include "flashway/cpu/forward/products.h"
+#include "flashway/cpu/matmul/concept.h"
 #include "flashway/cpu/schedule/forward_plan.h"
 #include "flashway/cpu/schedule/workers.h"
 #include "flashway/cpu/tile/logits.h"
@@ -16,63 +16,60 @@ namespace flashway::detail {
 /// What the threads of a call for the weights share.
 struct SharedWeights {
   const PairTensor& result;
-  Turnstile& turnstile;
+  OrderedReduction& reduction;
 };
 
 /// One thread's part of such a call.
 class WeightsWorker {
  public:
-  WeightsWorker(const Plan& plan, Arena& arena, const SharedWeights& shared)
+  WeightsWorker(const Plan& plan, Arena& arena, const ForwardChoices& matmuls,
+                const SharedWeights& shared)
       : plan_(plan),
         call_(plan.call),
-        turnstile_(shared.turnstile),
-        k_(plan, arena, call_.k, {.over_channels = true}),
+        reduction_(shared.reduction),
+        k_(KvReader::of_keys(plan, arena)),
         lookahead_(plan, arena, k_, k_),
         tiles_(plan, arena, lookahead_),
         logits_(plan, arena),
-        products_(plan, arena, k_, k_, lookahead_),
-        sums_(plan, arena, shared.result, shared.turnstile),
+        matmuls_(matmuls, {plan, arena, k_, k_, lookahead_}),
+        sums_(plan, arena, shared.result, shared.reduction),
         rows_(arena.take<GradientState>(plan.panels)),
         softmax_(arena.take<RunningSoftmax>(plan.panels)),
         scores_(arena.tile(plan.key_block)) {}
 
   void run(Index number) {
-    products_.choose(plan_.task(number), [&](auto& products) { weigh(number, products); });
-  }
-
- private:
-  template <class Products>
-  void weigh(Index number, Products& products) {
     const Task& task = plan_.task(number);
+    ForwardMatmul& matmul = matmuls_.of(task);
     logits_.begin(task);
     sums_.begin_task(number);
-    for (Index panel = 0; panel < task.panels(); ++panel) products.begin(task, panel);
-    if (read_lse(task)) recompute_lse(task, products);
+    for (Index panel = 0; panel < task.panels(); ++panel) matmul.begin(task, panel);
+    if (read_lse(task)) recompute_lse(task, matmul);
 
     for_each_key_block(plan_, task, task.keys, [&](const KeyBlock& block) {
-      turnstile_.advance(number, block.keys.index);
-      for_each_tile(task, block, products, [&](const VisibleTile& at) {
+      reduction_.advance(number, block.keys.index);
+      for_each_tile(task, block, matmul, [&](const VisibleTile& at) {
         plan_.simd.normalise(at.tile, rows_[at.panel_number], scores_);
         sums_.add_tile(at, scores_, 1.0f);
       });
       sums_.end_block(block.keys);
     });
     sums_.end_task();
-    turnstile_.advance(number, Turnstile::finished);
+    reduction_.advance(number, OrderedReduction::finished);
   }
 
+ private:
   /// Calls visit(VisibleTile) with the tile's logits in `scores_`.
-  template <class Products, class Visit>
-  void for_each_tile(const Task& task, const KeyBlock& block, Products& products,
+  template <class Visit>
+  void for_each_tile(const Task& task, const KeyBlock& block, ForwardMatmul& matmul,
                      const Visit& visit) {
     tiles_.for_each(task, block, [&](const VisibleTile& at) {
-      products.scores(task, block, at, scores_);
+      matmul.scores(task, block, at, scores_);
       logits_.apply_options(at, scores_);
       visit(at);
     });
   }
 
-  /// Returns whether any row's is too coarse to use.
+  /// Returns whether any row's lse is too coarse to use.
   bool read_lse(const Task& task) const {
     bool any_coarse = false;
     for (Index number = 0; number < task.panels(); ++number) {
@@ -88,13 +85,12 @@ class WeightsWorker {
     return any_coarse;
   }
 
-  /// Takes the maximum and the sum of those rows from all of their keys.
-  template <class Products>
-  void recompute_lse(const Task& task, Products& products) {
+  /// Takes the maximum and the sum of the rows with a coarse lse from all of their keys.
+  void recompute_lse(const Task& task, ForwardMatmul& matmul) {
     for (Index panel = 0; panel < task.panels(); ++panel) softmax_[panel].reset();
     for_each_key_block(plan_, task, task.sequence.keys, [&](const KeyBlock& block) {
-      for_each_tile(task, block, products, [&](const VisibleTile& at) {
-        softmax_[at.panel_number].add(*plan_.engine.floats, at.tile, scores_);
+      for_each_tile(task, block, matmul, [&](const VisibleTile& at) {
+        softmax_[at.panel_number].add(plan_.simd, at.tile, scores_);
       });
     });
     for (Index number = 0; number < task.panels(); ++number) {
@@ -111,29 +107,29 @@ class WeightsWorker {
 
   const Plan& plan_;
   const Call& call_;
-  Turnstile& turnstile_;
-  KeyReader k_;
+  OrderedReduction& reduction_;
+  KvReader k_;
   Lookahead lookahead_;
   VisibleTiles tiles_;
   Logits logits_;
-  ForwardProducts products_;
+  ForwardMatmuls matmuls_;
   PairSums sums_;
   GradientState* rows_;
   RunningSoftmax* softmax_;
   float* scores_;
 };
 
-FLASHWAY_ENTRY void run_weights(const Call& call, const PairTensor& result,
-                                const TileOracle& mask) {
+inline void weights_pass(const Call& call, const PairTensor& result, const ErasedMask& mask,
+                         const ForwardChoices& matmuls) {
   const FloatMode mode;
   validate_pages(call, mask);
   Arena arena(call.options.workspace);
-  const Plan plan = plan_weights(call, mask, arena);
-  Turnstile turnstile(std::ssize(plan.tasks), arena);
-  const SharedWeights shared{result, turnstile};
-  Workers<WeightsWorker> workers(plan, arena, shared);
+  const Plan plan = plan_weights(call, mask, matmuls.for_panels.traits, arena);
+  OrderedReduction reduction(std::ssize(plan.tasks), arena);
+  const SharedWeights shared{result, reduction};
+  Workers<WeightsWorker> workers(plan, arena, matmuls, shared);
   zero(result);
-  workers.run([&] { turnstile.abandon(); });
+  workers.run([&] { reduction.abandon(); });
 }
 
 }  // namespace flashway::detail

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "flashway/detail/arithmetic.h"
-#include "flashway/detail/platform.h"
+#include "flashway/detail/os/float_mode.h"
 #include "flashway/detail/sequences.h"
 
 #ifdef FLASHWAY_COMPILED
@@ -20,12 +20,17 @@ FLASHWAY_ENTRY MaskExtent validate_forward(const Call& call);
 FLASHWAY_ENTRY MaskExtent validate_backward(const Call& call, const GradientCall& d);
 FLASHWAY_ENTRY MaskExtent validate_weights(const Call& call, const PairTensor& result);
 /// What depends on the mask: no query may see a key whose entry in the table names no page.
-FLASHWAY_ENTRY void validate_pages(const Call& call, const TileOracle& mask);
+FLASHWAY_ENTRY void validate_pages(const Call& call, const ErasedMask& mask);
 
-/// These take a call that their own validation has passed.
-FLASHWAY_ENTRY void run_forward(const Call& call, const TileOracle& mask);
-FLASHWAY_ENTRY void run_backward(const Call& call, const GradientCall& d, const TileOracle& mask);
-FLASHWAY_ENTRY void run_weights(const Call& call, const PairTensor& result, const TileOracle& mask);
+/// These take a call that their own validation has passed. They are templates so that a header-only
+/// file compiles only the passes that it calls. A caller that knows the element type of K and V may
+/// pass it as `KV`, which leaves out the decode kernels for the other types.
+template <class KV = void>
+void run_forward(const Call& call, const ErasedMask& mask);
+template <class KV = void>
+void run_backward(const Call& call, const GradientCall& d, const ErasedMask& mask);
+template <class KV = void>
+void run_weights(const Call& call, const PairTensor& result, const ErasedMask& mask);
 
 /// Converts `from` into `to`, which has its shape, or adds it to that. It allocates nothing.
 FLASHWAY_ENTRY void run_copy(const Tensor& from, const Tensor& to, bool add = false);

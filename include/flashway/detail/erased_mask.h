@@ -11,18 +11,18 @@ namespace flashway::detail {
 
 /// A prepared mask of any type. The kernels ask it once a tile, so the virtual call costs nothing
 /// measurable, and a new mask type compiles no kernel code.
-class TileOracle {
+class ErasedMask {
  public:
-  virtual ~TileOracle() = default;
+  virtual ~ErasedMask() = default;
   virtual Visibility classify(const MaskTile& tile) const = 0;
   virtual void fill(const MaskTile& tile, KeyBits bits) const = 0;
 };
 
 /// `M` may be a reference.
 template <class M>
-class OracleFor final : public TileOracle {
+class ErasedMaskFor final : public ErasedMask {
  public:
-  explicit OracleFor(M mask) : mask_(static_cast<M&&>(mask)) {}
+  explicit ErasedMaskFor(M mask) : mask_(static_cast<M&&>(mask)) {}
   Visibility classify(const MaskTile& tile) const override { return mask_.classify(tile); }
   void fill(const MaskTile& tile, KeyBits bits) const override { mask_.fill(tile, bits); }
 
@@ -31,8 +31,8 @@ class OracleFor final : public TileOracle {
 };
 
 template <Mask M>
-auto make_oracle(const M& mask, const MaskExtent& extent) {
-  return OracleFor<decltype(prepared(mask, extent))>(prepared(mask, extent));
+auto erase_mask(const M& mask, const MaskExtent& extent) {
+  return ErasedMaskFor<decltype(prepared(mask, extent))>(prepared(mask, extent));
 }
 
 /// Calls visit(MaskTile) for the parts of `all`, row by row.
@@ -49,7 +49,7 @@ void for_each_part(const MaskTile& all, BlockSizes size, const Visit& visit) {
 }
 
 /// Like the kernels, reads the bits where the mask is unsure.
-inline Visibility exact_visibility(const TileOracle& mask, const MaskTile& tile) {
+inline Visibility exact_visibility(const ErasedMask& mask, const MaskTile& tile) {
   const Visibility claimed = mask.classify(tile);
   if (claimed != Visibility::partial) return claimed;
   bool none = true;

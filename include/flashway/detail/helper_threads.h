@@ -12,7 +12,7 @@
 #include <utility>
 #include <vector>
 
-#include "flashway/detail/platform.h"
+#include "flashway/detail/os/process.h"
 
 namespace flashway::detail {
 

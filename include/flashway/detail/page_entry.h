@@ -41,6 +41,9 @@ class PageCopier {
 /// Checks the tensors that tokens are read back into.
 FLASHWAY_ENTRY void validate_read(const Tensor& k, const Tensor& v);
 
-FLASHWAY_ENTRY const PageEngine& select_page_engine();
+/// As run_forward() and run_weights(), for a call that has a `cache`.
+FLASHWAY_ENTRY void run_forward_on_cache(const Call& call, const ErasedMask& mask);
+FLASHWAY_ENTRY void run_weights_on_cache(const Call& call, const PairTensor& result,
+                                         const ErasedMask& mask);
 
 }  // namespace flashway::detail

@@ -7,8 +7,9 @@
 //   keys    [channel word][token]      so a score needs no sum across lanes
 //   values  [token word][channel]
 //
-// An integer type is rotated first, which spreads an outlier channel over all, and a number is then
-// its code's level · the token's scale. A value's mean is taken off before that.
+// A quantised format holds a token's Hadamard transform, which spreads an outlier channel over all
+// channels. A number is then its code's codebook value times the token's scale. A value's mean is
+// subtracted before the transform.
 #pragma once
 
 #include <array>
@@ -16,16 +17,16 @@
 #include <cstdint>
 
 #include "flashway/detail/buffer.h"
-#include "flashway/element.h"
+#include "flashway/detail/format.h"
 
 namespace flashway::detail {
 
 inline constexpr Index page_tokens = 64;
 
-/// What an integer slab keeps for each token.
+/// What a quantised slab keeps for each token.
 struct TokenScales {
   std::array<float, page_tokens> scale;
-  std::array<float, page_tokens> offset;  ///< A key's sum of levels, or a value's mean.
+  std::array<float, page_tokens> offset;  ///< A key's sum of codebook values, or a value's mean.
 };
 
 /// The slabs of the keys, or those of the values.
@@ -35,17 +36,16 @@ struct SlabLayout {
   bool of_keys = false;
   Index start = 0;  ///< Of the first head's, within a page.
 
-  bool is_integer() const { return type >= CacheType::int8; }
-  Index bits() const {
-    return std::array<Index, 5>{32, 16, 16, 8, 4}[static_cast<std::size_t>(type)];
-  }
+  const Format& format() const { return format_of(type); }
+  bool is_quantised() const { return format().is_quantised; }
+  Index bits() const { return format().bits(); }
   /// f16 is widened as it is loaded, so its words are 16 bits. The others' are 32.
   Index per_word() const { return type == CacheType::f16 ? 1 : 32 / bits(); }
-  /// The channels with their padding, which is zero before any rotation.
+  /// The channels with their padding, which is zero before any transform.
   Index width() const { return round_up(dim, 16); }
-  Index word_bytes() const { return page_tokens * width() * bits() / 8; }
+  Index word_bytes() const { return format().bytes_for(page_tokens * width()); }
   Index bytes() const {
-    return word_bytes() + (is_integer() ? Index{sizeof(TokenScales)} : 0) + cache_line;
+    return word_bytes() + (is_quantised() ? Index{sizeof(TokenScales)} : 0) + cache_line;
   }
 
   std::byte* slab(std::byte* page, Index head) const { return page + start + head * bytes(); }
@@ -54,7 +54,8 @@ struct SlabLayout {
     return *reinterpret_cast<TokenScales*>(slab + word_bytes());
   }
 
-  /// A bit for each token that has a NaN or an infinity. In an integer type, all of it is then NaN.
+  /// A bit for each token that has a NaN or an infinity. In a quantised format, all of it is then
+  /// NaN.
   std::uint64_t& not_finite(std::byte* slab) const {
     return *reinterpret_cast<std::uint64_t*>(slab + bytes() - cache_line);
   }
@@ -76,14 +77,11 @@ struct PageList {
   std::byte* of_token(Index position) const { return pages[position / page_tokens - first]; }
 };
 
-struct PageEngine;
-
 /// What makes a Call read a PagedCache. Its `k` and `v` then only give sizes, and a key's index is
 /// its position in its sequence.
 struct CachedKeys {
   SlabLayout keys, values;
   const PageList* sequences = nullptr;
-  const PageEngine* engine = nullptr;
 };
 
 }  // namespace flashway::detail

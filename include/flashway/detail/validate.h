@@ -69,8 +69,8 @@ inline void check_apart(std::initializer_list<Start> outputs, std::initializer_l
 
 /// The templates rule these out, but a binding has no templates.
 inline void check_type(const char* name, ElementType type, ElementType expected, bool or_float) {
-  require(type == expected || (or_float && type == ElementType::f32), name, " is ", name_of(type),
-          "; expected ", name_of(expected), or_float ? " or f32" : "");
+  require(type == expected || (or_float && type == ElementType::f32), name, " is ",
+          format_of(type).name, "; expected ", format_of(expected).name, or_float ? " or f32" : "");
 }
 
 inline void check_tensors(const Call& call) {
@@ -140,7 +140,7 @@ inline Range columns_of(const Call& call, const Sequence& sequence) {
 }
 
 /// Whether any query of a sequence sees a key of these columns of its pages.
-inline bool sees_columns(const Call& call, const TileOracle& mask, const Sequence& sequence,
+inline bool sees_columns(const Call& call, const ErasedMask& mask, const Sequence& sequence,
                          Range columns) {
   const Index first = page_slot(call, sequence, sequence.keys.index);
   const Index begin = std::max<Index>(0, columns.begin * call.k.shape.seq - first);
@@ -154,7 +154,7 @@ inline bool sees_columns(const Call& call, const TileOracle& mask, const Sequenc
   return false;
 }
 
-FLASHWAY_ENTRY void validate_pages(const Call& call, const TileOracle& mask) {
+FLASHWAY_ENTRY void validate_pages(const Call& call, const ErasedMask& mask) {
   for (Index number = 0; call.paged() && number < call.sequences(); ++number) {
     const Sequence sequence = sequence_at(call, number);
     const Range columns = columns_of(call, sequence);

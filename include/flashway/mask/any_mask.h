@@ -14,13 +14,13 @@ namespace flashway {
 class AnyMask {
   /// What answers for the held mask during one call.
   struct Prepared {
-    std::shared_ptr<const detail::TileOracle> oracle;
+    std::shared_ptr<const detail::ErasedMask> erased;
 
     Visibility classify(const MaskTile& tile) const {
-      return oracle ? oracle->classify(tile) : Full::classify(tile);
+      return erased ? erased->classify(tile) : Full::classify(tile);
     }
     void fill(const MaskTile& tile, KeyBits bits) const {
-      oracle ? oracle->fill(tile, bits) : Full::fill(tile, bits);
+      erased ? erased->fill(tile, bits) : Full::fill(tile, bits);
     }
   };
 
@@ -57,18 +57,18 @@ class AnyMask {
     Prepared prepare(const MaskExtent& extent,
                      const std::shared_ptr<const Holder>& self) const override {
       if constexpr (detail::NeedsPreparing<M>) {
-        using Oracle = detail::OracleFor<decltype(detail::prepared(mask_, extent))>;
-        return {std::make_shared<Oracle>(detail::prepared(mask_, extent))};
+        using Wrapper = detail::ErasedMaskFor<decltype(detail::prepared(mask_, extent))>;
+        return {std::make_shared<Wrapper>(detail::prepared(mask_, extent))};
       } else {
         detail::prepared(mask_, extent);
-        return {{self, &oracle_}};  // Shares ownership, and so allocates nothing.
+        return {{self, &erased_}};  // Shares ownership, and so allocates nothing.
       }
     }
 
    private:
     M mask_;
-    std::conditional_t<detail::NeedsPreparing<M>, const M&, detail::OracleFor<const M&>> oracle_{
-        mask_};
+    std::conditional_t<detail::NeedsPreparing<M>, const M&, detail::ErasedMaskFor<const M&>>
+        erased_{mask_};
   };
 
   std::shared_ptr<const Holder> held_;

@@ -133,7 +133,7 @@ class DenseMask {
  private:
   template <class Form>
   void hold(Form form) {
-    form_ = std::make_shared<detail::OracleFor<Form>>(std::move(form));
+    form_ = std::make_shared<detail::ErasedMaskFor<Form>>(std::move(form));
   }
 
   /// The tile with each broadcast axis cut down to its one stored element.
@@ -148,7 +148,7 @@ class DenseMask {
   PairAxes shape_;
   PairAxes stored_;
   bool is_segments_ = false;
-  std::shared_ptr<const detail::TileOracle> form_;
+  std::shared_ptr<const detail::ErasedMask> form_;
 };
 
 }  // namespace flashway

@@ -43,14 +43,14 @@ class TileMap {
             "; expected them within a batch of ", options.batch, " with ", options.heads, " heads");
     detail::check_values("TileMap's query_offset", options.query_offset, 1, -detail::max_position,
                          detail::max_position);
-    const auto oracle =
-        detail::make_oracle(mask, {options.batch, options.batch, options.heads, queries, keys});
+    const auto erased =
+        detail::erase_mask(mask, {options.batch, options.batch, options.heads, queries, keys});
     const MaskTile all{
         options.row, options.row, options.head, {0, options.query_offset, queries}, {0, 0, keys}};
     double skipped_pairs = 0;
     detail::for_each_part(all, size, [&](const MaskTile& tile) {
       if (tile.keys.index == 0) tiles_.emplace_back();
-      tiles_.back().push_back(detail::exact_visibility(oracle, tile));
+      tiles_.back().push_back(detail::exact_visibility(erased, tile));
       if (tiles_.back().back() != Visibility::hidden) return;
       skipped_pairs += static_cast<double>(tile.queries.count * tile.keys.count);
     });

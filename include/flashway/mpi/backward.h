@@ -56,7 +56,7 @@ inline void correct_d_queries(const Tensor& d_q, const Tensor& weighted_keys,
 /// dK and dV follow their keys round the ring, a step behind, and each rank adds its part.
 class RingBackward {
  public:
-  RingBackward(Ring& ring, const Call& local, const GradientCall& d, const OracleFactory& make_mask)
+  RingBackward(Ring& ring, const Call& local, const GradientCall& d, const MaskFactory& make_mask)
       : ring_(ring),
         local_(local),
         d_(d),

@@ -59,7 +59,7 @@ class RingForward {
   std::array<std::vector<float>, 3> lists_;
 };
 
-inline void ring_forward(Ring& ring, const Call& local, const OracleFactory& make_mask) {
+inline void ring_forward(Ring& ring, const Call& local, const MaskFactory& make_mask) {
   std::unique_ptr<RingForward> forward;
   const auto prepare = [&] {
     validate_forward(local);

@@ -57,11 +57,11 @@ class Parcel {
 };
 
 /// Checks the user's mask against the whole sequence.
-using OracleFactory = std::function<std::unique_ptr<TileOracle>(const MaskExtent&)>;
+using MaskFactory = std::function<std::unique_ptr<ErasedMask>(const MaskExtent&)>;
 
 /// The user's mask, asked with the indices that a chunk's tokens have in the whole sequence.
-struct ShiftedMask final : TileOracle {
-  std::unique_ptr<TileOracle> whole;
+struct ShiftedMask final : ErasedMask {
+  std::unique_ptr<ErasedMask> whole;
   Index first_query = 0;
   Index first_key = 0;
 
@@ -84,7 +84,7 @@ class Ring {
 
   /// Runs the checks and allocations of all ranks, and throws on each if any fails. `prepare` has
   /// those of the pass, and `pass` is a number that tells which, with its gradients.
-  void begin(const OracleFactory& make_mask, const std::function<void()>& prepare, Index pass) {
+  void begin(const MaskFactory& make_mask, const std::function<void()>& prepare, Index pass) {
     link.attempt([&] {
       require(
           (!local_.bias.given() || local_.bias_before) && !local_.paged() &&
@@ -120,7 +120,7 @@ class Ring {
   Index longest_chunk() const { return chunks_[0].empty() ? 0 : chunks_[0][0].count; }
 
   /// That of the current meeting.
-  const TileOracle& mask() const { return mask_; }
+  const ErasedMask& mask() const { return mask_; }
 
   /// Sends this step's keys on while it calls meet(call, queries' number, keys, first) for each
   /// pair of chunks that is not hidden. `first` marks one call for each chunk of queries, which

@@ -103,8 +103,7 @@ void attend_to_cache(const HeldSequences& held, Ints ids, Ints counts, Call call
     key_begins.push_back(sequence.first_token());
     key_ends.push_back(sequence.length);
   }
-  const CachedKeys cache{held.layout().keys, held.layout().values, pages.data(),
-                         &select_page_engine()};
+  const CachedKeys cache{held.layout().keys, held.layout().values, pages.data()};
   const Index longest = parts.empty() ? 0 : std::ranges::max(key_ends);
   const auto sizes = [&](Index channels) {
     return erase(&cache, call.q.type, Axes{call.q.shape.batch, longest, config.kv_heads, channels},
@@ -125,8 +124,9 @@ void attend_to_cache(const HeldSequences& held, Ints ids, Ints counts, Call call
       weights != nullptr ? validate_weights(call, *weights) : validate_forward(call);
   const Window window{.left = config.window > 0 ? config.window - 1 : Window::unbounded};
   using Both = Combination<Visibility::hidden, Window, decltype(prepared(given, extent))>;
-  const OracleFor<Both> mask({window, prepared(given, extent)});
-  weights != nullptr ? run_weights(call, *weights, mask) : run_forward(call, mask);
+  const ErasedMaskFor<Both> mask({window, prepared(given, extent)});
+  weights != nullptr ? run_weights_on_cache(call, *weights, mask)
+                     : run_forward_on_cache(call, mask);
 }
 
 }  // namespace flashway::detail

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "flashway/detail/layout_checks.h"
+#include "flashway/detail/os/memory.h"
 #include "flashway/detail/page_layout.h"
-#include "flashway/detail/platform.h"
 
 namespace flashway::detail {
 
@@ -105,7 +105,7 @@ inline void move_token(const SlabLayout& layout, std::byte* from, Index slot, st
   const std::uint64_t flag = layout.not_finite(from) >> slot & 1;
   layout.not_finite(to) =
       (layout.not_finite(to) & ~(std::uint64_t{1} << new_slot)) | flag << new_slot;
-  if (!layout.is_integer()) return;
+  if (!layout.is_quantised()) return;
   layout.scales(to).scale[to_size(new_slot)] = layout.scales(from).scale[to_size(slot)];
   layout.scales(to).offset[to_size(new_slot)] = layout.scales(from).offset[to_size(slot)];
 }

@@ -56,7 +56,7 @@ reference::Difference worst_of(const std::string& name, const std::array<Index, 
 /// The exact results for operands that are rounded in one way, and their tolerances.
 struct Expectation {
   /// Without `everywhere`, each sequence gets the arithmetic that its pass takes on this CPU.
-  Expectation(const Call& call, const Extras& extras, const TileOracle& mask,
+  Expectation(const Call& call, const Extras& extras, const ErasedMask& mask,
               std::optional<Arithmetic> everywhere = {})
       : tolerances(call, extras), exact(run(call, extras, mask, everywhere)) {}
 
@@ -64,7 +64,7 @@ struct Expectation {
   NaiveResults exact;
 
  private:
-  NaiveResults run(const Call& call, const Extras& extras, const TileOracle& mask,
+  NaiveResults run(const Call& call, const Extras& extras, const ErasedMask& mask,
                    std::optional<Arithmetic> everywhere) {
     Arithmetic arithmetic;
     std::optional<QuantisedDoubts> doubts;
@@ -89,7 +89,7 @@ struct Expectation {
 /// Holds each element of a call's results to its own tolerance.
 class Checker {
  public:
-  Checker(const Call& call, const Extras& extras, const TileOracle& mask)
+  Checker(const Call& call, const Extras& extras, const ErasedMask& mask)
       : call_(call), extras_(extras), mask_(mask), ran_(call, extras, mask) {}
 
   const NaiveResults& exact() const { return ran_.exact; }
@@ -131,7 +131,7 @@ class Checker {
 
   const Call& call_;
   const Extras& extras_;
-  const TileOracle& mask_;
+  const ErasedMask& mask_;
   Expectation ran_;
   std::deque<Expectation> alternatives_;
 };

@@ -7,7 +7,7 @@
 namespace flashway::detail {
 
 FLASHWAY_REFERENCE_ENTRY void run_reference(const Call& call, const Extras& extras,
-                                            const TileOracle& mask) {
+                                            const ErasedMask& mask) {
   const WholeFloatMode mode;
   validate_pages(call, mask);
   const NaiveResults exact = NaiveAttention(call, extras, mask).run();
@@ -17,7 +17,7 @@ FLASHWAY_REFERENCE_ENTRY void run_reference(const Call& call, const Extras& extr
 }
 
 FLASHWAY_REFERENCE_ENTRY reference::Report check_results(const Call& call, const Extras& extras,
-                                                         const TileOracle& mask) {
+                                                         const ErasedMask& mask) {
   const WholeFloatMode mode;
   validate_pages(call, mask);
   Checker checker(call, extras, mask);

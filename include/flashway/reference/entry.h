@@ -21,9 +21,9 @@ struct Extras {
 
 /// Writes forward's results, or else the extras. These two take a valid call.
 FLASHWAY_REFERENCE_ENTRY void run_reference(const Call& call, const Extras& extras,
-                                            const TileOracle& mask);
+                                            const ErasedMask& mask);
 FLASHWAY_REFERENCE_ENTRY reference::Report check_results(const Call& call, const Extras& extras,
-                                                         const TileOracle& mask);
+                                                         const ErasedMask& mask);
 
 FLASHWAY_REFERENCE_ENTRY reference::Difference compare_tensors(const Tensor& got,
                                                                const Tensor& want);

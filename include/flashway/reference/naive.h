@@ -145,7 +145,7 @@ void for_each_result(const Call& call, const Extras& extras, const NaiveResults&
 
 class NaiveAttention {
  public:
-  NaiveAttention(const Call& call, const Extras& extras, const TileOracle& mask)
+  NaiveAttention(const Call& call, const Extras& extras, const ErasedMask& mask)
       : call_(call), d_(extras.d), mask_(mask), results_(call, extras) {}
 
   /// `prepare` may change a head's Q, K, V and dO before they are used, and `observe` sees it done.
@@ -327,7 +327,7 @@ class NaiveAttention {
 
   const Call& call_;
   const GradientCall* d_;
-  const TileOracle& mask_;
+  const ErasedMask& mask_;
   NaiveResults results_;
 };
 

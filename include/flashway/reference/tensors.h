@@ -8,12 +8,6 @@
 
 namespace flashway::detail {
 
-inline void store_float(float value, std::byte* address, ElementType type) {
-  if (type == ElementType::bf16) return store_float(value, reinterpret_cast<bf16*>(address));
-  if (type == ElementType::f16) return store_float(value, reinterpret_cast<f16*>(address));
-  store_float(value, reinterpret_cast<float*>(address));
-}
-
 inline float round_to(ElementType type, double value) {
   alignas(float) std::byte rounded[sizeof(float)];
   store_float(static_cast<float>(value), rounded, type);

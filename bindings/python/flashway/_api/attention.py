@@ -121,4 +121,4 @@ def weights(
     call = serialise(frontend, q, k, k, mask, **{**options, "dropout": 0.0})
     shape = weights_shape(call, sum_over)
     write_lse(call, lse)
-    return frontend.weigh(call, shape)
+    return frontend.weights(call, shape)

@@ -1,15 +1,15 @@
-"""Picks a framework by the type of q. One that is not imported yet cannot have made it."""
+"""Picks a framework by the type of q. A framework that is not imported cannot have made q."""
 
 import sys
-from typing import Any
 
 import numpy as np
 
 from .._core import numpy_frontend
+from .._core.call import EagerFrontend, RunningFrontend
 from .._core.native import Array
 
 
-def frontend_of(q: Array) -> Any:
+def frontend_of(q: Array) -> RunningFrontend:
     if numpy_frontend.is_tensor(q):
         from ..torch import _frontend as torch_frontend
 
@@ -26,9 +26,13 @@ def frontend_of(q: Array) -> Any:
     )
 
 
-def eager_frontend_of(q: Array) -> Any:
+def eager_frontend_of(q: Array) -> EagerFrontend:
     """For the tools, which read values at once. NumPy views a JAX array without a copy."""
-    return frontend_of(q) if numpy_frontend.is_tensor(q) else numpy_frontend
+    if numpy_frontend.is_tensor(q):
+        from ..torch import _frontend as torch_frontend
+
+        return torch_frontend
+    return numpy_frontend
 
 
 class AnyArrays:

@@ -2,9 +2,7 @@
 
 import ctypes
 import functools
-import os
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, Literal, NoReturn, ParamSpec, TypeVar
@@ -13,7 +11,8 @@ import numpy as np
 
 from .._core import codes, native, numpy_frontend
 from .._core.call import CachedSequences, SerialisedCall
-from .._core.codes import CacheAction, by_name
+from .._core.codes import Step, by_name
+from .._core.locks import new_lock
 from .._core.masks import Mask
 from .._core.native import Array, library
 from .._core.serialise import flag, serialise, weights_shape, write_lse
@@ -24,38 +23,6 @@ CacheType = Literal["f32", "bf16", "f16", "int8", "int4"]
 _TYPES = by_name(codes.CacheType)
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
-
-
-class _Locks:
-    """Each cache's lock. A fork waits for all of them, so that its child gets whole caches."""
-
-    def __init__(self) -> None:
-        self._all: weakref.WeakSet[threading.RLock] = weakref.WeakSet()
-        self._of_the_set = threading.RLock()
-        self._held: list[threading.RLock] = []
-        os.register_at_fork(
-            before=self._hold, after_in_parent=self._release, after_in_child=self._release
-        )
-
-    def new(self) -> "threading.RLock":
-        lock = threading.RLock()
-        with self._of_the_set:
-            self._all.add(lock)
-        return lock
-
-    def _hold(self) -> None:
-        self._of_the_set.acquire()
-        self._held = list(self._all)
-        for lock in self._held:
-            lock.acquire()
-
-    def _release(self) -> None:
-        while self._held:
-            self._held.pop().release()
-        self._of_the_set.release()
-
-
-_locks = _Locks()
 
 
 def _one_at_a_time(
@@ -78,6 +45,13 @@ def _numbers(**numbers: int) -> SerialisedCall:
     for name, number in numbers.items():
         call.number(name, number)
     return call
+
+
+def _in_c(**numbers: int) -> list[ctypes.c_int64]:
+    for name, number in zip(numbers, _numbers(**numbers).code, strict=True):
+        if not -(2**63) <= number < 2**63:  # ctypes would wrap it round.
+            raise ValueError(f"flashway: {name} is {number}, which is no 64-bit integer")
+    return [ctypes.c_int64(number) for number in numbers.values()]
 
 
 def _write_batch(call: SerialisedCall, sequences: Array, counts: Array) -> None:
@@ -133,47 +107,50 @@ class PagedCache:
         self._handle = ctypes.c_void_p()
         request = native.packed(call.code, call.reals, [])
         native.raise_for(library.flashway_python_cache_create(request, ctypes.byref(self._handle)))
-        weakref.finalize(self, library.flashway_python_cache_free, self._handle)
-        self._lock = _locks.new()
+        weakref.finalize(self, library.flashway_cache_free, self._handle)
+        self._lock = new_lock()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
             "flashway: a PagedCache cannot be copied or pickled; fork or read its sequences"
         )
 
-    def _act(self, action: int, call: SerialisedCall) -> int:
+    def _call(self, function: Any, *arguments: Any) -> None:
+        """Calls a native function whose first argument is this cache."""
+        with self._lock:
+            native.raise_for(function(self._handle, *arguments))
+
+    def _run(self, function: Any, call: SerialisedCall, *more: int) -> None:
         on_torch_threads = call.frontend is not numpy_frontend
         request = native.packed(call.code, call.reals, call.arrays, on_torch_threads)
-        result = ctypes.c_int64()
-        with self._lock:
-            native.raise_for(
-                library.flashway_python_cache_act(
-                    request, self._handle, action, ctypes.byref(result)
-                )
-            )
-        return result.value
+        self._call(function, request, *more)
+
+    def _ask(self, function: Any, *arguments: Any, results: int = 1) -> list[int]:
+        found = [ctypes.c_int64() for _ in range(results)]
+        self._call(function, *arguments, *map(ctypes.byref, found))
+        return [x.value for x in found]
 
     def add_sequence(self) -> int:
         """Returns the id of an empty sequence."""
-        return self._act(CacheAction.ADD_SEQUENCE, _numbers())
+        return self._ask(library.flashway_cache_add_sequence)[0]
 
     def fork(self, sequence: int) -> int:
         """Returns the id of a copy, which shares the pages."""
-        return self._act(CacheAction.FORK, _numbers(sequence=sequence))
+        return self._ask(library.flashway_cache_fork, *_in_c(sequence=sequence))[0]
 
     def release(self, sequence: int) -> None:
         """Frees a sequence. Its id is refused from then on."""
-        self._act(CacheAction.RELEASE, _numbers(sequence=sequence))
+        self._call(library.flashway_cache_release, *_in_c(sequence=sequence))
 
     def roll_back(self, sequence: int, tokens: int) -> None:
         """Forgets the last tokens."""
-        self._act(CacheAction.ROLL_BACK, _numbers(sequence=sequence, tokens=tokens))
+        self._call(library.flashway_cache_roll_back, *_in_c(sequence=sequence, tokens=tokens))
 
     def keep(self, sequence: int, start: int, numbers: Array) -> None:
         """Of the tokens from position `start` on, keeps those with these rising numbers."""
         call = _numbers(sequence=sequence, start=start)
         call.integers("numbers", np.asarray(numbers), ".", 1)
-        self._act(CacheAction.KEEP, call)
+        self._run(library.flashway_python_cache_keep, call)
 
     def append(
         self,
@@ -191,7 +168,7 @@ class PagedCache:
         call.tensor("k", k, "....", 4)
         call.tensor("v", v, "....", 4)
         _refuse_gradients(call)
-        self._act(CacheAction.APPEND, call)
+        self._run(library.flashway_python_cache_append, call)
 
     @_one_at_a_time
     def attend(
@@ -218,7 +195,7 @@ class PagedCache:
         out = frontend.empty(q, (*shape[:3], self._shapes[1][1]), has_float_out(call.code))
         lse = frontend.empty(q, rows, True)
         call.arrays += (out, lse)
-        self._act(CacheAction.ATTEND, call)
+        self._run(library.flashway_python_cache_attend, call, Step.FORWARD)
         return (out, lse) if return_lse else out
 
     @_one_at_a_time
@@ -239,7 +216,7 @@ class PagedCache:
         write_lse(call, lse)
         result = eager_frontend_of(q).empty(q, weights_shape(call, sum_over), True)
         call.arrays.append(result)
-        self._act(CacheAction.WEIGHTS, call)
+        self._run(library.flashway_python_cache_attend, call, Step.WEIGHTS)
         return result
 
     def _serialise(
@@ -255,28 +232,28 @@ class PagedCache:
 
     @_one_at_a_time
     def read(self, /, sequence: int) -> tuple[Array, Array]:
-        """The keys and values that it holds, as float32 NumPy arrays of [tokens, KV heads, dim]."""
+        """A sequence's keys and values, as float32 NumPy arrays of [tokens, KV heads, dim]."""
         start = self.first_held(sequence)
         call = _numbers(sequence=sequence, start=start)
         k, v = (
             np.empty((self.length(sequence) - start, *shape), np.float32) for shape in self._shapes
         )
         call.arrays += (k, v)
-        self._act(CacheAction.READ, call)
+        self._run(library.flashway_python_cache_read, call)
         return k, v
 
     def length(self, sequence: int) -> int:
-        """The position of its next token."""
-        return self._act(CacheAction.LENGTH, _numbers(sequence=sequence))
+        """The position of the sequence's next token."""
+        return self._ask(library.flashway_cache_length, *_in_c(sequence=sequence), results=2)[0]
 
     def first_held(self, sequence: int) -> int:
-        """The position of the first token that it still holds: 0 without a window."""
-        return self._act(CacheAction.FIRST_HELD, _numbers(sequence=sequence))
+        """The position of the first token that the sequence still holds: 0 without a window."""
+        return self._ask(library.flashway_cache_length, *_in_c(sequence=sequence), results=2)[1]
 
     def free_tokens(self) -> int:
         """The tokens that fit the free pages."""
-        return self._act(CacheAction.FREE_TOKENS, _numbers())
+        return self._ask(library.flashway_cache_usage, results=2)[0]
 
     def bytes_used(self) -> int:
-        """Of the pages that sequences hold."""
-        return self._act(CacheAction.BYTES_USED, _numbers())
+        """The size of the pages that sequences hold."""
+        return self._ask(library.flashway_cache_usage, results=2)[1]

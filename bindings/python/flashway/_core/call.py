@@ -29,6 +29,21 @@ class Frontend(Protocol):
     def autocast(self, q: Array, k: Array, v: Array) -> tuple[Array, Array, Array]: ...
 
 
+class RunningFrontend(Frontend, Protocol):
+    """A frontend that also runs calls, with the framework's derivatives."""
+
+    def attend(self, call: "SerialisedCall", return_lse: bool) -> tuple[Array, Array]:
+        """The output and `lse`. The second is meaningless without `return_lse`."""
+
+    def weights(self, call: "SerialisedCall", shape: tuple[int, ...]) -> Array: ...
+
+
+class EagerFrontend(Frontend, Protocol):
+    """A frontend whose arrays have values, which the native library can fill."""
+
+    def empty(self, like: Array, shape: tuple[int, ...], in_float32: bool) -> Array: ...
+
+
 class CachedSequences(NamedTuple):
     """The lengths of the sequences that a call on a PagedCache names, and their query counts."""
 

@@ -163,21 +163,5 @@ class ArrayType:
     BOOLEAN = 12
 
 
-class CacheAction:
-    ADD_SEQUENCE = 0
-    FORK = 1
-    RELEASE = 2
-    ROLL_BACK = 3
-    KEEP = 4
-    APPEND = 5
-    ATTEND = 6
-    READ = 7
-    LENGTH = 8
-    FIRST_HELD = 9
-    FREE_TOKENS = 10
-    BYTES_USED = 11
-    WEIGHTS = 12
-
-
 def by_name(codes: type) -> dict[str, int]:
     return {name.lower(): code for name, code in vars(codes).items() if name.isupper()}

@@ -13,9 +13,6 @@ from .codes import ArrayType, by_name
 Array = Any
 """A NumPy array, a PyTorch tensor or a JAX array."""
 
-FORWARD, BACKWARD, CHECK, REFERENCE, WEIGHTS, PAIRS = range(6)
-LSE, Q, K, V, BIAS, SINKS, ONLY_WEIGHTS = 1, 2, 4, 8, 16, 32, 64
-
 _TYPES = {**by_name(ArrayType), "bool": ArrayType.BOOLEAN}
 
 

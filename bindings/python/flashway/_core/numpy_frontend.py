@@ -8,6 +8,7 @@ import numpy as np
 
 from . import native
 from .call import SerialisedCall
+from .codes import Step
 from .native import Array
 from .settings import has_float_out, result_shapes
 
@@ -51,12 +52,12 @@ def attend(call: SerialisedCall, return_lse: bool) -> tuple[Array, Array]:
     shape, rows = result_shapes(call.code, q, v)
     out = empty(q, shape, has_float_out(call.code))
     results = [out, empty(q, rows, True)] if return_lse else [out]
-    native.run(native.FORWARD, native.packed(call.code, call.reals, call.arrays + results))
+    native.run(Step.FORWARD, native.packed(call.code, call.reals, call.arrays + results))
     return out, results[-1]
 
 
-def weigh(call: SerialisedCall, shape: tuple[int, ...]) -> Array:
+def weights(call: SerialisedCall, shape: tuple[int, ...]) -> Array:
     result = np.empty(shape, np.float32)
     request = native.packed(call.code, call.reals, [*call.arrays, result])
-    native.run(native.WEIGHTS, request)
+    native.run(Step.WEIGHTS, request)
     return result

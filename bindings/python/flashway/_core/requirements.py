@@ -7,7 +7,7 @@ OLDEST = {
     "torch": (2, 10),
     "transformers": (5, 4),
     "jax": (0, 10),
-    "flax": (0, 12),
+    "flax": (0, 12, 6),
     "keras": (3, 15),
 }
 
@@ -23,5 +23,5 @@ def require(*packages: str) -> None:
             if error.name != package:
                 raise
             raise ModuleNotFoundError(advice, name=package) from None
-        if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST[package]:
+        if tuple(map(int, re.findall(r"\d+", version)[:3])) < OLDEST[package]:
             raise ImportError(f"{advice} (you have {version})", name=package)

@@ -9,14 +9,10 @@ from typing import Any
 
 from . import codes
 from .arguments import Bias, BlockSizes, Lengths, Pages, Positions, Sinks
-from .call import CachedSequences, Frontend, described
-from .call import SerialisedCall as SerialisedCall
+from .call import CachedSequences, Frontend, SerialisedCall, described
 from .codes import Field, by_name
 from .masks import Mask, as_mask
 from .native import Array, type_name
-from .settings import gradient_bits as gradient_bits
-from .settings import result_shapes as result_shapes
-from .settings import settings_of as settings_of
 
 _PAIR_AXES = ("batch", "heads", "queries", "keys")
 _BIAS_ORDERS = by_name(codes.BiasOrder)

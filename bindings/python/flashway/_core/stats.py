@@ -1,19 +1,15 @@
 """Counts of what ran on flashway, and of what did not."""
 
-import os
 import sys
-import threading
 import time
 from collections import Counter
 from dataclasses import dataclass
 
+from .locks import new_lock
 from .native import library
 
 _fallbacks: Counter[str] = Counter()
-_lock = threading.Lock()
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
+_lock = new_lock()
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """What the `activate()` functions return."""
 
-import threading
 from collections.abc import Callable
+
+from .locks import new_lock
 
 Undo = Callable[[], None]
 
@@ -13,7 +14,7 @@ class Switch:
         self._change = change
         self._undo: Undo = lambda: None
         self._activations: set[Activation] = set()
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     def turn_on(self) -> "Activation":
         activation = Activation(self)

@@ -13,12 +13,12 @@ require("jax")
 import jax
 import jax.numpy as jnp
 
-from .._api.attention import attention
 from .._core.arguments import BlockSizes, Lengths, Sinks
 from .._core.masks import Causal, Mask, Segments, Window, as_mask
 from .._core.native import Array
+from .._core.serialise import serialise
 from .._core.stats import count_fallback
-from . import _stand_in
+from . import _frontend, _stand_in
 
 __all__ = ["dot_product_attention", "flash_attention"]
 
@@ -165,7 +165,8 @@ def flash_attention(
     if softmax_aux is not None:
         sinks = Sinks(softmax_aux, is_per_head=jnp.ndim(softmax_aux) > 1)
     starts = (cum_seqlens_q, cum_seqlens_k)
-    return attention(
+    call = serialise(
+        _frontend,
         jnp.asarray(query),
         key,
         value,
@@ -182,6 +183,7 @@ def flash_attention(
         blocks=_blocks(fwd_params),
         backward_blocks=_blocks(bwd_params),
     )
+    return _frontend.attend(call, False)[0]
 
 
 def _blocks(params: Any) -> BlockSizes:

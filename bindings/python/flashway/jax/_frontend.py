@@ -28,7 +28,8 @@ def asarray(name: str, value: Any) -> Array:
         narrowed = value.astype(jax.dtypes.canonicalize_dtype(value.dtype))
         if not np.array_equal(narrowed, value):
             raise ValueError(f"flashway: {name} does not fit JAX's {narrowed.dtype}")
-    return value if isinstance(value, jax.Array) else jnp.asarray(value)
+    # A copy, since a NumPy array may change before backward.
+    return value if isinstance(value, jax.Array) else jnp.array(value)
 
 
 def arange(count: int) -> Array:
@@ -167,7 +168,7 @@ _weights.defvjp(
 )
 
 
-def weigh(call: SerialisedCall, shape: tuple[int, ...]) -> Array:
+def weights(call: SerialisedCall, shape: tuple[int, ...]) -> Array:
     def with_results(step: Step, *operands: Array) -> Step:
         batch, heads, _ = operands[-1].shape
         own = (min(shape[0], batch) or shape[0], min(shape[1], heads) or shape[1], *shape[2:])

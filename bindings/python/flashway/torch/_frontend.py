@@ -95,6 +95,6 @@ def attend(call: SerialisedCall, return_lse: bool) -> tuple[Tensor, Tensor]:
     return out, lse
 
 
-def weigh(call: SerialisedCall, shape: tuple[int, ...]) -> Tensor:
+def weights(call: SerialisedCall, shape: tuple[int, ...]) -> Tensor:
     result: Tensor = weights_operator(call.arrays, call.code, call.reals, shape)[0]
     return result

@@ -6,8 +6,8 @@
 #include <mutex>
 #include <numeric>
 
+#include "flashway/cpu/schedule/ordered_reduction.h"
 #include "flashway/cpu/schedule/plan.h"
-#include "flashway/cpu/schedule/turnstile.h"
 #include "flashway/cpu/tile/rows.h"
 
 namespace flashway::detail {
@@ -21,11 +21,11 @@ struct KeyGradients {
 /// Shared by the threads of a call.
 class KeySums {
  public:
-  KeySums(const Plan& plan, Arena& arena, const GradientCall& d, Turnstile& turnstile)
+  KeySums(const Plan& plan, Arena& arena, const GradientCall& d, OrderedReduction& reduction)
       : plan_(plan),
         call_(plan.call),
         d_(d),
-        turnstile_(turnstile),
+        reduction_(reduction),
         kv_heads_(arena.take_filled(std::ssize(plan.tasks), KvHead())) {
     // No more KV heads are under way than there are threads, so that many slots are enough.
     const auto is_first = [&](const Task& task) {
@@ -54,7 +54,7 @@ class KeySums {
   KeyGradients wait_for(Index number, const Tokens& keys) {
     if (!d_.k.given() && !d_.v.given()) return {};
     const Task& task = plan_.task(number);
-    turnstile_.wait(number, keys.index + keys.count,
+    reduction_.wait(number, keys.index + keys.count,
                     [&](Index other) { return other >= task.kv_head_tasks.begin; });
     const auto block_of = [&](const Matrices& sums) {
       const Index slot = kv_heads_[task.kv_head_tasks.begin].slot;
@@ -104,7 +104,7 @@ class KeySums {
   const Plan& plan_;
   const Call& call_;
   const GradientCall& d_;
-  Turnstile& turnstile_;
+  OrderedReduction& reduction_;
   KvHead* kv_heads_;
   Matrices d_keys_{};
   Matrices d_values_{};

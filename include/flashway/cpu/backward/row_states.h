@@ -67,7 +67,7 @@ class RowStates {
   bool is_inexact(const TaskRow& row) const {
     const float lse = call_.lse[row.index];
     if (d_.part || !std::isfinite(lse)) return false;
-    // The decode products round their logits differently, so these weights would not sum to 1.
+    // The decode matmuls round their logits differently, so these weights would not sum to 1.
     const bool decoded = forward_decodes(call_, task_->sequence);
     // Where dS cancels, the rounding is what is left, and no scale shrinks it on its way into
     // dBias. It adds up along a bias that is constant over the keys, and over a wide O.
@@ -100,10 +100,11 @@ class RowStates {
     return !d_.part && std::abs(all_weights - 1) < 1e-3f && std::isfinite(error) ? error : 0;
   }
 
-  /// How much of its weighted keys a row's dQ has too much, by Δ's error and by dS's rounding.
+  /// The error in Δ and the rounding of dS add a multiple of a row's weighted keys to its dQ. This
+  /// returns that multiple.
   float d_query_error(const TaskRow& row) const {
     const RowSums& sums = sums_[row.panel];
-    // A score function's slopes may cancel, and their sum must then not blow the rounding up.
+    // A score function's derivatives may cancel, and their sum must then not blow the rounding up.
     const float shares = sums.shares[row.lane];
     const float size = std::max(std::abs(shares), sums.share_sizes[row.lane]);
     const float error = delta_error(row) + sums.rounding[row.lane] / size * (shares / size);

@@ -12,8 +12,8 @@ namespace flashway::detail {
 /// One thread's way to add to it. The table may be left out, and then nothing is done.
 class TableSums {
  public:
-  TableSums(const Plan& plan, Arena& arena, const PairTensor& d_table, Turnstile& turnstile)
-      : plan_(plan), call_(plan.call), d_table_(d_table), turnstile_(turnstile) {
+  TableSums(const Plan& plan, Arena& arena, const PairTensor& d_table, OrderedReduction& reduction)
+      : plan_(plan), call_(plan.call), d_table_(d_table), reduction_(reduction) {
     if (!d_table.given()) return;
     strips_ = Diagonals::strips(plan, arena);
     width_ = std::min(d_table.shape.keys, plan.keys + plan.panels * panel_lanes);
@@ -49,7 +49,7 @@ class TableSums {
 
   void end_task() {
     if (totals_ == nullptr || touched_.size() <= 0) return;
-    turnstile_.wait(number_, Turnstile::finished, [&](Index other) {
+    reduction_.wait(number_, OrderedReduction::finished, [&](Index other) {
       return share_rows(d_table_.shape, *task_, plan_.task(other));
     });
     const Index end = d_table_.shape.heads == 1 ? task_->heads.begin + 1 : task_->heads.end;
@@ -70,7 +70,7 @@ class TableSums {
   const Plan& plan_;
   const Call& call_;
   PairTensor d_table_;
-  Turnstile& turnstile_;
+  OrderedReduction& reduction_;
   Matrix strips_{};
   Index width_ = 0;           ///< The most entries that a task reaches.
   double* totals_ = nullptr;  ///< Zeros between tasks.

@@ -3,7 +3,8 @@
 
 #include <algorithm>
 
-#include "flashway/cpu/schedule/plan.h"
+#include "flashway/cpu/schedule/task_list.h"
+#include "flashway/cpu/schedule/threads.h"
 
 namespace flashway::detail {
 
@@ -13,9 +14,9 @@ namespace flashway::detail {
 inline Tiling backward_tiling(const Plan& plan, const Sequence& sequence, bool sums_a_bias) {
   const Call& call = plan.call;
   // Q and dO are each packed twice, and dQ is float.
-  const Index row_bytes = 4 * (2 * plan.simd.cells(call.dim() + call.v_dim()) + call.dim());
+  const Index row_bytes = 4 * (2 * plan.matmul.cells(call.dim() + call.v_dim()) + call.dim());
   const auto tiling_for = [&](Index share) {
-    return panel_tiling(call, sequence, plan.simd,
+    return panel_tiling(call, sequence, plan.matmul,
                         std::clamp(share, panel_lanes, tuning::rows_per_task(row_bytes)));
   };
   if (sums_a_bias || call.blocks.q > 0) {
@@ -51,10 +52,10 @@ inline void claim_whole_heads(Plan& plan) {
   }
 }
 
-inline Plan plan_backward(const Call& call, const GradientCall& d, const TileOracle& mask,
-                          Arena& arena) {
-  Plan plan{call, mask};
-  choose_workers(plan, /*products=*/5);
+inline Plan plan_backward(const Call& call, const GradientCall& d, const ErasedMask& mask,
+                          const MatmulTraits& matmul, Arena& arena) {
+  Plan plan{call, mask, matmul};
+  choose_workers(plan, /*matmuls=*/5);
   list_tasks(plan, arena, call.group(), [&](const Sequence& sequence) {
     return backward_tiling(plan, sequence, d.bias.given());
   });

@@ -6,23 +6,11 @@
 #include <numeric>
 #include <tuple>
 
-#include "flashway/cpu/schedule/plan.h"
+#include "flashway/cpu/schedule/task_list.h"
+#include "flashway/cpu/schedule/threads.h"
 #include "flashway/detail/page_layout.h"
 
 namespace flashway::detail {
-
-/// Few rows make few tasks, so the keys that they see are split too.
-inline Tiling with_splits(Tiling tiling, const Plan& plan, const Sequence& sequence) {
-  const Index queries = sequence.queries.count;
-  if (sequence.keys.count < 2 * tuning::shortest_split(queries)) return tiling;
-  const bool is_one_step = tiling.decode && tiling.task_queries == queries;
-  const Index wanted = tuning::most_splits /
-                       (is_one_step ? 1 : ceil_div(queries * plan.call.heads(), 4 * panel_lanes));
-  const Index keys = wanted > 1 ? visible_keys(plan, sequence, tiling.key_block) : 0;
-  const Index splits = std::min(wanted, keys / tuning::shortest_split(queries));
-  if (splits > 1) tiling.task_keys = round_up(ceil_div(keys, splits), tiling.key_block);
-  return tiling;
-}
 
 /// A key block is a page. Splits have a power of two of pages, so that they start at the same page
 /// in sequences that share a prefix.
@@ -32,7 +20,7 @@ inline Tiling page_tiling(const Plan& plan, const Sequence& sequence, Index most
   const bool fits_a_panel =
       call.group() * within_a_block(call, sequence.queries.count, max_seq) <= panel_lanes;
   Tiling tiling = with_splits(fits_a_panel ? decode_tiling(call, sequence)
-                                           : panel_tiling(call, sequence, plan.simd, most_rows),
+                                           : panel_tiling(call, sequence, plan.matmul, most_rows),
                               plan, sequence);
   tiling.task_keys = static_cast<Index>(std::bit_ceil(to_size(tiling.task_keys)));
   return tiling;
@@ -41,17 +29,17 @@ inline Tiling page_tiling(const Plan& plan, const Sequence& sequence, Index most
 /// A task has about `share` rows, or as many as stay in the cache.
 inline Tiling forward_tiling(const Plan& plan, const Sequence& sequence, Index share) {
   const Call& call = plan.call;
-  const Index row_bytes = 4 * (plan.simd.cells(call.dim()) + call.v_dim());
+  const Index row_bytes = 4 * (plan.matmul.cells(call.dim()) + call.v_dim());
   const Index most_rows = std::clamp(share, panel_lanes, tuning::rows_per_task(row_bytes));
   if (call.cache != nullptr) return page_tiling(plan, sequence, most_rows);
   return with_splits(forward_decodes(call, sequence)
                          ? decode_tiling(call, sequence)
-                         : panel_tiling(call, sequence, plan.simd, most_rows),
+                         : panel_tiling(call, sequence, plan.matmul, most_rows),
                      plan, sequence);
 }
 
-/// Tasks that start at the same page run one after another, so it comes from memory once for all.
-/// Those of prompts, which are long, stay in front.
+/// Tasks that start at the same page run one after another, so the page comes from memory once.
+/// The tasks of prompts, which are long, stay in front.
 inline const Index* turns_by_page(const Plan& plan, Arena& arena) {
   const auto turn = [&](Index number) {
     const Task& task = plan.task(number);
@@ -68,9 +56,10 @@ inline const Index* turns_by_page(const Plan& plan, Arena& arena) {
   return turns.data();
 }
 
-inline Plan plan_forward(const Call& call, const TileOracle& mask, Arena& arena) {
-  Plan plan{call, mask};
-  choose_workers(plan, /*products=*/2);
+inline Plan plan_forward(const Call& call, const ErasedMask& mask, const MatmulTraits& matmul,
+                         Arena& arena) {
+  Plan plan{call, mask, matmul};
+  choose_workers(plan, /*matmuls=*/2);
 
   // A task's size may follow the threads, because a row's result does not depend on the other rows.
   const Index share = rows_per_share(plan);
@@ -88,9 +77,10 @@ inline Plan plan_forward(const Call& call, const TileOracle& mask, Arena& arena)
   return plan;
 }
 
-inline Plan plan_weights(const Call& call, const TileOracle& mask, Arena& arena) {
-  Plan plan{.call = call, .mask = mask, .reads_values = false};
-  choose_workers(plan, /*products=*/1);
+inline Plan plan_weights(const Call& call, const ErasedMask& mask, const MatmulTraits& matmul,
+                         Arena& arena) {
+  Plan plan{.call = call, .mask = mask, .matmul = matmul, .reads_values = false};
+  choose_workers(plan, /*matmuls=*/1);
   list_tasks(plan, arena, call.heads(), [&](const Sequence& sequence) {
     return forward_tiling(plan, sequence,
                           sequence.queries.count * call.heads() / tuning::least_summing_tasks);

@@ -41,9 +41,7 @@ class Arena {
   template <class T>
   T* take(Index count, Index times = 1) {
     static_assert(std::is_trivially_destructible_v<T>);
-    // The factor 2 leaves room to round up.
-    const Index bytes = checked_product({count, times, sizeof(T), 2}, "the scratch memory") / 2;
-    return bytes == 0 ? nullptr : reinterpret_cast<T*>(take_bytes(round_up(bytes, cache_line)));
+    return reinterpret_cast<T*>(take_bytes(count, times, sizeof(T)));
   }
 
   template <class T>
@@ -67,21 +65,22 @@ class Arena {
 
   /// [channel][lane] panels. The padding of the head size lies at the end of each, out of the way.
   Matrices panels(Index count, Index dim) { return panels_of(count, padded_head_dim(dim)); }
-  Matrices packed_panels(Index count, Index dim, const Routines& simd) {
-    return panels_of(count, simd.cells(padded_head_dim(dim)));
+  Matrices panels_of(Index count, Index rows) {
+    return {take<float>(count * rows, panel_lanes), rows, panel_lanes};
   }
 
-  /// A [key][lane] tile. Routines write whole groups of rows, and may spill over by a vector.
+  /// A [key][lane] tile. Kernels write whole groups of rows, and may spill over by a vector.
   float* tile(Index keys) {
     return take<float>(keys > 0 ? round_up(keys, widest_vector) * panel_lanes + widest_vector : 0);
   }
 
  private:
-  Matrices panels_of(Index count, Index rows) {
-    return {take<float>(count * rows, panel_lanes), rows, panel_lanes};
-  }
-
-  std::byte* take_bytes(Index bytes) {
+  /// Not inlined, as the matmuls that call it are compiled for each instruction set.
+  [[gnu::noinline]] std::byte* take_bytes(Index count, Index times, Index size) {
+    // The factor 2 leaves room to round up.
+    const Index bytes =
+        round_up(checked_product({count, times, size, 2}, "the scratch memory") / 2, cache_line);
+    if (bytes == 0) return nullptr;
     if (bytes > left_) {
       if (next_chunk_ == state_.chunks.size()) state_.chunks.emplace_back();
       Buffer& chunk = state_.chunks[next_chunk_++];

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "flashway/detail/arithmetic.h"
 #include "flashway/detail/sequences.h"
 
 namespace flashway::detail {
@@ -26,6 +27,15 @@ struct Panel {
       for (Index query = 0; query < queries.count; ++query) visit(lane++, head, query);
     }
   }
+};
+
+/// What the schedule and the checker need to know of a kind of matmul.
+struct MatmulTraits {
+  Arithmetic arithmetic{};
+  Index numbers_per_cell = 1;  ///< It sizes the tasks and the key blocks for the caches.
+  Index most_keys_per_block = max_seq;
+
+  Index cells(Index numbers) const { return ceil_div(numbers, numbers_per_cell); }
 };
 
 /// How one sequence is cut up.
@@ -55,6 +65,9 @@ struct Task {
   // Backward
   Range kv_head_tasks{};  ///< The tasks that add to the same dK and dV.
 
+  Range kv_heads(const Call& call) const {
+    return {heads.begin / call.group(), ceil_div(heads.end, call.group())};
+  }
   Index rows() const { return heads.size() * queries.count; }
   Index panels_across() const { return ceil_div(heads.size(), tiling.panel_heads); }
   Index panels() const { return panels_across() * ceil_div(queries.count, tiling.panel_queries); }

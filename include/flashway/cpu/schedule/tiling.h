@@ -42,7 +42,7 @@ inline Index heads_per_panel(const Call& call, Index queries) {
   return std::clamp<Index>(panel_lanes / queries, 1, most);
 }
 
-/// Backward has no decode products, and so has to recompute the lse of such a sequence.
+/// Backward has no decode matmuls, and so has to recompute the lse of such a sequence.
 inline bool forward_decodes(const Call& call, const Sequence& sequence) {
   const Index queries = within_a_block(call, sequence.queries.count, panel_lanes);
   return call.key_shard == nullptr && call.group() * queries <= tuning::most_decode_rows;
@@ -52,18 +52,17 @@ inline Index query_block(const Call& call, const Sequence& sequence) {
   return std::min(call.blocks.q > 0 ? call.blocks.q : max_seq, sequence.queries.count);
 }
 
-/// With all of the sequence's keys in a task, in blocks of the caller's size or else of `usual`.
-inline Tiling with_key_block(Tiling tiling, const Call& call, const Sequence& sequence,
-                             Index usual) {
+/// Gives a task all of the sequence's keys, in blocks of the caller's size or else of `usual`.
+inline Tiling with_key_block(Tiling tiling, const Call& call, const Sequence& sequence, Index usual,
+                             Index most = max_seq) {
   if (const Index block = call.mask_traits.blocks.kv; block > 0) {
     usual =
         std::max(even_part(block, usual),
                  block < tuning::least_key_block ? round_up(tuning::least_key_block, block) : 0);
   }
   tiling.task_keys = std::max<Index>(1, sequence.keys.count);
-  tiling.key_block = std::min(tiling.task_keys, call.blocks.kv > 0 ? call.blocks.kv : usual);
-  if (call.options.precision == Precision::int8)
-    tiling.key_block = std::min(tiling.key_block, most_byte_terms);
+  tiling.key_block =
+      std::min({tiling.task_keys, call.blocks.kv > 0 ? call.blocks.kv : usual, most});
   return tiling;
 }
 
@@ -87,7 +86,7 @@ inline Tiling decode_tiling(const Call& call, const Sequence& sequence) {
 inline Index even_share(Index count, Index most) { return ceil_div(count, ceil_div(count, most)); }
 
 /// `most_rows` bounds a task when the block size is automatic.
-inline Tiling panel_tiling(const Call& call, const Sequence& sequence, const Routines& simd,
+inline Tiling panel_tiling(const Call& call, const Sequence& sequence, const MatmulTraits& matmul,
                            Index most_rows) {
   const Index queries = query_block(call, sequence);
   const Index panel_heads = heads_per_panel(call, queries);
@@ -110,7 +109,8 @@ inline Tiling panel_tiling(const Call& call, const Sequence& sequence, const Rou
                          .task_queries = task_queries,
                          .panel_heads = panel_heads,
                          .panel_queries = panel_queries},
-                        call, sequence, tuning::keys_per_block(simd));
+                        call, sequence, tuning::keys_per_block(matmul.numbers_per_cell),
+                        matmul.most_keys_per_block);
 }
 
 }  // namespace flashway::detail

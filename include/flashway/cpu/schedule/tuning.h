@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "flashway/cpu/simd/routines.h"
-#include "flashway/detail/platform.h"
+#include "flashway/cpu/simd/kernels.h"
+#include "flashway/detail/os/cpu.h"
 
 namespace flashway::detail::tuning {
 
@@ -23,10 +23,10 @@ inline const CacheBytes& cache_bytes() {
 
 // Blocks
 
-/// The second product reads a tile of weights over and over, so it should fill no more than three
+/// The second matmul reads a tile of weights over and over, so it should fill no more than three
 /// quarters of the first-level cache.
-inline Index keys_per_block(const Routines& simd) {
-  return std::min<Index>(128, cache_bytes().level1 * 3 / 4 * simd.per_cell / (panel_lanes * 4));
+inline Index keys_per_block(Index numbers_per_cell) {
+  return std::min<Index>(128, cache_bytes().level1 * 3 / 4 * numbers_per_cell / (panel_lanes * 4));
 }
 
 /// The rows that share each packed key block. More rows spread the cost of packing, until their
@@ -36,7 +36,8 @@ inline Index rows_per_task(Index bytes_per_row) {
          panel_lanes;
 }
 
-/// Under a mask of smaller blocks: each tile rescales its output, which fewer keys do not pay for.
+/// The shortest key block under a mask of smaller blocks. Each tile rescales its output, and fewer
+/// keys do not pay for that.
 inline constexpr Index least_key_block = 32;
 
 /// With a given query block, a task takes at least this many heads of a group, which few models
@@ -54,9 +55,10 @@ inline constexpr Index most_decode_rows = 16;
 /// A block has to stay in the second-level cache beside the next one, which is arriving.
 constexpr Index keys_per_decode_block(Index channels) { return channels >= 1024 ? 32 : 64; }
 
-/// Enough for a large socket. Each split costs a row of scratch and a merge.
+/// Split-KV makes at most this many splits, which is enough for a large socket. Each split costs a
+/// row of scratch and a merge.
 inline constexpr Index most_splits = 32;
-/// With more keys than this for each query, that cost does not show.
+/// With this many keys in each split, the cost of the merge does not show.
 constexpr Index shortest_split(Index queries) { return std::max<Index>(256, 4 * queries); }
 
 // Threads
@@ -64,20 +66,20 @@ constexpr Index shortest_split(Index queries) { return std::max<Index>(256, 4 * 
 /// Waking a thread takes about 50 µs, so each one has to get more multiply-adds than fit in that.
 inline constexpr double multiply_adds_per_worker = 3e6;
 
-/// Likewise for a PagedCache's append, which takes a few cycles for each number.
+/// The same threshold for a PagedCache's append, which takes a few cycles for each number.
 inline constexpr Index stored_numbers_per_worker = 65536;
 
 /// Reading a key costs about as much as using it for this many rows.
 inline constexpr Index rows_per_read = 8;
 
-/// The last task then idles the other threads for a small part of the call.
+/// With this many tasks for each thread, the last task idles the others for little of the call.
 inline constexpr Index tasks_per_worker = 4;
 
-/// And the very last are cut into this many.
+/// Each thread's last task is cut into this many pieces.
 inline constexpr Index last_pieces = 4;
 
-/// Threads claim short sequences in runs, which are this many or more. A run's part of a shared
-/// dBias is summed first, so they cannot follow the threads.
+/// Threads claim short sequences in runs, and a call has at least this many runs. A run's part of a
+/// shared dBias is summed first, so the number of runs may not depend on the number of threads.
 inline constexpr Index least_claims = 256;
 
 /// A thread sums a run in a copy of such a dBias, if that stays in its second-level cache.
@@ -90,15 +92,15 @@ inline constexpr Index most_unsorted_pairs = 4096;
 /// task that runs beside it. See plan_backward().
 inline constexpr Index blocks_per_lag = 4;
 
-/// Tasks affect the bits of what they sum together, so there their number cannot follow the
-/// threads.
+/// Where tasks add to dBias or to summed weights, their sizes affect the bits. Such a call has at
+/// least this many tasks, whatever the number of threads.
 inline constexpr Index least_summing_tasks = 64;
 
 // Prefetching: lines for each register tile
 
-/// Few enough that none has to wait for a free miss buffer.
+/// So few that no prefetch has to wait for a free miss buffer.
 inline constexpr Index usual_pace = 10;
-/// All that a short sequence needs.
+/// Enough to fetch the next short sequence during this one.
 inline constexpr Index hurried_pace = 32;
 
 // Scratch

@@ -10,7 +10,7 @@ namespace flashway::detail {
 /// Some queries of some heads, and the mask that they look through.
 struct Viewers {
   const Call& call;
-  const TileOracle& mask;
+  const ErasedMask& mask;
   const Sequence& sequence;
   Range heads;
   Tokens queries;

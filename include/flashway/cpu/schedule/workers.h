@@ -15,11 +15,11 @@ template <class Worker>
 class Workers {
  public:
   /// Does the last of the call's allocation, so that a failure comes before anything is written.
-  template <class Shared>
-  Workers(const Plan& plan, Arena& arena, Shared& shared)
+  template <class... Shared>
+  Workers(const Plan& plan, Arena& arena, Shared&... shared)
       : plan_(plan), workers_(arena.take<Worker*>(plan.workers)) {
     for (Index number = 0; number < plan.workers; ++number) {
-      workers_[number] = std::construct_at(arena.take<Worker>(1), plan, arena, shared);
+      workers_[number] = std::construct_at(arena.take<Worker>(1), plan, arena, shared...);
     }
   }
 

@@ -1,4 +1,4 @@
-// What the products on integers have in common.
+// What the matmuls on integers have in common.
 
 HWY_BEFORE_NAMESPACE();
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
@@ -8,22 +8,22 @@ inline constexpr hn::Repartition<std::int16_t, Floats> d_shorts;
 inline constexpr hn::Repartition<std::int8_t, Floats> d_bytes;
 inline constexpr hn::Repartition<std::uint8_t, Floats> d_unsigned_bytes;
 
-/// Whether one instruction adds four products of bytes: VNNI, or NEON's dot product.
-inline constexpr bool multiplies_quads =
+/// Whether one instruction adds four int8 products: VNNI, or NEON's dot product.
+inline constexpr bool has_int8_dot =
     (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3_DL) || HWY_TARGET == HWY_NEON_BF16;
 
-/// Whether add_quads() is worth having. Plain AVX-512 serves CPUs with VNNI and without.
-inline constexpr bool may_multiply_quads =
-    multiplies_quads || HWY_TARGET == HWY_AVX3 || HWY_TARGET == emulates_bf16_product;
+/// Whether add_int8_products() is worth having. Plain AVX-512 serves CPUs with VNNI and without.
+inline constexpr bool may_have_int8_dot =
+    has_int8_dot || HWY_TARGET == HWY_AVX3 || HWY_TARGET == emulates_bf16_product;
 
 /// Whether to use it on this CPU. The tests that emulate the bf16 product get this one too.
-inline bool uses_quads() {
+inline bool uses_int8_dot() {
   if constexpr (HWY_TARGET == HWY_AVX3) return has_avx512_vnni();
-  return multiplies_quads || (may_multiply_quads && insists_on_bf16_product);
+  return has_int8_dot || (may_have_int8_dot && insists_on_bf16_product);
 }
 
 /// The sums are 32-bit integers in a Vector's bits.
-HWY_INLINE Vector add_quads(Vector unsigned_bytes, Vector bytes, Vector sum) {
+HWY_INLINE Vector add_int8_products(Vector unsigned_bytes, Vector bytes, Vector sum) {
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
   // Highway has no target for Cascade Lake's VNNI, and around the casts below g++ spills the sums.
   asm("vpdpbusd %2, %1, %0" : "+v"(sum.raw) : "v"(unsigned_bytes.raw), "v"(bytes.raw));

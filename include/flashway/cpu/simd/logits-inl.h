@@ -91,7 +91,7 @@ inline void apply_options(const Tile& whole_tile, const LogitOptions& options, f
       if (capped) {
         const Tangent tangent = hyperbolic_tangent(hn::Mul(logit, inverse_cap));
         logit = hn::Mul(tangent.value, splat(o.soft_cap));
-        if (o.cap_slope != nullptr) store(tangent.slope, o.cap_slope + at);
+        if (o.cap_derivative != nullptr) store(tangent.derivative, o.cap_derivative + at);
       }
       if (o.bias != nullptr && !o.bias_before_cap) logit = hn::Add(logit, load(o.bias + at));
       if (o.alibi_slopes != nullptr) {

@@ -24,7 +24,7 @@ HWY_INLINE Vector times_two_to(Vector whole_and_rounder, Vector x) {
 /// exp(x) for x below 88. exp(0) is exactly 1, and NaN stays NaN. The relative error is about
 /// 2e-7 + 2e-8·|x| at degree 5, and 1e-4 at degree 3, which is well inside bf16's rounding.
 ///
-/// Results below 2^-100 are 0. That leaves the products that follow 26 binary orders of room above
+/// Results below 2^-100 are 0. That leaves the matmuls that follow 26 binary orders of room above
 /// the subnormal range, where many CPUs are a hundred times slower.
 ///
 /// One evaluation is a chain of some 40 cycles, so it takes several vectors and interleaves them.
@@ -64,7 +64,7 @@ HWY_INLINE Vector exponential(Vector x) {
 
 struct Tangent {
   Vector value;
-  Vector slope;  ///< 1 - value², without that form's cancellation. 0 where it is below 2e-10.
+  Vector derivative;  ///< 1 - value², without that form's cancellation. 0 where it is below 2e-10.
 };
 
 /// tanh(x) for any x, with a relative error of about 3e-7. NaN stays NaN.

@@ -3,7 +3,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
-inline void transpose(Matrix from, Index rows, Index columns, Matrix to) {
+inline HWY_NOINLINE void transpose(Matrix from, Index rows, Index columns, Matrix to) {
   constexpr Index n = vector_lanes;
   for (Index row = 0; row < rows; row += n) {
     for (Index column = 0; column < columns; column += n) {
@@ -41,6 +41,7 @@ inline void add_rows(Matrix from, const float* factors, Index rows, Index width,
   }
 }
 
+/// sums[i] = a[i] · b[i], with `a` rounded as an operand is. A zero in `b` adds nothing.
 template <class Cell>
 void dot_rows(Matrix a, Matrix b, Index rows, Index width, float* sums) {
   for (Index row = 0; row < rows; ++row) {

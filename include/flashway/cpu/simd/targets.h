@@ -6,7 +6,7 @@
 #include <atomic>
 #include <cstdint>
 
-#include "flashway/detail/platform.h"
+#include "flashway/detail/os/cpu.h"
 
 namespace flashway::detail {
 
@@ -24,9 +24,9 @@ inline std::int64_t usable_targets() {
   return supported & allowed_targets.load(std::memory_order_relaxed);
 }
 
-/// By published peaks, the product does twice the work of float multiply-adds on AMD's and Arm's
-/// cores, and half of it on Intel's Sapphire Rapids and Apple's M2. Timing it would let the bits
-/// change from run to run.
+/// By published row_maxima, the product does twice the work of float multiply-adds on AMD's and
+/// Arm's cores, and half of it on Intel's Sapphire Rapids and Apple's M2. Timing it would let the
+/// bits change from run to run.
 constexpr bool bf16_product_is_faster(CpuMaker maker) {
   return maker == CpuMaker::amd || maker == CpuMaker::other_arm;
 }

@@ -1,9 +1,12 @@
-// The vector type, loads of tensor elements, and the two kinds of cell.
+// The vector type, and loads and stores of tensor elements.
 
 HWY_BEFORE_NAMESPACE();
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
+/// This target, or one that lacks only its bf16 instructions, whose code is then not compiled
+/// twice.
+namespace without_bf16 = FLASHWAY_WITHOUT_BF16;
 
 using Floats = hn::ScalableTag<float>;
 using Vector = hn::Vec<Floats>;
@@ -81,83 +84,6 @@ HWY_INLINE Vector widen_any(const Rows& rows, Index row, Index first) {
 HWY_INLINE Index whole_vector_width(const Rows& rows) {
   return rows.stride == 1 ? rows.width / vector_lanes * vector_lanes : 0;
 }
-
-/// What the micro-kernel asks of a cell, for those whose B is packed like their A.
-struct PlainCell {
-  using Word = float;
-  static constexpr int parts = 1;
-  static constexpr bool streams = false;
-  static constexpr bool has_own_epilogue = false;
-
-  static HWY_INLINE Vector part_of(const float* words, int /*part*/) { return load(words); }
-  static HWY_INLINE Vector as_float(Vector sum) { return sum; }
-};
-
-/// A cell that is one float.
-struct FloatCell : PlainCell {
-  using Bits = std::int32_t;
-  static constexpr Index size = 1;
-  static constexpr Bits exponent_bits = 0x7f800000;
-  static constexpr int gradient_exp_degree = 5;
-
-  static HWY_INLINE Vector rounded(Vector numbers) { return numbers; }
-  static HWY_INLINE Vector from(const Vector* numbers) { return numbers[0]; }
-  static HWY_INLINE Vector add_numbers(Vector cell, Vector sum) { return hn::Add(cell, sum); }
-
-  static HWY_INLINE Vector multiply_add(Vector a, Vector b, Vector sum) {
-    return hn::MulAdd(a, b, sum);
-  }
-};
-
-/// A cell that is two bf16. Without HWY_NATIVE_DOT_BF16 it is slow, and only tests use it.
-struct PairCell : PlainCell {
-  using Bits = std::int16_t;
-  using Halves = hn::Repartition<bf16, Floats>;
-  static constexpr Index size = 2;
-  static constexpr Bits exponent_bits = 0x7f80;
-  static constexpr int gradient_exp_degree = 3;
-
-  static HWY_INLINE Vector multiply_add(Vector a, Vector b, Vector sum) {
-    const auto a_halves = hn::BitCast(Halves(), a);
-    const auto b_halves = hn::BitCast(Halves(), b);
-    if constexpr (HWY_NATIVE_DOT_BF16 == 0) {
-      return hn::Add(sum, hn::WidenMulPairwiseAdd(df, a_halves, b_halves));
-    }
-    Vector other = hn::Zero(df);  // The native instruction leaves it alone, and all is one step.
-    sum = hn::ReorderWidenMulAccumulate(df, a_halves, b_halves, sum, other);
-    return hn::RearrangeToOddPlusEven(sum, other);
-  }
-
-  static HWY_INLINE Vector add_numbers(Vector cell, Vector sum) {
-    return multiply_add(cell, hn::BitCast(df, hn::Set(du, 0x3f803f80)), sum);  // Times (1, 1).
-  }
-
-  static HWY_INLINE Vector rounded(Vector numbers) {
-    return hn::PromoteTo(df, hn::DemoteTo(hn::Rebind<bf16, Floats>(), numbers));
-  }
-
-  /// The rounded lanes of `a`, then those of `b`.
-  static HWY_INLINE Vector concatenate(Vector a, Vector b) {
-    return hn::BitCast(df, hn::OrderedDemote2To(Halves(), a, b));
-  }
-
-  /// The cells (numbers[0][i], numbers[1][i]).
-  static HWY_INLINE Vector from(const Vector* numbers) {
-    const Vector halves = concatenate(numbers[0], numbers[1]);
-    const hn::Repartition<std::uint16_t, Floats> tag;
-    const auto indices = hn::SetTableIndices(tag, interleaving.data());
-    return hn::BitCast(df, hn::TableLookupLanes(hn::BitCast(tag, halves), indices));
-  }
-
- private:
-  static constexpr auto interleaving = [] {
-    std::array<std::uint16_t, 2 * vector_lanes> indices{};
-    for (std::size_t i = 0; i < indices.size(); ++i) {
-      indices[i] = static_cast<std::uint16_t>(i / 2 + i % 2 * vector_lanes);
-    }
-    return indices;
-  }();
-};
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

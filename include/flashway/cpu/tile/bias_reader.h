@@ -125,7 +125,7 @@ class BiasReader {
   }
 
   const Call& call_;
-  const Routines& simd_;
+  const Kernels& simd_;
   Matrix rows_{};
   std::span<Slot> slots_{};
 };

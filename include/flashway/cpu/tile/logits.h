@@ -1,5 +1,5 @@
 // The options that act on a tile, pair by pair. Forward, decode and backward all go through here,
-// which is why every option works with every other.
+// so these options combine freely in each.
 #pragma once
 
 #include <algorithm>
@@ -11,14 +11,15 @@ namespace flashway::detail {
 
 class Logits {
  public:
-  /// Only backward needs the slopes.
-  Logits(const Plan& plan, Arena& arena, bool keeps_slopes = false)
+  /// Only backward needs the derivatives.
+  Logits(const Plan& plan, Arena& arena, bool keeps_derivatives = false)
       : plan_(plan),
         options_(plan.call.options),
         lanes_(arena.take<LaneOptions>(has_alibi() || has_dropout() ? plan.panels : 0)),
         keep_(arena.tile(has_dropout() ? plan.key_block : 0)),
-        cap_slope_(arena.tile(keeps_slopes && has_cap() ? plan.key_block : 0)),
-        score_slope_(arena.tile(keeps_slopes && options_.score != nullptr ? plan.key_block : 0)) {}
+        cap_derivative_(arena.tile(keeps_derivatives && has_cap() ? plan.key_block : 0)),
+        score_derivative_(
+            arena.tile(keeps_derivatives && options_.score != nullptr ? plan.key_block : 0)) {}
 
   void begin(const Task& task) {
     sequence_ = task.sequence.number;
@@ -37,9 +38,13 @@ class Logits {
   }
 
   /// The derivative of the last tile's logits by the scaled products; null if it is 1.
-  const float* slope() const { return cap_slope_ != nullptr ? cap_slope_ : score_slope_; }
-  /// The same by the bias, but for bias_factor().
-  const float* bias_slope() const { return bias_before_cap() ? slope() : score_slope_; }
+  const float* derivative() const {
+    return cap_derivative_ != nullptr ? cap_derivative_ : score_derivative_;
+  }
+  /// The derivative of those logits by the bias, without bias_factor().
+  const float* bias_derivative() const {
+    return bias_before_cap() ? derivative() : score_derivative_;
+  }
 
   /// Returns dropout's factor for each pair, or null without dropout.
   const float* draw_dropout(const VisibleTile& at) {
@@ -70,7 +75,7 @@ class Logits {
                          .bias_factor = bias_factor(),
                          .bias_before_cap = bias_before_cap(),
                          .soft_cap = options_.soft_cap,
-                         .cap_slope = cap_slope_};
+                         .cap_derivative = cap_derivative_};
     if (has_alibi()) {
       options.alibi_slopes = lanes_[at.panel_number].slopes.data();
       options.query_steps = lanes_[at.panel_number].steps.data();
@@ -91,17 +96,18 @@ class Logits {
     Index lane = 0;
     for (Index head = at.panel.heads.begin; head < at.panel.heads.end;
          ++head, lane += queries.count) {
-      loop.apply({scores + lane, score_slope_ != nullptr ? score_slope_ + lane : nullptr,
+      loop.apply({scores + lane, score_derivative_ != nullptr ? score_derivative_ + lane : nullptr,
                   panel_lanes, sequence_, head, queries, at.keys},
-                 plan_.engine.vector_lanes);
+                 plan_.simd.vector_lanes);
     }
-    if (score_slope_ == nullptr) return;
+    if (score_derivative_ == nullptr) return;
     // The lanes that fill the last vector weigh 0, which a stale NaN would undo.
     for (Index key = 0; lane % widest_vector != 0 && key < at.keys.count; ++key) {
-      std::fill_n(score_slope_ + key * panel_lanes + lane, round_up(lane, widest_vector) - lane,
-                  0.0f);
+      std::fill_n(score_derivative_ + key * panel_lanes + lane,
+                  round_up(lane, widest_vector) - lane, 0.0f);
     }
-    if (cap_slope_ != nullptr) plan_.simd.multiply_tile(at.tile, score_slope_, cap_slope_);
+    if (cap_derivative_ != nullptr)
+      plan_.simd.multiply_tile(at.tile, score_derivative_, cap_derivative_);
   }
 
   void describe(const Task& task, const Panel& panel, LaneOptions& lanes) const {
@@ -120,8 +126,8 @@ class Logits {
   const Options& options_;
   LaneOptions* lanes_;
   float* keep_;
-  float* cap_slope_;  ///< With a score function, times that one's slope.
-  float* score_slope_;
+  float* cap_derivative_;  ///< With a score function, times that function's derivative.
+  float* score_derivative_;
   Index sequence_ = 0;
 };
 

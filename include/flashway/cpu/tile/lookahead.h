@@ -5,14 +5,14 @@
 #include <algorithm>
 #include <initializer_list>
 
-#include "flashway/cpu/tile/key_reader.h"
+#include "flashway/cpu/kv/reader.h"
 #include "flashway/cpu/tile/key_walk.h"
 
 namespace flashway::detail {
 
 class Lookahead {
  public:
-  Lookahead(const Plan& plan, Arena& arena, const KeyReader& k, const KeyReader& v)
+  Lookahead(const Plan& plan, Arena& arena, const KvReader& k, const KvReader& v)
       : plan_(plan),
         k_(k),
         v_(v),
@@ -27,9 +27,9 @@ class Lookahead {
 
   /// Asks for these keys of some of K and V, in place of those that were asked for before.
   void expect_keys(const Task& task, const Tokens& keys,
-                   std::initializer_list<const KeyReader*> readers) {
+                   std::initializer_list<const KvReader*> readers) {
     soon_.clear();
-    for (const KeyReader* reader : readers) reader->prefetch(task, keys, soon_);
+    for (const KvReader* reader : readers) reader->prefetch(task, keys, soon_);
   }
 
   void expect_block_after(const Task& task, const KeyBlock& block) {
@@ -37,9 +37,9 @@ class Lookahead {
     if (plan_.reads_values) v_.prefetch(task, block.next, soon_);
   }
 
-  /// When there is time: a task's rows of `result`, then what the thread's next task starts with.
-  /// That one is a guess, which is right while the threads keep in step. Where a thread claims
-  /// whole sequences, it asks for all of the next one instead.
+  /// Asks, at a lower priority, for a task's rows of `result`, and then for what the thread's next
+  /// task starts with. Which task comes next is a guess, which is right while the threads keep in
+  /// step. Where a thread claims whole sequences, it asks for all of the next sequence instead.
   void expect_task_end(const Task& task, const Tensor& result,
                        std::initializer_list<const Tensor*> next_inputs) {
     const Index number = &task - plan_.tasks.data();
@@ -62,7 +62,7 @@ class Lookahead {
     if (first_block.count == 0 ||
         viewers_of(plan_, guess).classify(first_block) == Visibility::hidden)
       return;
-    for (const KeyReader* reader : {&k_, &v_}) reader->prefetch(guess, first_block, later_);
+    for (const KvReader* reader : {&k_, &v_}) reader->prefetch(guess, first_block, later_);
   }
 
  private:
@@ -78,8 +78,8 @@ class Lookahead {
   }
 
   const Plan& plan_;
-  const KeyReader& k_;
-  const KeyReader& v_;
+  const KvReader& k_;
+  const KvReader& v_;
   PrefetchQueue soon_;
   PrefetchQueue later_;
 };

@@ -8,7 +8,7 @@
 #include <numeric>
 #include <utility>
 
-#include "flashway/cpu/schedule/turnstile.h"
+#include "flashway/cpu/schedule/ordered_reduction.h"
 #include "flashway/cpu/tile/visibility.h"
 
 namespace flashway::detail {
@@ -29,8 +29,8 @@ inline bool share_rows(const PairAxes& shape, const Task& a, const Task& b) {
 /// One thread's way to add to it. The tensor may be left out, and then nothing is done.
 class PairSums {
  public:
-  PairSums(const Plan& plan, Arena& arena, const PairTensor& sums, Turnstile& turnstile)
-      : plan_(plan), result_(sums), sums_(sums), turnstile_(turnstile) {
+  PairSums(const Plan& plan, Arena& arena, const PairTensor& sums, OrderedReduction& reduction)
+      : plan_(plan), result_(sums), sums_(sums), reduction_(reduction) {
     if (!sums.given()) return;
     const Axes& q = plan.call.q.shape;
     const Index most_rows = plan.panels * panel_lanes;
@@ -82,7 +82,7 @@ class PairSums {
 
   void end_block(const Tokens& keys) {
     if (!std::exchange(holds_a_block_, false)) return;
-    turnstile_.wait(number_, keys.index + keys.count, [&](Index other) {
+    reduction_.wait(number_, keys.index + keys.count, [&](Index other) {
       const Task& task = plan_.task(other);
       return share_rows(sums_.shape, *task_, task) &&
              indices_of(task.keys).overlaps(indices_of(keys));
@@ -99,7 +99,7 @@ class PairSums {
   void end_task() const {
     if (copy_.data != nullptr) add_copy_if_run_ends();
     if (row_totals_ == nullptr) return;
-    turnstile_.wait(number_, Turnstile::finished, [&](Index other) {
+    reduction_.wait(number_, OrderedReduction::finished, [&](Index other) {
       return share_rows(sums_.shape, *task_, plan_.task(other));
     });
     for (Index row = 0; row < rows_; ++row) {
@@ -110,7 +110,7 @@ class PairSums {
  private:
   void add_copy_if_run_ends() const {
     if (!task_->ends_a_claim) return;
-    turnstile_.wait(number_, Turnstile::finished, [](Index /*other*/) { return true; });
+    reduction_.wait(number_, OrderedReduction::finished, [](Index /*other*/) { return true; });
     const PairAxes& shape = result_.shape;
     for (Index row = 0; row < shape.heads * shape.queries; ++row) {
       std::byte* const start = result_.address(0, row / shape.queries, row % shape.queries);
@@ -134,7 +134,7 @@ class PairSums {
   const Plan& plan_;
   PairTensor result_;
   PairTensor sums_;  ///< The result, or the copy.
-  Turnstile& turnstile_;
+  OrderedReduction& reduction_;
   Matrix transposed_{};
   Matrix copy_{};                 ///< For a run of short sequences.
   Matrix block_{};                ///< Null if each pair has an element of its own.

@@ -5,7 +5,7 @@
 #include <cstring>
 
 #include "flashway/cpu/schedule/task.h"
-#include "flashway/cpu/simd/routines.h"
+#include "flashway/cpu/simd/kernels.h"
 
 namespace flashway::detail {
 

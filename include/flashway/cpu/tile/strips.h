@@ -18,11 +18,11 @@ class Strip {
   Index width() const { return channels_.size(); }
   Matrix scratch(std::size_t number) { return {scratch_[number].data(), panel_lanes}; }
 
-  void read(const Routines& simd, const Tensor& tensor, Matrix to) const {
+  void read(const Kernels& simd, const Tensor& tensor, Matrix to) const {
     simd.of(tensor.type).read(PanelRows(cut(tensor), batch_, panel_), to);
   }
 
-  void write(const Routines& simd, Matrix from, const Tensor& tensor) const {
+  void write(const Kernels& simd, Matrix from, const Tensor& tensor) const {
     const float one = 1.0f;
     simd.of(tensor.type).write(from, &one, 0, PanelRows(cut(tensor), batch_, panel_));
   }

@@ -12,7 +12,7 @@ namespace flashway::detail {
 /// A pair that is in no sequence is hidden.
 class MaskByIndex {
  public:
-  MaskByIndex(const Call& call, const TileOracle& mask) : mask_(mask) {
+  MaskByIndex(const Call& call, const ErasedMask& mask) : mask_(mask) {
     for (Index number = 0; number < call.sequences(); ++number) {
       sequences_.push_back(sequence_at(call, number));
     }
@@ -67,7 +67,7 @@ class MaskByIndex {
     }
   }
 
-  const TileOracle& mask_;
+  const ErasedMask& mask_;
   std::vector<Sequence> sequences_;
 };
 

@@ -93,7 +93,7 @@ class BackwardErrors {
     by_derivative_ = {
         (d_logits * derivative_ * forward.scaled_product * (cap > 0 ? 2 / cap : 0)).square() +
             (d_logits * forward.score_derivative * finite_part(h_.cap_derivative)).square(),
-        d_logits * finite_part(h_.score_derivative).abs() * (cap > 0 ? flushed_cap_slope : 0)};
+        d_logits * finite_part(h_.score_derivative).abs() * (cap > 0 ? flushed_cap_derivative : 0)};
   }
 
   /// From the errors of dS to those of the gradient by the scaled product, times `factor`.

@@ -20,7 +20,7 @@ inline constexpr double float_term_error = 16 * float_roundoff;
 inline constexpr double float_term_drift = 8 * float_roundoff;
 /// The kernels take weights below 2^-100 as 0, and the slope of a soft cap below this.
 inline constexpr double flushed_weight = 0x1p-99;
-inline constexpr double flushed_cap_slope = 2e-10;
+inline constexpr double flushed_cap_derivative = 2e-10;
 /// The squares are of largest errors, which makes this five to ten standard deviations.
 inline constexpr double deviations = 3;
 

@@ -1,0 +1,220 @@
+// Forward's two matmuls on a PagedCache, for a few queries or a quantised format. A key block is a
+// page, whose slabs are operands as they lie.
+
+HWY_BEFORE_NAMESPACE();
+namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
+
+/// How one side of the cache is multiplied: its GEMMs, and the form of their other operand.
+struct SlabSide {
+  SlabGemms gemms;
+  Index numbers_per_cell;
+  Operand (*pack)(ElementType type, const Rows& from, const Operand& to);
+  void (*exp_and_sum)(const Tile& tile, const float* keep, SoftmaxState& state, float* logits);
+  float (*number_at)(const float* cells, Index step, Index index);
+};
+
+template <class SlabCell, class OtherCell = FloatCell>
+SlabSide slab_side() {
+  SlabGemms gemms{nullptr, nullptr, &slab_dot<SlabCell>, &slab_sum<SlabCell>};
+  if constexpr (SlabCell::is_integer) {
+    gemms.quantise_queries = &quantise_queries<SlabCell>;
+    gemms.quantise_weights = &quantise_weights<SlabCell>;
+  }
+  return {gemms, OtherCell::size, &OtherCell::pack, &exp_and_sum_as<OtherCell>,
+          &number_at<OtherCell>};
+}
+
+/// The cell for each format. It is a template so that only a file with a PagedCache compiles them.
+template <bool HasPairs = Bf16Matmul::is_built, bool HasInt8 = may_have_int8_dot>
+SlabSide slab_side_for(const Call& call, CacheType type) {
+  switch (type) {
+    case CacheType::f32:
+      return slab_side<PageCell<FloatCell>>();
+    case CacheType::f16:
+      return slab_side<F16Words>();
+    case CacheType::int4:
+      return slab_side<Int4Words>();
+    case CacheType::bf16:
+      if constexpr (HasPairs) {
+        if (Bf16Matmul::serves(call, false)) return slab_side<PageCell<Bf16Cell>, Bf16Cell>();
+      }
+      return slab_side<WidenedBf16Words>();
+    case CacheType::int8:
+      break;
+  }
+  if constexpr (HasInt8) {
+    if (uses_int8_dot()) return slab_side<Int8Words>();
+  }
+  return slab_side<std::conditional_t<has_int8_dot, Int8Words, WidenedInt8Words>>();
+}
+
+template <class Cache>
+class PagedForward final : public ForwardMatmul {
+ public:
+  explicit PagedForward(const MatmulContext& context)
+      : plan_(context.plan),
+        call_(plan_.call),
+        cache_(call_.cache),
+        for_keys_(slab_side_for(call_, cache_->keys.type)),
+        for_values_(slab_side_for(call_, cache_->values.type)) {
+    Arena& arena = context.arena;
+    queries_ = arena.matrices(plan_.panels, panel_lanes, cache_->keys.width());
+    columns_ = arena.panels(1, cache_->keys.width())[0];
+    query_scales_ = arena.take<LaneScales>(plan_.panels);
+    outputs_ = arena.matrices(plan_.panels, panel_lanes, call_.v_dim());
+    staging_ = arena.matrix(panel_lanes, call_.v_dim());
+    by_lane_ = arena.tile(page_tokens);
+    spare_ = arena.take<float>(page_tokens * cache_->values.width());
+    if (!cache_->values.is_quantised()) return;
+    transformed_ones_ = arena.take_filled(cache_->values.width(), 0.0f);
+    std::fill_n(transformed_ones_, call_.v_dim(), 1.0f);
+    hadamard_transform({transformed_ones_, 0}, 1, cache_->values.width(), false);
+  }
+
+  /// Reads a panel's queries, transformed and quantised as the keys are.
+  void begin(const Task& task, Index number) override {
+    task_ = &task;
+    const Panel panel = task.panel(number);
+    const Matrix rows = queries_[number];
+    zero(rows, panel.lanes());
+    for_keys_.pack(call_.q.type, PanelRows(call_.q, task.sequence.batch, panel),
+                   {.by_channels = rows});
+    const Index width = cache_->keys.width();
+    if (cache_->keys.format().is_transformed) hadamard_transform(rows, panel.lanes(), width, false);
+    if (cache_->keys.is_quantised()) {
+      transpose(rows, panel.lanes(), width, columns_);
+      for_keys_.gemms.quantise_queries(columns_.data, width, panel.lanes(), query_scales_[number]);
+      transpose(columns_, width, panel.lanes(), rows);
+    }
+    zero_output(number, panel.lanes());
+  }
+
+  const float* scores(const Task& /*task*/, const KeyBlock& block, const VisibleTile& at,
+                      float* scores) override {
+    next_keys_ = block.next;
+    for_each_slab(cache_->keys, at, [&](const SlabTile& slab) {
+      for_keys_.gemms.dot(slab, queries_[at.panel_number], query_scales_[at.panel_number],
+                          plan_.scale, by_lane_);
+    });
+    const Index early = at.keys.index % widest_vector;
+    transpose({by_lane_ + at.keys.index % page_tokens - early, page_tokens}, at.tile.lanes,
+              early + at.keys.count, {scores, panel_lanes});
+    if (early > 0)
+      std::memmove(scores, scores + early * panel_lanes,
+                   to_size(at.keys.count * panel_lanes) * sizeof(float));
+    return nullptr;
+  }
+
+  void exp_and_sum(const Tile& tile, const float* keep, SoftmaxState& state,
+                   float* logits) override {
+    for_values_.exp_and_sum(tile, keep, state, logits);
+  }
+
+  void accumulate(const VisibleTile& at, float* weights, const float* rescale) override {
+    if (cache_->values.is_quantised()) quantise_weights(at, weights);
+    for_each_slab(cache_->values, at, [&](const SlabTile& slab) {
+      for_values_.gemms.sum(slab, weights, rescale, outputs_[at.panel_number],
+                            {quantised_, staging_, spare_, transformed_ones_});
+      if (cache_->values.not_finite(slab.slab) != 0) add_non_finite_tokens(at, slab, weights);
+    });
+  }
+
+  Matrix output(Index number, Index lanes) override {
+    if (cache_->values.format().is_transformed)
+      hadamard_transform(outputs_[number], lanes, cache_->values.width(), true);
+    return outputs_[number];
+  }
+
+  void zero_output(Index number, Index lanes) override { zero(outputs_[number], lanes); }
+
+ private:
+  /// Calls visit(SlabTile) for each KV head of the panel.
+  template <class Visit>
+  void for_each_slab(const SlabLayout& layout, const VisibleTile& at, const Visit& visit) const {
+    const PageList& pages = cache_->sequences[task_->sequence.number];
+    std::byte* const page = pages.of_token(at.keys.index);
+    const Index group = call_.group();
+    const Range heads{at.panel.heads.begin / group, ceil_div(at.panel.heads.end, group)};
+    const Index lanes = at.tile.lanes / heads.size();
+    const Index first = at.keys.index % page_tokens;
+    // After the keys come the page's values, and after those the next page's keys.
+    std::byte* const next_page = next_keys_.count > 0 ? pages.of_token(next_keys_.index) : page;
+    const std::byte* const after = layout.of_keys && plan_.reads_values
+                                       ? cache_->values.slab(page, heads.begin)
+                                       : cache_->keys.slab(next_page, heads.begin);
+    for (Index head = heads.begin, lane = 0; head < heads.end; ++head, lane += lanes) {
+      visit(SlabTile{layout,
+                     layout.slab(page, head),
+                     {first, first + at.keys.count},
+                     {lane, lane + lanes},
+                     head + 1 < heads.end ? layout.slab(page, head + 1) : after});
+    }
+  }
+
+  void quantise_weights(const VisibleTile& at, const float* weights) {
+    PerLane<const TokenScales*> scales;
+    for_each_slab(cache_->values, at, [&](const SlabTile& slab) {
+      std::fill(scales.begin() + slab.lanes.begin, scales.begin() + slab.lanes.end,
+                &slab.layout.scales(slab.slab));
+    });
+    const Index first = at.keys.index % page_tokens;
+    quantised_.cells = by_lane_;
+    for_values_.gemms.quantise_weights(scales, at.tile.lanes, {first, first + at.keys.count},
+                                       weights, quantised_);
+  }
+
+  /// The matmul left these tokens out, since a hidden pair's weight of 0 would not hide them.
+  void add_non_finite_tokens(const VisibleTile& at, const SlabTile& slab,
+                             const float* weights) const {
+    for (Index key = 0; key < at.keys.count; ++key) {
+      if ((slab.layout.not_finite(slab.slab) >> (slab.tokens.begin + key) & 1) == 0) continue;
+      load_token(slab.layout, slab.slab, slab.tokens.begin + key, spare_);
+      add_non_finite_values(
+          at.tile.lanes_seeing(key) & low_bits(slab.lanes.end) & ~low_bits(slab.lanes.begin),
+          slab.layout.width(), [&](Index channel) { return spare_[channel]; },
+          [&](Index lane) { return for_values_.number_at(weights + lane, panel_lanes, key); },
+          [&](Index lane, Index channel) -> float& {
+            return outputs_[at.panel_number].row(lane)[channel];
+          });
+    }
+  }
+
+  const Plan& plan_;
+  const Call& call_;
+  const Cache* cache_;
+  SlabSide for_keys_, for_values_;
+  const Task* task_ = nullptr;
+  Tokens next_keys_{};
+  Matrices queries_{};
+  Matrix columns_{};
+  LaneScales* query_scales_ = nullptr;
+  Matrices outputs_{};
+  Matrix staging_{};
+  /// The scores before they are transposed, and then the quantised weights.
+  float* by_lane_ = nullptr;
+  float* spare_ = nullptr;
+  float* transformed_ones_ = nullptr;
+  QuantisedWeights quantised_;
+};
+
+template <class KV>
+struct PagedMatmul {
+  using Forward = PagedForward<KV>;
+  static constexpr bool is_built = std::same_as<KV, CachedKeys>;
+
+  /// A prompt takes the panel matmuls where the slabs' words are their cells, or widen to them.
+  /// That spares it the transposing of each tile.
+  static bool serves(const Call& call, bool decodes) {
+    const auto fits_panels = [&](const SlabLayout& slabs) {
+      return !slabs.is_quantised() && slabs.per_word() == traits(call).numbers_per_cell;
+    };
+    return decodes || !fits_panels(call.cache->keys) || !fits_panels(call.cache->values);
+  }
+
+  static MatmulTraits traits(const Call& call) {
+    return Bf16Matmul::serves(call, false) ? Bf16Matmul::traits(call) : FloatMatmul::traits(call);
+  }
+};
+
+}  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,96 @@
+// The micro-kernel's cells for each format of page. B is a word of the page, which may take several
+// multiply-adds: part p of n has the word's numbers p, p + n and so on, and so has its cell of A.
+
+HWY_BEFORE_NAMESPACE();
+namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
+
+template <class Base>
+struct PageCell : Base {
+  static constexpr bool streams = true;
+  static constexpr bool is_integer = false;
+  static constexpr int most_rows = tile_rows;
+  static constexpr Index per_word = Base::size;
+};
+
+struct F16Words : PageCell<FloatCell> {
+  using Word = f16;
+  using Bits = std::int16_t;
+  static constexpr Bits exponent_bits = 0x7c00;
+
+  static HWY_INLINE Vector part_of(const f16* words, int /*part*/) { return widen(words); }
+};
+
+/// Two bf16 against two floats.
+struct WidenedBf16Words : PageCell<FloatCell> {
+  using Bits = Bf16Cell::Bits;
+  static constexpr Bits exponent_bits = Bf16Cell::exponent_bits;
+  static constexpr Index per_word = 2;
+  static constexpr int parts = 2;
+
+  static HWY_INLINE Vector part_of(const float* words, int part) {
+    const auto bits = hn::BitCast(du, load(words));
+    return hn::BitCast(
+        df, part == 0 ? hn::ShiftLeft<16>(bits) : hn::And(bits, hn::Set(du, 0xffff0000)));
+  }
+};
+
+/// A is unsigned, B is signed, and the sums are 32-bit integers in a Vector's bits.
+template <Index PerWord, int Parts>
+struct IntegerCell : PageCell<FloatCell> {
+  static constexpr bool is_integer = true;
+  static constexpr int most_rows = vector_registers == 16 ? 4 : tile_rows;
+  static constexpr Index per_word = PerWord;
+  static constexpr int parts = Parts;
+  static constexpr Index size = PerWord / Parts;
+  /// The largest number in A.
+  static constexpr float top = size == 4 ? 255 : 32767;
+
+  static HWY_INLINE Vector as_float(Vector sum) { return hn::ConvertTo(df, hn::BitCast(di, sum)); }
+
+  static HWY_INLINE Vector add_pairs(hn::Vec<decltype(d_shorts)> a, hn::Vec<decltype(d_shorts)> b,
+                                     Vector sum) {
+    sum = hn::BitCast(df, hn::Add(hn::BitCast(di, sum), hn::WidenMulPairwiseAdd(di, a, b)));
+#if HWY_ARCH_X86 && HWY_COMPILER_GCC_ACTUAL
+    asm("" : "+v"(sum.raw));  // Or g++ adds the parts first, in registers that the sums need.
+#endif
+    return sum;
+  }
+};
+
+struct Int8Words : IntegerCell<4, 1> {
+  static HWY_INLINE Vector multiply_add(Vector a, Vector b, Vector sum) {
+    return add_int8_products(a, b, sum);
+  }
+};
+
+/// Without a product of bytes, they are widened to 16 bits, which A then has at no cost.
+struct WidenedInt8Words : IntegerCell<4, 2> {
+  static HWY_INLINE Vector part_of(const float* words, int part) {
+    const auto bits = hn::BitCast(d_shorts, load(words));
+    return hn::BitCast(df, hn::ShiftRight<8>(part == 0 ? hn::ShiftLeft<8>(bits) : bits));
+  }
+
+  static HWY_INLINE Vector multiply_add(Vector a, Vector b, Vector sum) {
+    return add_pairs(hn::BitCast(d_shorts, a), hn::BitCast(d_shorts, b), sum);
+  }
+};
+
+struct Int4Words : IntegerCell<8, 2> {
+  static HWY_INLINE Vector part_of(const float* words, int part) {
+    const auto bits = hn::BitCast(du, load(words));
+    const auto codes = hn::And(part == 0 ? bits : hn::ShiftRight<4>(bits), hn::Set(du, 0x0f0f0f0f));
+    return hn::BitCast(df, hn::TableLookupBytes(hn::LoadDup128(d_bytes, int4_codebook),
+                                                hn::BitCast(d_bytes, codes)));
+  }
+
+  static HWY_INLINE Vector multiply_add(Vector a, Vector b, Vector sum) {
+    if constexpr (has_int8_dot) return add_int8_products(a, b, sum);
+    // Two products of a byte and a codebook value just fit 16 bits.
+    const auto pairs = hn::SatWidenMulPairwiseAdd(d_shorts, hn::BitCast(d_unsigned_bytes, a),
+                                                  hn::BitCast(d_bytes, b));
+    return add_pairs(pairs, hn::Set(d_shorts, 1), sum);
+  }
+};
+
+}  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,36 @@
+// Decides how many threads a call is worth.
+#pragma once
+
+#include <algorithm>
+
+#include "flashway/cpu/schedule/split_kv.h"
+
+namespace flashway::detail {
+
+/// `matmuls` is how many matmuls the pass does for each tile.
+inline void choose_workers(Plan& plan, double matmuls) {
+  const Call& call = plan.call;
+  double pairs = 0;
+  for_each_sequence(call, [&](const Sequence& sequence) {
+    const Index rows =
+        sequence.queries.count * call.heads() + tuning::rows_per_read * call.k.shape.heads;
+    pairs += static_cast<double>(rows) *
+             static_cast<double>(visible_keys(plan, sequence, word_bits) + tuning::rows_per_read);
+  });
+  const double worthwhile = pairs * static_cast<double>(call.dim() + call.v_dim()) / 2 * matmuls /
+                            tuning::multiply_adds_per_worker;
+  if (worthwhile < 2) return;
+  plan.executor = call.options.executor != nullptr ? call.options.executor : &default_executor();
+  const int threads = plan.executor->threads();
+  require(threads >= 1, "the Executor reports ", threads, " threads; expected 1 or more");
+  plan.workers = static_cast<Index>(std::min<double>(worthwhile, threads));
+}
+
+/// The rows of a task that gives each thread enough tasks.
+inline Index rows_per_share(const Plan& plan) {
+  const Axes& q = plan.call.q.shape;
+  return q.batch * q.seq * q.heads /
+         (plan.workers == 1 ? 1 : tuning::tasks_per_worker * plan.workers);
+}
+
+}  // namespace flashway::detail

@@ -1,0 +1,46 @@
+// What the micro-kernel multiplies, and the plainest kind: floats.
+
+HWY_BEFORE_NAMESPACE();
+namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
+
+/// A *cell* type tells the micro-kernel how to multiply 32 bits of A by 32 bits of B. It has
+/// `size`, the numbers in a cell; `multiply_add(a, b, sum)`; and these members, which suit a B that
+/// is packed like A.
+struct PlainCell {
+  using Word = float;
+  static constexpr int parts = 1;
+  static constexpr bool streams = false;
+  static constexpr bool has_own_epilogue = false;
+
+  static HWY_INLINE Vector part_of(const float* words, int /*part*/) { return load(words); }
+  static HWY_INLINE Vector as_float(Vector sum) { return sum; }
+};
+
+/// One float. The panel matmuls also need the members below from a cell: `pack` copies a tensor's
+/// rows into each part of `to` that is not null, and returns where the parts lie.
+struct FloatCell : PlainCell {
+  using Bits = std::int32_t;
+  static constexpr Index size = 1;
+  static constexpr Rounding rounding = Rounding::none;
+  static constexpr Bits exponent_bits = 0x7f800000;
+  static constexpr int gradient_exp_degree = 5;
+
+  static HWY_INLINE Vector rounded(Vector numbers) { return numbers; }
+  static HWY_INLINE Vector from(const Vector* numbers) { return numbers[0]; }
+  static HWY_INLINE Vector add_numbers(Vector cell, Vector sum) { return hn::Add(cell, sum); }
+
+  static HWY_INLINE Vector multiply_add(Vector a, Vector b, Vector sum) {
+    return hn::MulAdd(a, b, sum);
+  }
+
+  static Operand pack(ElementType type, const Rows& from, const Operand& to) {
+    const Matrix both = to.by_rows.data != nullptr ? to.by_rows : to.by_channels;
+    read_rows_of(type, from, both);
+    return {both, both};
+  }
+
+  static float number_at(const float* cell, Index /*place*/) { return *cell; }
+};
+
+}  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,61 @@
+// The data that the kernels for the pages of a PagedCache work on.
+#pragma once
+
+#include "flashway/cpu/simd/kernels.h"
+#include "flashway/detail/page_layout.h"
+
+namespace flashway::detail {
+
+/// For each lane of a panel or tile whose numbers were rounded to unsigned integers.
+struct alignas(64) LaneScales {
+  PerLane<float> scale;
+};
+
+/// One KV head's part of a tile: some lanes against some tokens of a slab.
+struct SlabTile {
+  const SlabLayout& layout;
+  std::byte* slab;
+  Range tokens;
+  Range lanes;
+  const std::byte* next_slab;  ///< Of the same size, to prefetch.
+};
+
+/// A tile of weights times their values' scales, as cells of integers for whole words of tokens.
+struct QuantisedWeights {
+  LaneScales scales;
+  PerLane<float> means;  ///< The weighted sum of the values' means.
+  float* cells;
+};
+
+struct SumScratch {
+  const QuantisedWeights& rounded;  ///< For an integer type.
+  Matrix sums;                      ///< [lane][channel]
+  float* slab;
+  const float* transformed_ones;  ///< What a mean of 1 adds to a rotated value.
+};
+
+/// For one type of storage. These products have the tokens or the channels along the lanes.
+struct SlabGemms {
+  /// Turns a [channel][lane] panel of floats into this type's cells, in place. Null for a float
+  /// format.
+  void (*quantise_queries)(float* panel, Index width, Index lanes, LaneScales& scales);
+  /// Null likewise. `values` has each lane's scales.
+  void (*quantise_weights)(const PerLane<const TokenScales*>& values, Index lanes, Range tokens,
+                           const float* weights, QuantisedWeights& to);
+  /// scores[lane][token] = scale · queries[lane] · keys[token], for whole vectors of tokens.
+  void (*dot)(const SlabTile& at, Matrix queries, const LaneScales& scales, float scale,
+              float* scores);
+  /// out[lane] = rescale[lane] · out[lane] + Σ weights[token][lane] · values[token]. It leaves out
+  /// what is not finite.
+  void (*sum)(const SlabTile& at, const float* weights, const float* rescale, Matrix out,
+              const SumScratch& room);
+};
+
+/// The kernels that put one head of one token into a slab, and take it out again.
+struct TokenKernels {
+  /// `row` is padded with zeros, has room for two rows, and is overwritten.
+  void (*store)(const SlabLayout& layout, std::byte* slab, Index token, float* row);
+  void (*load)(const SlabLayout& layout, std::byte* slab, Index token, float* row);
+};
+
+}  // namespace flashway::detail

@@ -1,0 +1,159 @@
+// Attention's three shapes of matmul on one tile.
+
+HWY_BEFORE_NAMESPACE();
+namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
+
+// NOLINTBEGIN(readability-non-const-parameter): the GEMM writes them.
+/// scores[key][lane] = scale · Σ keys[key][channel] · panel[channel][lane]. If there are
+/// `row_maxima`, it raises each lane's to cover its scores.
+template <class Cell>
+void dot(const Tile& tile, Matrix keys, Index channels, const float* panel, float scale,
+         float* scores, float* row_maxima) {
+  run_gemm<Cell>({.rows = tile.keys,
+                  .columns = tile.lanes,
+                  .steps = ceil_div(channels, Cell::size),
+                  .a = keys.data,
+                  .a_row = keys.pitch,
+                  .a_step = 1,
+                  .b = panel,
+                  .b_pitch = panel_lanes,
+                  .c = {scores, panel_lanes},
+                  .prefetch = tile.prefetch,
+                  .accumulate = false,
+                  .scale = scale,
+                  .row_maxima = row_maxima});
+}
+// NOLINTEND(readability-non-const-parameter)
+
+// A hidden pair has weight 0, but 0 · NaN is NaN. So where a partial tile has terms that are not
+// finite, the product runs on a copy with zeros in their place, and they are then added one by one
+// for the visible pairs. All other results keep their bits.
+
+/// If any of the cells holds a NaN or an infinity, copies them all with zeros for those.
+template <class Cell>
+bool copy_if_not_finite(Matrix cells, Index rows, Index width, float* copy) {
+  const hn::Repartition<typename Cell::Bits, Floats> tag;
+  const auto exponent_bits = hn::Set(tag, Cell::exponent_bits);
+  auto largest = hn::Zero(tag);
+  for (Index row = 0; row < rows; ++row) {
+    for (Index i = 0; i < width; i += vector_lanes) {
+      largest =
+          hn::Max(largest, hn::And(hn::BitCast(tag, load(cells.row(row) + i)), exponent_bits));
+    }
+  }
+  if (hn::AllFalse(tag, hn::Eq(largest, exponent_bits))) return false;
+
+  for (Index row = 0; row < rows; ++row) {
+    for (Index i = 0; i < width; i += vector_lanes) {
+      const auto bits = hn::BitCast(tag, load(cells.row(row) + i));
+      const auto finite =
+          hn::IfThenZeroElse(hn::Eq(hn::And(bits, exponent_bits), exponent_bits), bits);
+      store(hn::BitCast(df, finite), copy + row * cells.pitch + i);
+    }
+  }
+  return true;
+}
+
+/// Number `index` along the paired axis, whose cells are `step` apart.
+template <class Cell>
+float number_at(const float* cells, Index step, Index index) {
+  return Cell::number_at(cells + index / Cell::size * step, index % Cell::size);
+}
+
+/// Adds one key's values that are not finite, for the lanes in `seers`. `value(channel)` and
+/// `weight(lane)` read the operands, and `output(lane, channel)` is the sum to add to.
+template <class Value, class Weight, class Output>
+void add_non_finite_values(std::uint64_t seers, Index channels, const Value& value,
+                           const Weight& weight, const Output& output) {
+  for (Index channel = 0; channel < channels; ++channel) {
+    const float term = value(channel);
+    for (std::uint64_t bits = hwy::ScalarIsFinite(term) ? 0 : seers; bits != 0; bits &= bits - 1) {
+      const Index lane = std::countr_zero(bits);
+      output(lane, channel) += term * weight(lane);
+    }
+  }
+}
+
+/// panel[channel][lane] = rescale[lane] · itself + Σ terms[key][channel] · weights[key][lane].
+/// `rescale` may be null. `spare` has room for a copy of `terms`.
+template <class Cell>
+void sum_over_keys(const Tile& tile, const float* weights, Matrix terms, Index channels,
+                   const float* rescale, float* panel, float* spare) {
+  const Index steps = ceil_div(tile.keys, Cell::size);
+  const bool isolate =
+      tile.visible != nullptr && copy_if_not_finite<Cell>(terms, steps, channels, spare);
+  run_gemm<Cell>({.rows = channels,
+                  .columns = tile.lanes,
+                  .steps = steps,
+                  .a = isolate ? spare : terms.data,
+                  .a_row = 1,
+                  .a_step = terms.pitch,
+                  .b = weights,
+                  .b_pitch = panel_lanes,
+                  .c = {panel, panel_lanes},
+                  .prefetch = tile.prefetch,
+                  .rescale = rescale});
+  if (!isolate) return;
+  for (Index key = 0; key < tile.keys; ++key) {
+    add_non_finite_values(
+        tile.visible[key], channels,
+        [&](Index channel) { return number_at<Cell>(terms.data + channel, terms.pitch, key); },
+        [&](Index lane) { return number_at<Cell>(weights + lane, panel_lanes, key); },
+        [&](Index lane, Index channel) -> float& { return panel[channel * panel_lanes + lane]; });
+  }
+}
+
+/// out[key][channel] += Σ weights[key][lane] · terms[lane][channel]
+template <class Cell>
+void sum_over_lanes(const Tile& tile, const float* weights, Matrix terms, Index channels,
+                    Matrix out, float* spare) {
+  const Index steps = ceil_div(tile.lanes, Cell::size);
+  const bool isolate =
+      tile.visible != nullptr && copy_if_not_finite<Cell>(terms, steps, channels, spare);
+  run_gemm<Cell>({.rows = tile.keys,
+                  .columns = channels,
+                  .steps = steps,
+                  .a = weights,
+                  .a_row = panel_lanes,
+                  .a_step = 1,
+                  .b = isolate ? spare : terms.data,
+                  .b_pitch = terms.pitch,
+                  .c = out,
+                  .prefetch = tile.prefetch});
+  if (!isolate) return;
+  for (Index lane = 0; lane < tile.lanes; ++lane) {
+    for (Index channel = 0; channel < channels; ++channel) {
+      const float term = number_at<Cell>(terms.data + channel, terms.pitch, lane);
+      if (hwy::ScalarIsFinite(term)) continue;
+      for (Index key = 0; key < tile.keys; ++key) {
+        if ((tile.visible[key] >> lane & 1) == 0) continue;
+        out.row(key)[channel] += term * number_at<Cell>(weights + key * panel_lanes, 1, lane);
+      }
+    }
+  }
+}
+
+/// panel[channel][lane] += weights[lane] · mean[channel], where `mean` is that of `terms` over the
+/// tile's keys. The mean is computed first, unless it is known.
+template <class Cell>
+void add_mean_of_keys(const Tile& tile, const float* weights, Matrix terms, Index channels,
+                      bool mean_is_known, float* mean, float* panel) {
+  const Index steps = ceil_div(tile.keys, Cell::size);
+  for (Index i = 0; !mean_is_known && i < channels; i += vector_lanes) {
+    Vector sum = hn::Zero(df);
+    for (Index step = 0; step < steps; ++step) {
+      sum = Cell::add_numbers(load(terms.row(step) + i), sum);
+    }
+    store(hn::Mul(sum, splat(1.0f / static_cast<float>(tile.keys))), mean + i);
+  }
+  const Index lanes = tile.lanes;
+  for (Index channel = 0; channel < channels; ++channel, panel += panel_lanes) {
+    const Vector term = splat(mean[channel]);
+    for (Index lane = 0; lane < lanes; lane += vector_lanes) {
+      store(hn::MulAdd(term, load(weights + lane), load(panel + lane)), panel + lane);
+    }
+  }
+}
+
+}  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,41 @@
+// Reads and writes one element of any type as a float.
+#pragma once
+
+#include <bit>
+#include <cstring>
+
+#include "flashway/detail/format.h"
+
+namespace flashway::detail {
+
+/// Where Highway widens f16 in software, infinities and NaNs come out as finite numbers from this
+/// value up. Setting all their exponent bits mends them.
+inline constexpr float f16_overflow = 65536.0f;
+
+// Elements are copied as bytes, because the memory may hold another type with the same bits.
+
+template <Element T>
+float load_float(const T* address) {
+  T value;
+  std::memcpy(static_cast<void*>(&value), address, sizeof value);
+  const auto wide = hwy::ConvertScalarTo<float>(value);
+  if (!std::same_as<T, f16> || (-f16_overflow < wide && wide < f16_overflow)) return wide;
+  return std::bit_cast<float>(std::bit_cast<std::uint32_t>(wide) | 0x7f800000U);
+}
+
+template <Element T>
+void store_float(float value, T* address) {
+  const T rounded = hwy::ConvertScalarTo<T>(value);
+  std::memcpy(static_cast<void*>(address), &rounded, sizeof rounded);
+}
+
+inline float load_float(const std::byte* address, ElementType type) {
+  return visit_element(type,
+                       [&]<class T>(T) { return load_float(reinterpret_cast<const T*>(address)); });
+}
+
+inline void store_float(float value, std::byte* address, ElementType type) {
+  visit_element(type, [&]<class T>(T) { store_float(value, reinterpret_cast<T*>(address)); });
+}
+
+}  // namespace flashway::detail

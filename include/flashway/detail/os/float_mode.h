@@ -1,0 +1,54 @@
+// Gives a thread the default floating-point mode for the length of a call.
+#pragma once
+
+#include <atomic>
+#include <cfenv>
+
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
+namespace flashway::detail {
+
+/// While it lives, the thread rounds to nearest, keeps subnormals and traps nothing. Then it gets
+/// its own mode and flags back.
+class WholeFloatMode {
+ public:
+  WholeFloatMode() {
+    std::fegetenv(&saved_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  WholeFloatMode(const WholeFloatMode&) = delete;
+  WholeFloatMode& operator=(const WholeFloatMode&) = delete;
+  ~WholeFloatMode() { std::fesetenv(&saved_); }
+
+ private:
+  std::fenv_t saved_{};
+};
+
+#if defined(__x86_64__) && !defined(_WIN32)
+
+/// The same for the kernels, without the x87 unit, which takes 300 ns to save. Only MinGW's exp and
+/// log use that, and the compiler's scalar conversions to f16.
+class FloatMode {
+ public:
+  FloatMode() { set(0x1f80); }
+  FloatMode(const FloatMode&) = delete;
+  FloatMode& operator=(const FloatMode&) = delete;
+  ~FloatMode() { set(saved_); }
+
+ private:
+  static void set(unsigned mode) {
+    std::atomic_signal_fence(std::memory_order_seq_cst);  // No load or store moves across.
+    _mm_setcsr(mode);
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+  }
+
+  unsigned saved_ = _mm_getcsr();
+};
+
+#else
+using FloatMode = WholeFloatMode;
+#endif
+
+}  // namespace flashway::detail
