@@ -36,8 +36,8 @@ def attention(
 ) -> Array:
     """softmax(scale * q kᵀ) v, for NumPy arrays, PyTorch tensors or JAX arrays on the CPU.
 
-    Every option works with every other. In PyTorch and JAX the output and `lse` have gradients by
-    q, k, v, the bias and the sinks. A query that sees no key gets the output 0.
+    In PyTorch and JAX the output and `lse` have gradients by q, k, v, the bias and the sinks,
+    except with pages or int8. A query that sees no key gets the output 0.
 
     Args:
         q: [batch, queries, heads, dim], in float32, bfloat16 or float16, with any strides.
@@ -60,8 +60,8 @@ def attention(
         positions: Needed where a sequence has more keys than queries, or fewer, and the mask, the
             bias or ALiBi reads positions. "bottom_right" makes the queries the last tokens.
         pages: `Pages`, or its table.
-        precision: "bf16" lets the products round their operands where that is faster. "int8"
-            rounds them to bytes if the CPU multiplies those, is else "bf16", and has no gradients.
+        precision: "bf16" lets the matmuls round their operands where that is faster. "int8"
+            quantises them if the CPU has an int8 dot product, else means "bf16", and has no gradients.
         blocks: The block sizes.
         backward_blocks: Those of the backward pass, if they differ.
         float_out: Makes the output float32, whatever the inputs are.
