@@ -36,7 +36,7 @@ concept BlockPolicy = requires(const B& policy) {
 };
 
 /// The channels that the kernel's own tiles reserve for a head size. Callers never pad, and the
-/// products stop at the last real channel.
+/// matmuls stop at the last real channel.
 constexpr Index padded_head_dim(Index dim) { return detail::round_up(dim, 128); }
 
 }  // namespace flashway

@@ -54,7 +54,7 @@ auto erase(const AnyView<T>& view) {
 struct CachedKeys;
 
 /// What ring attention adds to a call on one shard of the keys. Backward cannot recompute lse from
-/// such a shard, so forward avoids the decode products, whose logits round differently.
+/// such a shard, so forward avoids the decode matmuls, whose logits round differently.
 struct KeyShard {
   /// Called now and then by each working thread.
   std::function<void()> heartbeat;

@@ -1,4 +1,4 @@
-// A mask with its type erased, as every engine sees it.
+// A mask with its type erased, as the kernels and the reference see it.
 #pragma once
 
 #include <algorithm>

@@ -2,7 +2,7 @@
 //
 // A page has 64 tokens: a *slab* of keys for each KV head, then one of values for each. A slab is a
 // ready operand of the micro-kernel, with its *words* along the lanes. A word holds the numbers
-// that are neighbours along the axis that the product sums over, the first in its lowest bits:
+// that are neighbours along the axis that the matmul sums over, the first in its lowest bits:
 //
 //   keys    [channel word][token]      so a score needs no sum across lanes
 //   values  [token word][channel]

@@ -63,7 +63,7 @@ class KeySums {
     return {block_of(d_keys_), block_of(d_values_)};
   }
 
-  /// Waits likewise, and adds a part that was computed meanwhile.
+  /// Waits for the earlier tasks, and adds a part that was computed meanwhile.
   void add_block(Index number, const Tokens& keys, const KeyGradients& part) {
     const KeyGradients sums = wait_for(number, keys);
     if (d_.k.given())
@@ -85,7 +85,7 @@ class KeySums {
   }
 
  private:
-  /// Kept at the number of its first task.
+  /// A KV head's state, indexed by the number of its first task.
   struct KvHead {
     Index slot = 0;
     Index finished = 0;

@@ -12,7 +12,7 @@ struct QuantisedRows {
   std::int32_t* zero_point_compensation = nullptr;
 };
 
-/// Four bytes. A, the keys or the values, is signed. B is not: the weights, or the queries + 128.
+/// Four int8. A, the keys or the values, is signed. B is not: the weights, or the queries + 128.
 struct Int8Cell : PlainCell {
   static constexpr Index size = 4;
   static constexpr bool has_own_epilogue = true;
@@ -63,7 +63,7 @@ HWY_INLINE hn::Vec<decltype(du)> rounded_product(Vector a, Vector b, float zero 
   return hn::BitCast(du, hn::MulAdd(a, b, splat(0x1.8p23f + zero)));
 }
 
-/// The cells whose bytes are the lowest of these.
+/// Joins the lowest byte of each of these numbers into cells.
 HWY_INLINE Vector join_bytes(const hn::Vec<decltype(du)> (&numbers)[4]) {
   const auto pair = [&](int first) HWY_ATTR {
     return hn::BitwiseIfThenElse(hn::Set(du, 0xff), numbers[first],
@@ -104,7 +104,7 @@ HWY_INLINE Vector finite_part(Vector numbers) {
   return hn::IfThenElseZero(hn::IsFinite(numbers), numbers);
 }
 
-/// Quantises values into [cell][channel], with 0 for what is not finite. Returns whether all was.
+/// Quantises values into [cell][channel], with 0 for what is not finite. Returns whether all were.
 template <class Cell>
 bool quantise_values(Matrix rows, Index count, Index width, const QuantisedRows& to) {
   bool all_finite = true;
@@ -120,7 +120,7 @@ bool quantise_values(Matrix rows, Index count, Index width, const QuantisedRows&
     to.scales[row] = hn::GetLane(scale_for(largest, 127));
   }
   for (Index first = 0; first < count; first += Cell::size) {
-    // Past the last row it repeats, with the scale 0.
+    // The last row repeats to fill a cell, with the scale 0.
     const float* sources[4];
     Vector factors[4];
     HWY_UNROLL(4)
@@ -145,7 +145,7 @@ bool quantise_values(Matrix rows, Index count, Index width, const QuantisedRows&
 
 template <class Cell>
 void int8_dot(const Tile& tile, const QuantisedRows& keys, Index width, const QuantisedRows& panel,
-              float* scores) {  // NOLINT(readability-non-const-parameter): it is the product's C.
+              float* scores) {  // NOLINT(readability-non-const-parameter): it is the GEMM's C.
   run_gemm<Cell>({.rows = tile.keys,
                   .columns = tile.lanes,
                   .steps = width / Cell::size,
@@ -191,7 +191,7 @@ HWY_INLINE Vector quantise_weights_of_lanes(float* column, Index keys, const flo
 template <class Cell>
 void int8_sum(const Tile& tile, float* weights, const QuantisedRows& values, Index channels,
               const float* rescale,
-              float* panel) {  // NOLINT(readability-non-const-parameter): it is the product's C.
+              float* panel) {  // NOLINT(readability-non-const-parameter): it is the GEMM's C.
   alignas(64) PerLane<float> scales;
   for (Index lane = 0; lane < tile.lanes; lane += vector_lanes) {
     store(quantise_weights_of_lanes(weights + lane, tile.keys, values.scales),
@@ -264,7 +264,7 @@ class Int8Forward final : public ForwardMatmul {
 
   void accumulate(const VisibleTile& at, float* weights, const float* rescale) override {
     const Matrix out = outputs_[at.panel_number];
-    // No rescaling makes these finite again, so they may come before the weights are quantised.
+    // No rescaling makes a NaN or an infinity finite, so those are added before quantising.
     for (Index key = 0; !values_are_finite_ && key < at.keys.count; ++key) {
       add_non_finite_values(
           at.tile.lanes_seeing(key), call_.v_dim(),

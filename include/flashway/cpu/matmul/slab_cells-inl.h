@@ -63,7 +63,7 @@ struct Int8Words : IntegerCell<4, 1> {
   }
 };
 
-/// Without a product of bytes, they are widened to 16 bits, which A then has at no cost.
+/// Without an int8 dot product, B is widened to 16 bits, and A then gets 16 bits at no cost.
 struct WidenedInt8Words : IntegerCell<4, 2> {
   static HWY_INLINE Vector part_of(const float* words, int part) {
     const auto bits = hn::BitCast(d_shorts, load(words));
@@ -85,7 +85,7 @@ struct Int4Words : IntegerCell<8, 2> {
 
   static HWY_INLINE Vector multiply_add(Vector a, Vector b, Vector sum) {
     if constexpr (has_int8_dot) return add_int8_products(a, b, sum);
-    // Two products of a byte and a codebook value just fit 16 bits.
+    // Two products of an int8 and a codebook value just fit 16 bits.
     const auto pairs = hn::SatWidenMulPairwiseAdd(d_shorts, hn::BitCast(d_unsigned_bytes, a),
                                                   hn::BitCast(d_bytes, b));
     return add_pairs(pairs, hn::Set(d_shorts, 1), sum);

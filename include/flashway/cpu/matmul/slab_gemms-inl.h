@@ -1,4 +1,4 @@
-// Forward's two products on a slab, where it lies. They are the micro-kernel with its roles
+// Forward's two matmuls on a slab, where it lies. They are the micro-kernel with its roles
 // swapped: a query's numbers are broadcast, and the slab's words run along the lanes.
 
 HWY_BEFORE_NAMESPACE();
@@ -63,7 +63,7 @@ HWY_INLINE void quantise_to_cells(const float* numbers, Index count, Vector scal
   }
 }
 
-/// The integer that stands for 0 in a query. Their products' sum has to fit 32 bits.
+/// The integer that stands for 0 in a query. The sum of a dot product has to fit 32 bits.
 template <class Cell>
 float query_zero_point(Index width) {
   return std::floor(std::min(Cell::top, 0x1p24f / static_cast<float>(width)) / 2);
@@ -125,7 +125,7 @@ void slab_dot(const SlabTile& at, Matrix queries, const LaneScales& scales, floa
 template <class OfToken>
 HWY_INLINE void fold_scales(Range tokens, const float* weights, const OfToken& of_token,
                             float* products, Vector& largest, Vector& means) {
-  // Two of each take turns, so that no step waits for the last.
+  // Two accumulators of each kind take turns, so that no step waits for the last.
   Vector most[2] = {hn::Zero(df), hn::Zero(df)};
   Vector sum[2] = {hn::Zero(df), hn::Zero(df)};
   for (Index token = tokens.begin; token < tokens.end;

@@ -56,7 +56,7 @@ class OrderedReduction {
   /// Unwinds a waiting task. The caller gets the failure that caused it.
   struct Abandoned : std::exception {};
 
-  /// On its thread's stack, and in the list until it is released.
+  /// A waiting task. It lives on its thread's stack, and is in the list until it is released.
   struct Waiter {
     Index earlier;
     Index end;

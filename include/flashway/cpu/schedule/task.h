@@ -72,7 +72,7 @@ struct Task {
   Index panels_across() const { return ceil_div(heads.size(), tiling.panel_heads); }
   Index panels() const { return panels_across() * ceil_div(queries.count, tiling.panel_queries); }
 
-  /// They count from the last queries to the first, as tasks do.
+  /// Panels count from the last queries to the first, as tasks do.
   Panel panel(Index number) const {
     const Index head = heads.begin + number % panels_across() * tiling.panel_heads;
     const Index query = ((queries.count - 1) / tiling.panel_queries - number / panels_across()) *

@@ -98,9 +98,9 @@ inline constexpr Index least_summing_tasks = 64;
 
 // Prefetching: lines for each register tile
 
-/// So few that no prefetch has to wait for a free miss buffer.
+/// So few lines that no prefetch has to wait for a free miss buffer.
 inline constexpr Index usual_pace = 10;
-/// Enough to fetch the next short sequence during this one.
+/// Enough lines to fetch the next short sequence during this one.
 inline constexpr Index hurried_pace = 32;
 
 // Scratch

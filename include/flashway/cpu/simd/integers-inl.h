@@ -16,7 +16,7 @@ inline constexpr bool has_int8_dot =
 inline constexpr bool may_have_int8_dot =
     has_int8_dot || HWY_TARGET == HWY_AVX3 || HWY_TARGET == emulates_bf16_product;
 
-/// Whether to use it on this CPU. The tests that emulate the bf16 product get this one too.
+/// Whether to use add_int8_products() on this CPU. Tests that emulate bf16 matmuls use it too.
 inline bool uses_int8_dot() {
   if constexpr (HWY_TARGET == HWY_AVX3) return has_avx512_vnni();
   return has_int8_dot || (may_have_int8_dot && insists_on_bf16_product);

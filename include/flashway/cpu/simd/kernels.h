@@ -170,8 +170,8 @@ struct Kernels {
   /// Raises each lane's `max` to cover a tile, and sets `rescale`. Hidden logits become -inf.
   /// `row_maxima` is null, or has each lane's largest logit, and then none may be hidden.
   void (*raise_max)(const Tile& tile, const float* row_maxima, SoftmaxState& state, float* logits);
-  /// Then replaces the logits by exp(logit - max) · keep, and brings `sum` up to date. `keep` may
-  /// be null.
+  /// After raise_max, replaces the logits by exp(logit - max) · keep, and brings `sum` up to date.
+  /// `keep` may be null.
   void (*exp_and_sum)(const Tile& tile, const float* keep, SoftmaxState& state, float* logits);
   /// Replaces the logits by exp(logit - shift - log_sum), and the hidden ones by 0.
   void (*normalise)(const Tile& tile, const GradientState& state, float* logits);
@@ -181,7 +181,7 @@ struct Kernels {
   }
 };
 
-/// Those of the best instruction set that this build has and this CPU runs.
+/// The kernels of the best instruction set that this build has and this CPU runs.
 FLASHWAY_ENTRY const Kernels& select_kernels();
 
 }  // namespace flashway::detail

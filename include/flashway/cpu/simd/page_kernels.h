@@ -31,15 +31,15 @@ struct SumScratch {
   const QuantisedWeights& rounded;  ///< For an integer type.
   Matrix sums;                      ///< [lane][channel]
   float* slab;
-  const float* transformed_ones;  ///< What a mean of 1 adds to a rotated value.
+  const float* transformed_ones;  ///< What a mean of 1 adds to a transformed value.
 };
 
-/// For one type of storage. These products have the tokens or the channels along the lanes.
+/// The GEMMs for one format. They have the tokens or the channels along the lanes.
 struct SlabGemms {
   /// Turns a [channel][lane] panel of floats into this type's cells, in place. Null for a float
   /// format.
   void (*quantise_queries)(float* panel, Index width, Index lanes, LaneScales& scales);
-  /// Null likewise. `values` has each lane's scales.
+  /// Also null for a float format. `values` has each lane's scales.
   void (*quantise_weights)(const PerLane<const TokenScales*>& values, Index lanes, Range tokens,
                            const float* weights, QuantisedWeights& to);
   /// scores[lane][token] = scale · queries[lane] · keys[token], for whole vectors of tokens.

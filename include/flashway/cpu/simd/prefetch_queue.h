@@ -1,4 +1,4 @@
-// Memory that is needed soon. The products fetch a few lines of it between their multiply-adds, so
+// Memory that is needed soon. The matmuls fetch a few lines of it between their multiply-adds, so
 // that it arrives while they compute.
 #pragma once
 

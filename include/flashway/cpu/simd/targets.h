@@ -1,4 +1,4 @@
-// Which instruction sets this CPU can run, and whether its bf16 product is worth using.
+// Which instruction sets this CPU can run, and whether its bf16 dot product is worth using.
 #pragma once
 
 #include <hwy/targets.h>
@@ -24,17 +24,17 @@ inline std::int64_t usable_targets() {
   return supported & allowed_targets.load(std::memory_order_relaxed);
 }
 
-/// By published row_maxima, the product does twice the work of float multiply-adds on AMD's and
+/// By published peaks, the bf16 dot product does twice the work of float multiply-adds on AMD's and
 /// Arm's cores, and half of it on Intel's Sapphire Rapids and Apple's M2. Timing it would let the
 /// bits change from run to run.
 constexpr bool bf16_product_is_faster(CpuMaker maker) {
   return maker == CpuMaker::amd || maker == CpuMaker::other_arm;
 }
 
-/// Tests set this, to run the bf16 routines on any CPU that the build has them for.
+/// Tests set this, to run the bf16 matmuls on any CPU that the build has them for.
 inline std::atomic<bool> insists_on_bf16_product = false;
 
-/// The target on which a test build has those routines without the instruction.
+/// The target on which a test build has those matmuls without the instruction.
 #ifdef FLASHWAY_EMULATE_BF16_PRODUCT
 inline constexpr std::int64_t emulates_bf16_product = HWY_AVX2;
 #else

@@ -26,7 +26,7 @@ void dot(const Tile& tile, Matrix keys, Index channels, const float* panel, floa
 // NOLINTEND(readability-non-const-parameter)
 
 // A hidden pair has weight 0, but 0 · NaN is NaN. So where a partial tile has terms that are not
-// finite, the product runs on a copy with zeros in their place, and they are then added one by one
+// finite, the matmul runs on a copy with zeros in their place, and they are then added one by one
 // for the visible pairs. All other results keep their bits.
 
 /// If any of the cells holds a NaN or an infinity, copies them all with zeros for those.

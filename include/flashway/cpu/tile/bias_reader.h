@@ -92,7 +92,7 @@ class BiasReader {
       return simd_.of(call_.bias.type)
           .all_at_most(PanelRows(call_.bias, batch, rows, keys), call_.hiding_bias());
     };
-    // One row settles it for most true biases.
+    // The first row already shows that most biases hide nothing.
     return hides({{panel.heads.begin, panel.heads.begin + 1}, panel.queries.slice(0, 1)}) &&
            hides(panel);
   }

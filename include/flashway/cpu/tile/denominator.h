@@ -21,7 +21,7 @@ inline float shift_for(float lse) {
 struct Denominator {
   float max = std::numeric_limits<float>::lowest();
   float sum = 0.0f;
-  float rounding = 0.0f;  ///< What the sum gains from the weights as the product took them.
+  float rounding = 0.0f;  ///< What the sum gains from the weights as the matmul rounded them.
   /// A word, since g++ copies a struct with padding in overlapping pieces, which stalls.
   std::uint32_t saw_a_key = 0;
 

@@ -22,7 +22,7 @@ class Lookahead {
             arena, plan.any_panels ? 4 * plan.panels * panel_lanes + 2 * plan.key_block : 0,
             plan.tasks_per_sequence > 1 ? tuning::hurried_pace : tuning::usual_pace)) {}
 
-  /// What the next product should prefetch.
+  /// What the next matmul should prefetch.
   PrefetchQueue* queue() { return soon_.empty() ? &later_ : &soon_; }
 
   /// Asks for these keys of some of K and V, in place of those that were asked for before.
