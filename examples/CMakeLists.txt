@@ -5,7 +5,8 @@ add_test(NAME example_quick_start COMMAND quick_start)
 set_tests_properties(example_quick_start PROPERTIES
   PASS_REGULAR_EXPRESSION "out - v = 0, \\|dQ\\| = [1-9]")
 
-add_executable(train train/main.cc)
+# No test runs `train` or `generate`, which are slow to compile. ./run test-packaging builds them.
+add_executable(train EXCLUDE_FROM_ALL train/main.cc)
 target_link_libraries(train PRIVATE flashway::compiled)
 
 # Eigen picks its instructions when it is compiled, so what runs on it is built for this CPU.
@@ -46,7 +47,7 @@ if(OpenMP_CXX_FOUND)
 endif()
 
 if(CLI11_FOUND AND nlohmann_json_FOUND)
-  add_executable(generate generate/main.cc)
+  add_executable(generate EXCLUDE_FROM_ALL generate/main.cc)
   target_link_libraries(generate PRIVATE flashway::compiled CLI11::CLI11 nlohmann_json::nlohmann_json)
   build_for_this_cpu(generate)
 endif()

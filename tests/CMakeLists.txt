@@ -36,7 +36,8 @@ foreach(program numerics_tests unit_tests cache_tests threads_tests c_tests memo
     PROPERTIES TIMEOUT 900 LABELS ${program})
 endforeach()
 
-target_compile_options(example_tests PRIVATE -O1)  # It trains a model in Eigen.
+# This one trains a model in Eigen, whose code g++ 12 also warns of at lower levels.
+target_compile_options(example_tests PRIVATE -O2)
 
 if(NOT CMAKE_CROSSCOMPILING)
   add_subdirectory(released)
