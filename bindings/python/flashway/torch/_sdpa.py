@@ -194,7 +194,7 @@ def attend(
         out = out[..., :v_dim] * 0
     if is_fused:
         out = _with_strides_of(query, out)
-        return out if batch is None else out[0]
+        return out[0] if batch is not None and len(batch) == 1 else out
     # PyTorch's unfused result is contiguous, and may be changed in place before backward.
     out = out if batch is None else out.reshape(*batch, *out.shape[2:])
     return (
