@@ -61,7 +61,8 @@ def attention(
             bias or ALiBi reads positions. "bottom_right" makes the queries the last tokens.
         pages: `Pages`, or its table.
         precision: "bf16" lets the matmuls round their operands where that is faster. "int8"
-            quantises them if the CPU has an int8 dot product, else means "bf16", and has no gradients.
+            quantises them if the CPU has an int8 dot product, and else means "bf16". It has
+            no gradients.
         blocks: The block sizes.
         backward_blocks: Those of the backward pass, if they differ.
         float_out: Makes the output float32, whatever the inputs are.
