@@ -38,7 +38,7 @@ inline MessagePart part_of_message(const char* text) { return {text, &print_text
 
 template <class T>
 MessagePart part_of_message(const T& value) {
-  return {&value, &print_part<T>};
+  return {static_cast<const void*>(&value), &print_part<T>};
 }
 
 [[noreturn, gnu::cold]] inline void throw_error(std::initializer_list<MessagePart> parts) {

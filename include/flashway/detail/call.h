@@ -2,9 +2,9 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cstddef>
 #include <functional>
-#include <limits>
 #include <optional>
 #include <type_traits>
 
@@ -103,8 +103,9 @@ struct Call {
 
   /// A bias at or below this value hides its pair.
   float hiding_bias() const {
-    return finite_bias_hides ? detail::hiding_bias(bias.type)
-                             : -std::numeric_limits<float>::infinity();
+    // Files with -ffast-math include this too, and clang warns where those name an infinity.
+    constexpr auto minus_infinity = std::bit_cast<float>(0xff800000u);
+    return finite_bias_hides ? detail::hiding_bias(bias.type) : minus_infinity;
   }
 
   /// A relative bias's entry for key position - query position.
