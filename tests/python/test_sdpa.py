@@ -84,6 +84,8 @@ def test_broadcasting(function, shapes, options, kernel_calls):
 @pytest.mark.parametrize("axis", range(4))
 @pytest.mark.parametrize("function", [ours, activated])
 def test_an_empty_axis(function, axis):
+    if function is activated and axis == 1 and torch.__version__ < "2.11":
+        pytest.skip("PyTorch 2.10 divides by the number of heads, with the switch or without")
     x = torch.ones(2, 2, 3, 4).narrow(axis, 0, 0)
     assert function(x, x, x).shape == x.shape
 

@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 from torch import nn
-from torch.nn.attention import SDPBackend
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as theirs
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.flop_counter import FlopCounterMode
@@ -261,7 +261,9 @@ def test_a_bad_call_raises_pytorchs_own_error():
 @pytest.mark.parametrize("v_dim", [8, 5], ids=["fused", "unfused"])
 def test_flops_are_counted(function, v_dim, kernel_calls):
     tensors = [torch.randn(2, 3, 9, dim, requires_grad=True) for dim in (8, 8, v_dim)]
-    with FlopCounterMode(display=False) as want:
+    # PyTorch 2.10 counts nothing for its fused operator, so ours is held to the unfused count.
+    backends = [SDPBackend.MATH] + ([] if function is ours else [SDPBackend.FLASH_ATTENTION])
+    with sdpa_kernel(backends), FlopCounterMode(display=False) as want:
         theirs(*tensors)
     with kernel_calls(1), fw.torch.activate(), FlopCounterMode(display=False) as got:
         function(*tensors)
