@@ -55,6 +55,24 @@ void add_decode() {
     add_against_read("head_major", large, type);
   }
 
+  // Engines keep a list of cells for each sequence, which is a table of one-token pages.
+  for (const bool shuffled : {false, true}) {
+    for (const Index queries : {1, 128}) {
+      for (const Shape& plain : {Shape{"smollm2", 1, 9, 3, 4096, 64, Masking::none, 0, queries},
+                                 Shape{"llama", 1, 32, 8, 4096, 128, Masking::none, 0, queries}}) {
+        Shape paged = plain;
+        paged.page_size = 1;
+        paged.shuffled = shuffled;
+        add_contest(std::string("decode/pages_of_1/") + (shuffled ? "shuffled/" : "in_order/") +
+                        plain.name + "_" + std::to_string(queries) + "_queries",
+                    "GB/s", "of_unpaged_speed", [=] {
+                      return Contest{bytes_decoded(Workload::make(paged, Type::f16)),
+                                     bytes_decoded(Workload::make(plain, Type::f16))};
+                    });
+      }
+    }
+  }
+
   for (const bool head_major : {false, true}) {
     const std::string layout = head_major ? "head_major" : "token_major";
     for (const Index group : {1, 3, 4, 6}) {

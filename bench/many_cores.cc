@@ -36,14 +36,28 @@ struct Sleeper {
   Prepared prepare(const MaskExtent& extent) const { return {inner.prepare(extent), slept}; }
 };
 
-void add_emulation(const std::string& name, const Shape& shape, Pass pass,
-                   bool shares_a_bias = false) {
+/// Stands for a team of 64 whose threads are awake, and runs its jobs on any others.
+struct AwakeTeam final : Executor {
+  explicit AwakeTeam(int real_threads) : pool(real_threads) {}
+  int threads() const override { return 64; }
+  bool is_awake() const override { return true; }
+  void run(int count, const std::function<void(int)>& job) override { pool.run(count, job); }
+
+  ThreadPool pool;
+};
+
+struct Emulated {
+  bool shares_a_bias = false;
+  bool is_awake = false;
+};
+
+void add_emulation(const std::string& name, const Shape& shape, Pass pass, Emulated how = {}) {
   const auto body = [=](benchmark::State& state) {
     const auto workload = Workload::make(shape, Type::f32);
-    if (shares_a_bias)
+    if (how.shares_a_bias)
       workload->add_bias({1, shape.heads, shape.keys, shape.keys}, /*with_gradient=*/true);
-    ThreadPool pool(64);
-    workload->options.executor = &pool;
+    AwakeTeam team(64);
+    workload->options.executor = how.is_awake ? static_cast<Executor*>(&team) : &team.pool;
     workload->run(pass);
     std::atomic<double> slept = 0;
     workload->mask = Sleeper{workload->mask, &slept};
@@ -76,9 +90,20 @@ void add_many_cores() {
     add_emulation(std::to_string(queries) + "_queries_16384_keys",
                   {"", 1, 1, 1, 16384, 64, none, 0, queries}, forward);
   }
-  add_emulation("shared_bias_t5", {"", 4, 8, 8, 512, 64}, backward, /*shares_a_bias=*/true);
-  add_emulation("shared_bias_swin", {"", 512, 3, 3, 49, 32}, backward, /*shares_a_bias=*/true);
-  add_emulation("decode_1024_keys", {"", 1, 32, 8, 1024, 128, none, 0, 1}, forward);
+  add_emulation("shared_bias_t5", {"", 4, 8, 8, 512, 64}, backward, {.shares_a_bias = true});
+  add_emulation("shared_bias_swin", {"", 512, 3, 3, 49, 32}, backward, {.shares_a_bias = true});
+  const Shape step{"", 1, 32, 8, 1024, 128, none, 0, 1};
+  add_emulation("decode_1024_keys", step, forward);
+  add_emulation("decode_1024_keys_on_a_team", step, forward, {.is_awake = true});
+  // The emulation does not see that many small tasks are more work. This is one real core's speed
+  // on the team's tasks, as a share of its speed on its own.
+  add_contest("emulated_cores/decode_1024_keys_in_a_teams_tasks", "GFLOP/s", "of_own_speed", [=] {
+    const auto cut = Workload::make(step, Type::f16);
+    const auto whole = Workload::make(step, Type::f16);
+    cut->options.executor = cut->own(std::make_shared<AwakeTeam>(1)).get();
+    whole->options.executor = whole->own(std::make_shared<ThreadPool>(1)).get();
+    return Contest{operations_of(cut), operations_of(whole)};
+  });
 }
 
 }  // namespace flashway::bench

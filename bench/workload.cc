@@ -37,7 +37,7 @@ class TypedWorkload final : public Workload {
     in_.q = tensor({s.batch, s.queries, s.heads, s.dim});
     table_.resize(to_size(pages));
     std::iota(table_.begin(), table_.end(), 0);
-    std::shuffle(table_.begin(), table_.end(), std::mt19937(1));
+    if (s.shuffled) std::shuffle(table_.begin(), table_.end(), std::mt19937(1));
     if (pages > 0) in_.pages = {table_, pages / s.batch};
     lse_.resize(to_size(s.batch * s.heads * s.queries));
     result_ = {tensor({s.batch, s.queries, s.heads, s.v_dim}), lse_};

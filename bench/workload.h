@@ -29,7 +29,8 @@ struct Shape {
   Index v_dim = 0;    ///< 0 means `dim`.
   Index queries = 0;  ///< 0 means `keys`.
   bool head_major = false;
-  Index page_size = 0;     ///< If not 0, the keys lie in shuffled pages.
+  Index page_size = 0;     ///< If not 0, the keys lie in pages.
+  bool shuffled = true;    ///< If not, those pages are in order.
   bool latent = false;     ///< V is the first channels of K.
   Index misalignment = 0;  ///< Bytes past a cache line. Tensor libraries give 0, and malloc 16.
 };

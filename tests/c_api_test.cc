@@ -3,8 +3,10 @@
 
 #include <thread>
 
+#include "support/blocks.h"
 #include "support/dense.h"
 #include "support/random_problem.h"
+#include "support/team.h"
 
 namespace flashway::test {
 namespace {
@@ -120,7 +122,9 @@ struct CallInC {
           in_c(call.page_table),
           call.pages_per_row.value_or(0),
           call.bias_before ? 1 : 0,
-          call.bias_before.value_or(0)};
+          call.bias_before.value_or(0),
+          call.additive_mask ? 1 : 0,
+          or_null(call.bias_factors())};
     result = {sizeof result, in_c(call.out), or_null(call.lse)};
     const Options& o = call.options;
     const detail::PositionsState& positions = detail::Access::state(o.positions);
@@ -200,7 +204,7 @@ TEST(CInterface, RefusesWhatTemplatesWouldNotCompileAndWhatItWouldIgnore) {
     return call.forward();
   };
   expect_refusal(forward_with([](CallInC& c) { c.in.v.type = FLASHWAY_F16; }),
-                 "v is f16; expected bf16");
+                 "q is bf16 and v is f16");
   expect_refusal(forward_with([](CallInC& c) { c.in.q.type = FLASHWAY_I32; }), "q has type 4");
   expect_refusal(forward_with([](CallInC& c) { c.result.out.type = FLASHWAY_F16; }), "out is f16");
   expect_refusal(forward_with([](CallInC& c) { c.in.q_ends.count = 1; }), "q_ends has type 0");
@@ -210,7 +214,7 @@ TEST(CInterface, RefusesWhatTemplatesWouldNotCompileAndWhatItWouldIgnore) {
                  "precision is");
   expect_refusal(forward_with([](CallInC& c) { c.options.threads = 2; }), "run_jobs");
   expect_refusal(forward_with([](CallInC& c) { c.in.size = 0; }), "inputs.size is 0");
-  expect_refusal(forward_with([](CallInC& c) { c.in.size -= 16; }), "inputs.size is");
+  expect_refusal(forward_with([](CallInC& c) { c.in.size -= 24; }), "inputs.size is");
   expect_refusal(forward_with([](CallInC& c) { c.options.dropout_rate = 0.1f; }),
                  "dropout_seed is 0");
   static const std::array<int, 1> list{};
@@ -223,6 +227,10 @@ TEST(CInterface, RefusesWhatTemplatesWouldNotCompileAndWhatItWouldIgnore) {
                  "sinks is given with a count of 0");
   expect_refusal(forward_with([](CallInC& c) { c.options.alibi_slopes = reals.data(); }),
                  "alibi_slopes is given with");
+  expect_refusal(forward_with([](CallInC& c) { c.in.bias_head_factors = reals.data(); }),
+                 "needs bias_is_additive_mask");
+  expect_refusal(forward_with([](CallInC& c) { c.in.k.type = FLASHWAY_Q8_0; }), "k is q8_0");
+  expect_refusal(forward_with([](CallInC& c) { c.in.q.type = FLASHWAY_Q8_0; }), "q has type 7");
   expect_refusal(flashway_forward(nullptr, nullptr, nullptr), "is a null pointer");
   expect_refusal(flashway_mask_causal(nullptr), "is a null pointer");
   EXPECT_TRUE(same_bits(p.out, poisoned<bf16>(std::ssize(p.out))));
@@ -239,6 +247,18 @@ TEST(CInterface, ANewerProgramsStructWorksUnlessItUsesANewField) {
   expect_ok(flashway_forward(&call.in, &call.result, &newer.known));
   newer.added = 1;
   expect_refusal(flashway_forward(&call.in, &call.result, &newer.known), "does not have");
+}
+
+TEST(CInterface, AnOlderProgramsStructsAreNotReadPastTheirEnds) {
+  const Dense p;
+  CallInC call(p);
+  call.in.size = offsetof(flashway_inputs, bias_before) + 8;
+  call.options.size = offsetof(flashway_options, score_context) + 8;
+  call.in.bias_head_factors = p.q.data();
+  call.options.team = reinterpret_cast<flashway_team*>(&call);
+  call.options.threads = 1;
+  expect_ok(call.forward());
+  EXPECT_FALSE(std::isnan(p.out[0]));
 }
 
 // Old binaries depend on these. A new field goes after them.
@@ -285,6 +305,58 @@ TEST(CInterface, RunsOnTheCallersThreads) {
   expect_ok(call.forward());
   EXPECT_EQ(jobs, 3);
   EXPECT_TRUE(same_bits(got.out, want.out));
+}
+
+TEST(CInterface, RunsOnATeam) {
+  Dense want({.queries = 300, .keys = 300});
+  const Dense got({.queries = 300, .keys = 300});
+  want.run();
+  CallInC call(got);
+  std::atomic<int> barriers = 0;
+  on_each_member(3, [&](const TeamMember& member) {
+    std::function<void()> barrier = [&] {
+      ++barriers;
+      member.barrier();
+    };
+    const flashway_team_member self{
+        sizeof self, member.number,
+        3,           [](void* wait) { (*static_cast<std::function<void()>*>(wait))(); },
+        &barrier,    member.shared};
+    const auto lead = [](void* context, flashway_team* team) {
+      static_cast<CallInC*>(context)->options.team = team;
+      return static_cast<CallInC*>(context)->forward();
+    };
+    expect_ok(flashway_team_run(&self, lead, &call));
+    if (member.number == 0) call.options.soft_cap = -1;
+    const flashway_status status = flashway_team_run(&self, lead, &call);
+    if (member.number == 0) return expect_refusal(status, "soft_cap");
+    EXPECT_EQ(status, FLASHWAY_FAILED);
+  });
+  EXPECT_TRUE(same_bits(got.out, want.out));
+  EXPECT_EQ(barriers, 3 * (4 + 2));  // Two for the jobs, and two to end each operation.
+}
+
+TEST(CInterface, ReadsEachBlockFormat) {
+  using enum detail::ElementType;
+  Choices choices(1);
+  const Dense want({.queries = 1, .dim = 64, .v_dim = 64});
+  const Dense got({.queries = 1, .dim = 64, .v_dim = 64});
+  for (const auto& [in_cpp, type] : {std::pair{q8_0, FLASHWAY_Q8_0},
+                                     {q4_0, FLASHWAY_Q4_0},
+                                     {q4_1, FLASHWAY_Q4_1},
+                                     {q5_0, FLASHWAY_Q5_0},
+                                     {q5_1, FLASHWAY_Q5_1},
+                                     {iq4_nl, FLASHWAY_IQ4_NL}}) {
+    const RandomTokens blocks(choices, in_cpp, {1, 140, 1, 64});
+    detail::Call call = detail::describe(want.in, want.result, Full{}, {}, {});
+    call.k = detail::erase(blocks.tensor.data, in_cpp, call.k.shape, Axes{0, 4, 2, 1});
+    const Full all;
+    detail::run_forward(call, detail::erase_mask(all, detail::validate_forward(call)));
+    CallInC c(got);
+    c.in.k = flashway_contiguous(blocks.tensor.data, type, 1, 70, 2, 64);
+    expect_ok(c.forward());
+    EXPECT_TRUE(same_bits(got.out, want.out)) << type;
+  }
 }
 
 TEST(CInterface, MergesASixteenBitPartIntoAFloatTotal) {

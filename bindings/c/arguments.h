@@ -2,6 +2,8 @@
 #pragma once
 
 #include <algorithm>
+#include <cstddef>
+#include <cstring>
 #include <span>
 #include <utility>
 
@@ -16,6 +18,10 @@ struct flashway_mask {
 struct flashway_workspace {
   flashway::Workspace workspace;
 };
+
+struct flashway_team {
+  flashway::Executor& executor;
+};
 // NOLINTEND(readability-identifier-naming)
 
 namespace flashway::c {
@@ -28,20 +34,26 @@ T& not_null(const char* name, T* pointer) {
   return *pointer;
 }
 
-/// A struct of this release, or of a later one that sets no field which this one lacks.
+/// A struct of any release. An earlier one has `first_size` bytes or more, and lacks fields that
+/// are then 0. A later one may set no field that this one lacks.
 template <class Struct>
-Struct read_struct(const char* name, const Struct* given) {
+Struct read_struct(const char* name, const Struct* given, std::size_t first_size = sizeof(Struct)) {
   const std::size_t size = not_null(name, given).size;
-  require(sizeof(Struct) <= size && size <= 4096 && size % alignof(Struct) == 0, name, ".size is ",
+  require(first_size <= size && size <= 4096 && size % alignof(Struct) == 0, name, ".size is ",
           size, "; expected the struct's sizeof");
+  const std::size_t known = std::min(size, sizeof(Struct));
   const auto unknown =
-      std::span(reinterpret_cast<const unsigned char*>(given), size).subspan(sizeof(Struct));
+      std::span(reinterpret_cast<const unsigned char*>(given), size).subspan(known);
   require(std::all_of(unknown.begin(), unknown.end(), [](unsigned char byte) { return byte == 0; }),
           name, " sets a field that this version of the library does not have");
-  return *given;
+  Struct whole{};
+  std::memcpy(&whole, given, known);
+  return whole;
 }
 
-inline flashway_inputs read(const flashway_inputs* given) { return read_struct("inputs", given); }
+inline flashway_inputs read(const flashway_inputs* given) {
+  return read_struct("inputs", given, offsetof(flashway_inputs, bias_is_additive_mask));
+}
 inline flashway_outputs read(const flashway_outputs* given) {
   return read_struct("outputs", given);
 }
@@ -49,7 +61,8 @@ inline flashway_gradients read(const flashway_gradients* given) {
   return read_struct("gradients", given);
 }
 inline flashway_options read(const flashway_options* given) {
-  return given != nullptr ? read_struct("options", given) : flashway_options{};
+  if (given == nullptr) return {};
+  return read_struct("options", given, offsetof(flashway_options, team));
 }
 
 /// The library checks the range of its enums, once they fit its type.
@@ -70,6 +83,22 @@ detail::Erased<Shape> tensor_of(const char* name, const flashway_tensor& tensor)
           tensor.type, "; expected FLASHWAY_F32, FLASHWAY_BF16 or FLASHWAY_F16");
   return detail::erase(tensor.data, static_cast<detail::ElementType>(tensor.type),
                        axes_of<Shape>(tensor.shape), axes_of<Shape>(tensor.strides));
+}
+
+inline bool is_block_format(std::int64_t type) {
+  return FLASHWAY_Q8_0 <= type && type <= FLASHWAY_IQ4_NL;
+}
+
+/// The type that one of those constants stands for.
+inline detail::ElementType block_format_of(std::int64_t type) {
+  return static_cast<detail::ElementType>(type - FLASHWAY_Q8_0 +
+                                          static_cast<int>(detail::ElementType::q8_0));
+}
+
+inline detail::Tensor keys_or_values_of(const char* name, const flashway_tensor& tensor) {
+  if (!is_block_format(tensor.type)) return tensor_of(name, tensor);
+  return detail::erase(tensor.data, block_format_of(tensor.type), axes_of<Axes>(tensor.shape),
+                       axes_of<Axes>(tensor.strides));
 }
 
 inline Ints ints_of(const char* name, const flashway_ints& list) {
@@ -139,9 +168,15 @@ class CallersThreads final : public Executor {
                          : options.threads == 0 || options.threads == 1,
             "threads is ", options.threads, "; expected 0 or 1, or with run_jobs 1 to ",
             detail::max_threads);
+    require(options.team == nullptr || options.threads == 0,
+            "team is given beside threads; expected only one");
   }
 
-  Executor* if_asked_for() { return options_.threads > 0 ? this : nullptr; }
+  Executor* if_asked_for() {
+    if (options_.team != nullptr) return &options_.team->executor;
+    return options_.threads > 0 ? this : nullptr;
+  }
+
   int threads() const override { return static_cast<int>(options_.threads); }
 
   void run(int count, const std::function<void(int)>& job) override {
@@ -216,20 +251,29 @@ inline detail::Call call_of(const flashway_inputs& in, const flashway_outputs& o
                             Settings& settings) {
   require(in.bias_is_relative != 0 || in.bias_before == 0, "bias_before needs bias_is_relative");
   const detail::PartialResult result = result_of(outputs);
-  return {.q = tensor_of("q", in.q),
-          .k = tensor_of("k", in.k),
-          .v = tensor_of("v", in.v),
-          .bias = tensor_of<PairAxes>("bias", in.bias),
-          .sinks = {optional_floats_of("sinks", in.sinks, in.sink_count), in.sinks_shared == 0},
-          .lengths = lengths_of(in),
-          .page_table = ints_of("page_table", in.page_table),
-          .pages_per_row = pages_per_row_of(in),
-          .out = result.out,
-          .lse = result.lse,
-          .options = settings.options(),
-          .blocks = {settings.given.q_block, settings.given.kv_block},
-          .mask_traits = settings.mask().traits(),
-          .bias_before = in.bias_is_relative != 0 ? std::optional(in.bias_before) : std::nullopt};
+  detail::Call call{
+      .q = tensor_of("q", in.q),
+      .k = keys_or_values_of("k", in.k),
+      .v = keys_or_values_of("v", in.v),
+      .bias = tensor_of<PairAxes>("bias", in.bias),
+      .sinks = {optional_floats_of("sinks", in.sinks, in.sink_count), in.sinks_shared == 0},
+      .lengths = lengths_of(in),
+      .page_table = ints_of("page_table", in.page_table),
+      .pages_per_row = pages_per_row_of(in),
+      .out = result.out,
+      .lse = result.lse,
+      .options = settings.options(),
+      .blocks = {settings.given.q_block, settings.given.kv_block},
+      .mask_traits = settings.mask().traits(),
+      .bias_before = in.bias_is_relative != 0 ? std::optional(in.bias_before) : std::nullopt};
+  if (in.bias_is_additive_mask != 0) {
+    require(in.bias_is_relative == 0, "the bias is both relative and an additive mask");
+    const float* const factors = in.bias_head_factors;
+    call.take_bias_as_additive_mask({factors, factors != nullptr ? call.heads() : 0});
+  } else {
+    require(in.bias_head_factors == nullptr, "bias_head_factors needs bias_is_additive_mask");
+  }
+  return call;
 }
 
 inline detail::Call logits_of(const flashway_inputs& in, const float* lse, Settings& settings) {

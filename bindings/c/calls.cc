@@ -15,7 +15,9 @@ flashway_tensor flashway_contiguous(const void* data, int64_t type, int64_t firs
       const_cast<void*>(data), type, {first, second, third, fourth}, {0, 0, 0, 1}};
   // Sizes that overflow are refused by the call that gets them.
   for (int axis = 2; axis >= 0; --axis) {
-    __builtin_mul_overflow(tensor.strides[axis + 1], tensor.shape[axis + 1], &tensor.strides[axis]);
+    const int64_t unit = axis == 2 && c::is_block_format(type) ? detail::block_numbers : 1;
+    __builtin_mul_overflow(tensor.strides[axis + 1], tensor.shape[axis + 1] / unit,
+                           &tensor.strides[axis]);
   }
   return tensor;
 }
@@ -28,6 +30,35 @@ flashway_status flashway_workspace_create(flashway_workspace** workspace) {
 }
 
 void flashway_workspace_free(flashway_workspace* workspace) { delete workspace; }
+
+flashway_status flashway_team_run(const flashway_team_member* member,
+                                  flashway_status (*lead)(void* context, flashway_team* team),
+                                  void* context) {
+  // Only an exception tells the other members of a failure, and it must keep the call's message.
+  struct Failure {
+    flashway_status status;
+  };
+  flashway_status led = FLASHWAY_OK;
+  const flashway_status own = c::guarded([&] {
+    const flashway_team_member given = c::read_struct("member", member);
+    c::require(given.barrier != nullptr && lead != nullptr, "barrier or lead is a null pointer");
+    const flashway::TeamMember self{c::enum_of<int>("number", given.number),
+                                    c::enum_of<int>("members", given.members),
+                                    [&] { given.barrier(given.barrier_context); }, given.shared};
+    const auto run_lead = [&](flashway::Executor& executor) {
+      flashway_team team{executor};
+      if (const flashway_status status = lead(context, &team)) throw Failure{status};
+    };
+    try {
+      if (!flashway::run_on_team(self, run_lead)) {
+        throw std::runtime_error("flashway: member 0 of the team failed, and has the reason");
+      }
+    } catch (const Failure& failure) {
+      led = failure.status;
+    }
+  });
+  return own != FLASHWAY_OK ? own : led;
+}
 
 flashway_status flashway_forward(const flashway_inputs* inputs, const flashway_outputs* outputs,
                                  const flashway_options* options) {

@@ -23,6 +23,8 @@ struct BiasState {
   PairAxes shape{};
   PairAxes strides{};
   std::optional<Index> before{};  ///< For a table by distance.
+  bool is_additive_mask = false;
+  Span<const float> head_factors{};
 };
 
 struct SinksState {
@@ -55,6 +57,18 @@ class Bias {
     return bias;
   }
 
+  /// A mask as engines and frameworks keep it, [batch, heads, queries, keys]: -∞ hides its pair,
+  /// and any other value is added. The call skips what is hidden, and adds nothing if the rest is
+  /// all 0. `head_factors` is empty, or has a positive number for each query head, which multiplies
+  /// that head's values. It has no gradient.
+  template <class T>
+  static Bias additive_mask(const PairView<T>& values, Span<const float> head_factors = {}) {
+    Bias bias(values);
+    bias.state_.is_additive_mask = true;
+    bias.state_.head_factors = head_factors;
+    return bias;
+  }
+
  private:
   friend detail::Access;
   detail::BiasState state_;
@@ -78,13 +92,14 @@ class Sinks {
   detail::SinksState state_;
 };
 
-/// What attention reads. `KV` may differ from `T` in forward: float Q with a 16-bit cache.
-template <class T = float, class KV = T>
+/// What attention reads. In forward with float Q, K and V may each have another type: 16 bits, or a
+/// block format.
+template <class T = float, class K = T, class V = K>
 struct Inputs {
-  View<const T> q{};   ///< [batch, queries, heads, dim]
-  View<const KV> k{};  ///< [batch, keys, KV heads, dim]
-  View<const KV> v{};  ///< [batch, keys, KV heads, V dim]
-  Bias bias{};         ///< [batch, heads, queries, keys]
+  View<const T> q{};  ///< [batch, queries, heads, dim]
+  View<const K> k{};  ///< [batch, keys, KV heads, dim]
+  View<const V> v{};  ///< [batch, keys, KV heads, V dim]
+  Bias bias{};        ///< [batch, heads, queries, keys]
   Sinks sinks{};
   Lengths lengths{};
   Pages pages{};

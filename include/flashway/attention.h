@@ -15,11 +15,11 @@
 namespace flashway {
 namespace detail {
 
-template <class T, class KV, class Out, Mask M>
-void call_forward(const Inputs<T, KV>& in, const Outputs<Out>& result, const M& mask,
+template <class T, class K, class V, class Out, Mask M>
+void call_forward(const Inputs<T, K, V>& in, const Outputs<Out>& result, const M& mask,
                   const Options& options, BlockSizes blocks) {
   const Call call = describe(in, result, mask, options, blocks);
-  run_forward<KV>(call, erase_mask(mask, validate_forward(call)));
+  run_forward<KnownElement<K, V>>(call, erase_mask(mask, validate_forward(call)));
 }
 
 template <class T, class Out, Mask M>
@@ -40,15 +40,16 @@ void call_merge(const Outputs<Total>& total, const Outputs<const Part>& part) {
 
 /// Computes `result.out` = softmax(scale · Q Kᵀ) V, and `result.lse` if it is given.
 /// Throws Error for a bad argument, before anything is written.
-template <class T = float, class KV = T, Mask M = Full, BlockPolicy Blocks = AutoBlocks>
-void forward(const Inputs<T, KV>& in, const Outputs<T>& result, const M& mask = {},
+template <class T = float, class K = T, Mask M = Full, BlockPolicy Blocks = AutoBlocks, class V = K>
+void forward(const Inputs<T, K, V>& in, const Outputs<T>& result, const M& mask = {},
              const Options& options = {}, const Blocks& blocks = {}) {
   detail::call_forward(in, result, mask, options, blocks.block_sizes());
 }
 
 /// The same with a float output for 16-bit inputs, which is then not rounded.
-template <detail::HalfElement T, class KV = T, Mask M = Full, BlockPolicy Blocks = AutoBlocks>
-void forward(const Inputs<T, KV>& in, const Outputs<float>& result, const M& mask = {},
+template <detail::HalfElement T, class K = T, Mask M = Full, BlockPolicy Blocks = AutoBlocks,
+          class V = K>
+void forward(const Inputs<T, K, V>& in, const Outputs<float>& result, const M& mask = {},
              const Options& options = {}, const Blocks& blocks = {}) {
   detail::call_forward(in, result, mask, options, blocks.block_sizes());
 }
@@ -73,13 +74,13 @@ void backward(const Inputs<T>& in, const Outputs<const float>& result,
 /// Overwrites `result`, [batch, heads, queries, keys], with the attention weights before dropout,
 /// summed over each of its axes that has size 1. `in`, `mask` and `options` must be those that
 /// forward was given, and `lse` what it wrote. V may be left out.
-template <class T = float, class KV = T, Mask M = Full, BlockPolicy Blocks = AutoBlocks>
-void weights(const Inputs<T, KV>& in, Span<const float> lse, const PairView<float>& result,
+template <class T = float, class K = T, Mask M = Full, BlockPolicy Blocks = AutoBlocks, class V = K>
+void weights(const Inputs<T, K, V>& in, Span<const float> lse, const PairView<float>& result,
              const M& mask = {}, const Options& options = {}, const Blocks& blocks = {}) {
   const detail::Call call = detail::describe_logits(in, lse, mask, options, blocks.block_sizes());
   const detail::PairTensor pairs = detail::erase(result);
-  detail::run_weights<KV>(call, pairs,
-                          detail::erase_mask(mask, detail::validate_weights(call, pairs)));
+  detail::run_weights<detail::KnownElement<K, V>>(
+      call, pairs, detail::erase_mask(mask, detail::validate_weights(call, pairs)));
 }
 
 /// Makes `total` the attention over its own keys and those of `part`, for the same queries. Both

@@ -46,7 +46,14 @@ enum {
   FLASHWAY_I8,
   FLASHWAY_I32,
   FLASHWAY_I64,
-  FLASHWAY_I4
+  FLASHWAY_I4,
+  /* ggml's block formats, for k and v beside a q of FLASHWAY_F32. Their strides count blocks. */
+  FLASHWAY_Q8_0,
+  FLASHWAY_Q4_0,
+  FLASHWAY_Q4_1,
+  FLASHWAY_Q5_0,
+  FLASHWAY_Q5_1,
+  FLASHWAY_IQ4_NL
 };
 
 /* [batch, seq, heads, dim], or for a bias or a mask [batch, heads, queries, keys], where an axis of
@@ -128,6 +135,26 @@ typedef struct flashway_workspace flashway_workspace;
 FLASHWAY_C_API flashway_status flashway_workspace_create(flashway_workspace** workspace);
 FLASHWAY_C_API void flashway_workspace_free(flashway_workspace* workspace);
 
+/* ---- A team of an engine's own threads, all of which enter each operation */
+
+typedef struct flashway_team flashway_team;
+
+typedef struct flashway_team_member {
+  size_t size;
+  int64_t number, members;
+  void (*barrier)(void* context); /* Returns once every member has called it. */
+  void* barrier_context;
+  void** shared; /* Room for one pointer, the same for all members. */
+} flashway_team_member;
+
+/* Every member calls this at the same point. Member 0 then calls `lead`, whose calls may name the
+ * team in their options, and the others work for it. It returns the status that `lead` did, and
+ * the others FLASHWAY_OK or FLASHWAY_FAILED to match. */
+FLASHWAY_C_API flashway_status flashway_team_run(const flashway_team_member* member,
+                                                 flashway_status (*lead)(void* context,
+                                                                         flashway_team* team),
+                                                 void* context);
+
 /* ---- The calls */
 
 typedef struct flashway_inputs {
@@ -149,6 +176,10 @@ typedef struct flashway_inputs {
   /* If `bias_is_relative` is not 0, the bias is a table whose entry `bias_before` is for distance
    * 0. */
   int64_t bias_is_relative, bias_before;
+
+  /* If this is not 0, the bias is an additive mask, which may have a factor for each query head. */
+  int64_t bias_is_additive_mask;
+  const float* bias_head_factors;
 } flashway_inputs;
 
 typedef struct flashway_outputs {
@@ -206,6 +237,8 @@ typedef struct flashway_options {
 
   flashway_score score, score_derivative; /* Only backward needs the second. */
   void* score_context;
+
+  flashway_team* team; /* In place of `threads` and `run_jobs`. */
 } flashway_options;
 
 /* `options` may be null. */

@@ -29,6 +29,10 @@ class Executor {
   /// How many jobs can run at once; at least 1.
   virtual int threads() const = 0;
 
+  /// Whether the threads are already running and wait for jobs, so that small calls are worth
+  /// sharing too.
+  virtual bool is_awake() const { return false; }
+
   /// Calls `job(i)` once for each i in [0, count), and returns when all have returned. Any order
   /// on any threads is right, one after another too. Jobs do not throw.
   virtual void run(int count, const std::function<void(int)>& job) = 0;

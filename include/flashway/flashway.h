@@ -24,5 +24,6 @@
 #include "flashway/mask/tile_map.h"
 #include "flashway/mask/window.h"
 #include "flashway/stored.h"
+#include "flashway/team.h"
 #include "flashway/workspace.h"
 #endif

@@ -134,8 +134,8 @@ class DotProductAttention {
     detail::require(can_go_backward_, "backward needs a forward in training mode before it");
     check_width("d_out", d_out, config_.heads, config_.v_dim);
     const Index batch = step_.batch;
-    const PairAxes bias =
-        step_.bias_gradient ? detail::Access::state(step_.bias).shape : PairAxes();
+    const detail::BiasState& given = detail::Access::state(step_.bias);
+    const PairAxes bias = step_.bias_gradient && !given.is_additive_mask ? given.shape : PairAxes();
     d_.q.resizeLike(q_);
     d_.k.resizeLike(k_);
     d_.v.resizeLike(v_);

@@ -35,14 +35,14 @@ auto as_weights(Run run, const Call& call, const PairTensor& weights, const M& m
 namespace flashway::reference {
 
 /// flashway::forward(), computed in double and rounded at the end. It has no blocks and no threads.
-template <class T = float, class KV = T, Mask M = Full>
-void forward(const Inputs<T, KV>& in, const Outputs<T>& result, const M& mask = {},
+template <class T = float, class K = T, Mask M = Full, class V = K>
+void forward(const Inputs<T, K, V>& in, const Outputs<T>& result, const M& mask = {},
              const Options& options = {}) {
   detail::as_forward(detail::run_reference, detail::describe(in, result, mask, options, {}), mask);
 }
 
-template <detail::HalfElement T, class KV = T, Mask M = Full>
-void forward(const Inputs<T, KV>& in, const Outputs<float>& result, const M& mask = {},
+template <detail::HalfElement T, class K = T, Mask M = Full, class V = K>
+void forward(const Inputs<T, K, V>& in, const Outputs<float>& result, const M& mask = {},
              const Options& options = {}) {
   detail::as_forward(detail::run_reference, detail::describe(in, result, mask, options, {}), mask);
 }
@@ -63,8 +63,8 @@ void backward(const Inputs<T>& in, const Outputs<const float>& result,
 }
 
 /// flashway::weights(), computed in double from the inputs alone: `lse` is only checked.
-template <class T = float, class KV = T, Mask M = Full>
-void weights(const Inputs<T, KV>& in, Span<const float> lse, const PairView<float>& result,
+template <class T = float, class K = T, Mask M = Full, class V = K>
+void weights(const Inputs<T, K, V>& in, Span<const float> lse, const PairView<float>& result,
              const M& mask = {}, const Options& options = {}) {
   detail::as_weights(detail::run_reference, detail::describe_logits(in, lse, mask, options, {}),
                      detail::erase(result), mask);
@@ -78,15 +78,16 @@ Difference compare(const View<Got>& got, const View<Want>& want) {
 
 /// Checks what some forward wrote to `result`. Each element has a tolerance of its own: what the
 /// roundings of flashway's forward on this CPU can do to it on this data.
-template <class T = float, class KV = T, Mask M = Full>
-Report check_forward(const Inputs<T, KV>& in, const Outputs<const std::type_identity_t<T>>& result,
-                     const M& mask = {}, const Options& options = {}) {
+template <class T = float, class K = T, Mask M = Full, class V = K>
+Report check_forward(const Inputs<T, K, V>& in,
+                     const Outputs<const std::type_identity_t<T>>& result, const M& mask = {},
+                     const Options& options = {}) {
   return detail::as_forward(detail::check_results, detail::describe(in, result, mask, options, {}),
                             mask);
 }
 
-template <detail::HalfElement T, class KV = T, Mask M = Full>
-Report check_forward(const Inputs<T, KV>& in, const Outputs<const float>& result,
+template <detail::HalfElement T, class K = T, Mask M = Full, class V = K>
+Report check_forward(const Inputs<T, K, V>& in, const Outputs<const float>& result,
                      const M& mask = {}, const Options& options = {}) {
   return detail::as_forward(detail::check_results, detail::describe(in, result, mask, options, {}),
                             mask);
@@ -108,8 +109,8 @@ Report check_backward(const Inputs<T>& in, const Outputs<const float>& result,
 }
 
 /// Checks likewise what some call for the weights wrote to `result`.
-template <class T = float, class KV = T, Mask M = Full>
-Report check_weights(const Inputs<T, KV>& in, Span<const float> lse,
+template <class T = float, class K = T, Mask M = Full, class V = K>
+Report check_weights(const Inputs<T, K, V>& in, Span<const float> lse,
                      const PairView<const float>& result, const M& mask = {},
                      const Options& options = {}) {
   return detail::as_weights(detail::check_results,

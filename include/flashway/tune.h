@@ -156,10 +156,11 @@ template <Mask M>
 Tuning tune_call(Call call, const M& mask, const TuneOptions& tuning) {
   require(tuning.seconds >= 0 && hwy::ScalarIsFinite(tuning.seconds), "TuneOptions::seconds is ",
           tuning.seconds, "; expected a finite time from 0 up");
-  require(!tuning.backward || (call.q.type == call.k.type && call.page_table.empty() &&
-                               call.options.precision != Precision::int8),
-          "pages, mixed types and Precision::int8 have no backward; set TuneOptions::backward to "
-          "false");
+  require(
+      !tuning.backward || (call.q.type == call.k.type && call.q.type == call.v.type &&
+                           call.page_table.empty() && call.options.precision != Precision::int8),
+      "pages, mixed types and Precision::int8 have no backward; set TuneOptions::backward to "
+      "false");
   const MaskExtent extent = validate_inputs(call);
   const std::vector<BlockSizes> sizes = candidates(tuning, extent);
 
@@ -195,8 +196,8 @@ Tuning tune_call(Call call, const M& mask, const TuneOptions& tuning) {
 /// Times block sizes on `in`, which it only reads. The candidates take turns, round after round,
 /// and each counts with its median time. After a third of the budget, a round has only AutoBlocks
 /// and those that lead then, so a candidate that met a quiet moment has to prove itself again.
-template <class T = float, class KV = T, Mask M = Full>
-Tuning tune(const Inputs<T, KV>& in, const M& mask = {}, Options options = {},
+template <class T = float, class K = T, Mask M = Full, class V = K>
+Tuning tune(const Inputs<T, K, V>& in, const M& mask = {}, Options options = {},
             const TuneOptions& tuning = {}) {
   return detail::tune_call(detail::describe(in, Outputs<T>(), mask, options, {}), mask, tuning);
 }

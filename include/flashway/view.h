@@ -37,7 +37,8 @@ struct PairAxes {
   }
 };
 
-/// A tensor of tokens with any strides, negative ones too. It does not own its memory.
+/// A tensor of tokens with any strides, negative ones too. It does not own its memory. In a block
+/// format the strides count blocks, and the head size still counts numbers.
 template <class T>
 class View {
  public:
@@ -58,10 +59,10 @@ class View {
   const Axes& shape() const { return shape_; }
   const Axes& strides() const { return strides_; }
 
-  /// The address of one element, unchecked.
+  /// The address of one element, or of its block, unchecked.
   T* address(Index batch, Index token, Index head, Index channel = 0) const {
     return data_ + (batch * strides_.batch + token * strides_.seq + head * strides_.heads +
-                    channel * strides_.dim);
+                    channel / detail::numbers_in<T> * strides_.dim);
   }
 
   /// `count` batch rows, tokens, heads or channels from `first` on. Throws if out of range.
@@ -79,9 +80,11 @@ class View {
     detail::require(
         first >= 0 && count >= 0 && first <= shape_.*axis && count <= shape_.*axis - first,
         "slice_", name, "(", first, ", ", count, ") is outside the view ", shape_);
+    const Index unit = axis == &Axes::dim ? detail::numbers_in<T> : 1;
+    detail::require(first % unit == 0, "slice_dim starts at ", first, ", inside a block of ", unit);
     View part = *this;
     part.shape_.*axis = count;
-    if (data_ != nullptr && count > 0) part.data_ += first * strides_.*axis;
+    if (data_ != nullptr && count > 0) part.data_ += first / unit * strides_.*axis;
     return part;
   }
 
@@ -141,16 +144,18 @@ using Viewed = std::conditional_t<std::is_void_v<As>, typename SameBits<Stored>:
 template <class As = void, class Stored>
 View<detail::Viewed<As, Stored>> bshd(Stored* data, Index batch, Index seq, Index heads,
                                       Index dim) {
-  const Index row = detail::checked_product({dim, heads, seq}, "the size of a bshd view");
-  return {data, {batch, seq, heads, dim}, {row, heads * dim, dim, 1}};
+  const Index head = dim / detail::numbers_in<Stored>;
+  const Index row = detail::checked_product({head, heads, seq}, "the size of a bshd view");
+  return {data, {batch, seq, heads, dim}, {row, heads * head, head, 1}};
 }
 
 /// A contiguous [batch, heads, seq, dim] tensor.
 template <class As = void, class Stored>
 View<detail::Viewed<As, Stored>> bhsd(Stored* data, Index batch, Index heads, Index seq,
                                       Index dim) {
-  const Index row = detail::checked_product({dim, seq, heads}, "the size of a bhsd view");
-  return {data, {batch, seq, heads, dim}, {row, dim, seq * dim, 1}};
+  const Index token = dim / detail::numbers_in<Stored>;
+  const Index row = detail::checked_product({token, seq, heads}, "the size of a bhsd view");
+  return {data, {batch, seq, heads, dim}, {row, token, seq * token, 1}};
 }
 
 /// A contiguous [batch, heads, queries, keys] tensor.

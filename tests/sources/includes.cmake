@@ -2,9 +2,9 @@
 
 # From the bottom. A file is in the first layer that matches it, and may include its own and lower ones.
 set(layers
-  "^(error|index|element|c_api)\\.h"
+  "^(error|index|element|block_formats|c_api)\\.h"
   "^detail/(os/|(format|convert|helper_threads|buffer)\\.h)"
-  "^(arguments|blocks|dropout|executor|lengths|score_function|span|view|workspace|mask/concept)\\.h"
+  "^(arguments|blocks|dropout|executor|lengths|score_function|span|team|view|workspace|mask/concept)\\.h"
   "^detail/"
   "^cpu/simd/"
   "^cpu/schedule/"

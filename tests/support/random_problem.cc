@@ -7,87 +7,12 @@
 
 #include "flashway/reference.h"
 #include "support/channels.h"
+#include "support/random_geometry.h"
 #include "support/random_mask.h"
 #include "support/strided_tensor.h"
 
 namespace flashway::test {
 namespace {
-
-using detail::Range;
-using detail::to_size;
-
-/// The sizes of a call, and which of its tokens are used.
-struct Geometry {
-  MaskExtent extent;
-  Index kv_heads = 0, dim = 0, v_dim = 0;
-  bool packed = false;
-  bool all_used = false;
-  std::vector<Range> queries, keys;  ///< For each sequence.
-  Lengths lengths;
-
-  Geometry(Choices& choices, const ProblemSizes& sizes, IntLists& lists) {
-    const auto length = [&] {
-      const Index near_a_tile_edge =
-          16 * choices.between(0, sizes.longest / 16) + choices.between(-1, 1);
-      return std::max(sizes.shortest,
-                      choices.one_in(2) ? near_a_tile_edge : choices.between(0, sizes.longest));
-    };
-    const auto head_size = [&] {
-      return choices.one_in(2) ? choices.between(1, sizes.widest)
-                               : 16 * choices.between(1, sizes.widest / 16);
-    };
-    kv_heads = choices.among<Index>({1, 1, 2, 3});
-    extent.heads = kv_heads * choices.among<Index>({1, 1, 2, 3, 4, 7});
-    dim = head_size();
-    v_dim = choices.one_in(3) ? head_size() : dim;
-    const bool few_queries = choices.one_in(3);
-    extent.queries = few_queries ? choices.among<Index>({1, 1, 2, 3, 5, 9, 20}) : length();
-    extent.keys = few_queries ? length() * choices.among<Index>({1, 5})
-                              : (choices.one_in(2) ? extent.queries : length());
-    const Index kind = choices.between(0, 4);
-    packed = kind == 4;
-    all_used = kind < 2;
-    extent.sequences = choices.between(1, packed ? 4 : 2);
-    extent.batch = packed ? 1 : extent.sequences;
-    queries = draw_ranges(choices, kind, extent.queries);
-    keys = extent.queries == extent.keys && choices.one_in(2)
-               ? queries
-               : draw_ranges(choices, kind, extent.keys);
-
-    const auto list = [&](const std::vector<Range>& ranges, Index Range::* end) {
-      std::vector<Index> values;
-      values.reserve(ranges.size() + 1);
-      for (const Range& range : ranges) values.push_back(range.*end);
-      if (packed) values.push_back(ranges.back().end);
-      return lists.keep(choices, values);
-    };
-    if (kind == 2) lengths = Lengths::padded(list(queries, &Range::end), list(keys, &Range::end));
-    if (kind == 3) {
-      lengths = Lengths::ranges(list(queries, &Range::begin), list(queries, &Range::end),
-                                list(keys, &Range::begin), list(keys, &Range::end));
-    }
-    if (packed) lengths = Lengths::packed(list(queries, &Range::begin), list(keys, &Range::begin));
-  }
-
-  bool uses(const std::vector<Range>& ranges, Index batch, Index token) const {
-    for (Index number = 0; number < std::ssize(ranges); ++number) {
-      if ((packed || number == batch) && ranges[to_size(number)].overlaps({token, token + 1}))
-        return true;
-    }
-    return false;
-  }
-
- private:
-  std::vector<Range> draw_ranges(Choices& choices, Index kind, Index axis) const {
-    std::vector<Range> ranges(to_size(extent.sequences), {0, axis});
-    Index start = choices.one_in(4) ? choices.between(0, axis / 4) : 0;
-    for (Range& range : ranges) {
-      if (kind >= 3) range.begin = packed ? start : choices.between(0, axis / 2);
-      if (kind >= 2) range.end = start = choices.between(range.begin, axis);
-    }
-    return ranges;
-  }
-};
 
 template <class T, class KV, class Out = T>
 class Problem final : public RandomProblem {
@@ -191,6 +116,7 @@ class Problem final : public RandomProblem {
          << in_.v.shape() << ", " << mask_.name << ", bias "
          << detail::Access::state(in_.bias).shape
          << (detail::Access::state(in_.bias).before ? " relative" : "")
+         << (detail::Access::state(in_.bias).is_additive_mask ? " additive" : "")
          << (options_.score != nullptr ? ", scored" : "") << " order "
          << static_cast<int>(options_.bias_order) << ", scale " << options_.scale.value_or(NAN)
          << ", cap " << options_.soft_cap << ", dropout " << options_.dropout.rate << ", slopes "
@@ -292,11 +218,29 @@ class Problem final : public RandomProblem {
     return sizes;
   }
 
+  /// Rectangles of hidden, shown and mixed pairs.
+  template <class E>
+  void draw_additive_mask(const StridedTensor<E>& values) {
+    const bool adds = choices_.one_in(2);
+    const auto side = choices_.among<Index>({5, 64, 90});
+    const std::uint64_t pattern = choices_.bits();
+    values.for_each([&](const Four& at, E& element) {
+      const Index place = at[0] * 11 + at[1] * 7 + at[2] / side * 5 + at[3] / side;
+      const std::uint64_t kind = pattern >> (2 * place % 64) & 3;
+      const bool hides = kind == 0 || (kind == 1 && choices_.bits() % 3 == 0);
+      detail::store_float(hides ? -INFINITY : adds ? choices_.normal() : 0, &element);
+    });
+    if (choices_.one_in(2)) head_factors_ = normals(extent_.heads, 1);
+    for (float& factor : head_factors_) factor = choices_.or_wrong(std::exp(factor), {0.0f, NAN});
+    in_.bias = Bias::additive_mask(values.pairs(), head_factors_);
+  }
+
   template <class E>
   void draw_bias(Slot<E>& slot) {
     Four sizes = draw_pair_sizes();
     const bool relative = choices_.one_in(3);
     if (relative) sizes = {sizes[0], sizes[1], 1, choices_.among<Index>({1, 2, 33, 257, 2000})};
+    if (!relative && choices_.one_in(2)) return draw_additive_mask(make(slot, sizes));
     const bool hides = choices_.one_in(3);
     const auto hiding =
         choices_.among<float>({-INFINITY, hwy::ConvertScalarTo<float>(hwy::LowestValue<E>())});
@@ -310,7 +254,7 @@ class Problem final : public RandomProblem {
   }
 
   void draw_bias_and_sinks() {
-    const Index bias_type = choices_.between(0, 8);
+    const Index bias_type = choices_.between(2, 8);
     if (bias_type == 6) draw_bias(float_bias_);
     if (bias_type == 7) draw_bias(bf16_bias_);
     if (bias_type == 8) draw_bias(f16_bias_);
@@ -403,7 +347,7 @@ class Problem final : public RandomProblem {
   Slot<bf16> bf16_bias_;
   Slot<f16> f16_bias_;
   std::optional<Four> bias_sizes_;
-  std::vector<float> lse_, d_lse_, sinks_, d_sinks_, slopes_;
+  std::vector<float> lse_, d_lse_, sinks_, d_sinks_, slopes_, head_factors_;
   Workspace workspace_;
   ScoreFunction score_{&wavy_score, &wavy_slope};
 

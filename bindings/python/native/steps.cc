@@ -2,7 +2,6 @@
 
 #include <atomic>
 
-#include "additive_mask.h"
 #include "pairs.h"
 
 namespace flashway::python {
@@ -12,26 +11,15 @@ std::atomic<Index> calls = 0;
 std::atomic<std::chrono::steady_clock::rep> busy_ticks = 0;
 std::atomic<std::chrono::steady_clock::rep> last_end = 0;
 
-LowestBias lowest_bias_of(const Request& request) {
-  const detail::Call& call = request.call;
-  if (call.finite_bias_hides) return LowestBias::hides;
-  const bool bias_alone_hides = !request.is_masked && !call.lengths.given();
-  return bias_alone_hides && call.options.bias_order == BiasOrder::after_cap
-             ? LowestBias::hides_beside_zero
-             : LowestBias::is_added;
-}
-
-/// For a call that has passed validation.
-void turn_bias_into_mask(Request& request) {
+/// Frameworks pass their masks as a bias of 0 and of -inf or the lowest number.
+void take_bias_as_mask(Request& request) {
   detail::Call& call = request.call;
-  if (!call.bias.given() || call.bias_before || detail::is_empty(call.bias.shape)) return;
-  Executor* const threads = call.options.executor;
-  const BiasAsMask found =
-      as_mask(call.bias, lowest_bias_of(request), threads ? *threads : default_executor());
-  if (!found.bias_is_needed) call.bias = {};
-  if (!found.mask) return;
-  request.mask = request.mask & *found.mask;
-  call.mask_traits = request.mask.traits();
+  if (!call.bias.given() || call.bias_before) return;
+  const bool bias_alone_hides = !request.is_masked && !call.lengths.given();
+  call.additive_mask = detail::AdditiveMaskRule{
+      .lowest_hides_beside_zero = !call.finite_bias_hides && bias_alone_hides &&
+                                  call.options.bias_order == BiasOrder::after_cap,
+      .leaves_true_biases = true};
 }
 
 void forward(Request& request, CallReader& reader) {
@@ -39,7 +27,7 @@ void forward(Request& request, CallReader& reader) {
   call.out = request.next_tensor(reader);
   if (reader.has_arrays()) call.lse = reader.array().span<float>();
   const MaskExtent extent = detail::validate_forward(call);
-  turn_bias_into_mask(request);
+  take_bias_as_mask(request);
   detail::run_forward(call, detail::erase_mask(request.mask, extent));
 }
 
@@ -58,7 +46,7 @@ void backward(Request& request, Wanted wanted, CallReader& reader) {
   if (wanted.has(d_bias)) d.bias = reader.array().pairs();
   if (wanted.has(d_sinks)) d.sinks = reader.array().span<float>();
   const MaskExtent extent = detail::validate_backward(call, d);
-  if (!wanted.has(d_bias)) turn_bias_into_mask(request);
+  if (!wanted.has(d_bias)) take_bias_as_mask(request);
   detail::run_backward(call, d, detail::erase_mask(request.mask, extent));
 }
 
@@ -66,7 +54,7 @@ void weights(Request& request, CallReader& reader) {
   request.read_lse(reader);
   const detail::PairTensor result = reader.array().pairs();
   const MaskExtent extent = detail::validate_weights(request.call, result);
-  turn_bias_into_mask(request);
+  take_bias_as_mask(request);
   detail::run_weights(request.call, result, detail::erase_mask(request.mask, extent));
 }
 

@@ -17,6 +17,7 @@
 #include "flashway/cpu/matmul/concept.h"
 #include "flashway/cpu/schedule/backward_plan.h"
 #include "flashway/cpu/schedule/workers.h"
+#include "flashway/cpu/tile/additive_mask.h"
 #include "flashway/cpu/tile/logits.h"
 #include "flashway/cpu/tile/running_softmax.h"
 
@@ -230,7 +231,8 @@ inline void backward_pass(const Call& call, const GradientCall& d, const ErasedM
                           const BackwardChoice& matmul) {
   const FloatMode mode;
   Arena arena(call.options.workspace);
-  const Plan plan = plan_backward(call, d, mask, matmul.traits, arena);
+  const MaskedCall masked(call, mask, arena);
+  const Plan plan = plan_backward(masked.call(), d, masked.mask(), matmul.traits, arena);
   OrderedReduction reduction(std::ssize(plan.tasks), arena);
   KeySums key_sums(plan, arena, d, reduction);
   const SinkSums sink_sums(call, arena, d.sinks);

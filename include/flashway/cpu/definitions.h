@@ -19,14 +19,15 @@ FLASHWAY_ENTRY const char* name_of_target() { return select_kernels().target; }
 
 template <class KV>
 ForwardChoices forward_matmuls(const Call& call) {
-  if constexpr (std::is_void_v<KV>) {
-    return visit_element(call.k.type, [&]<class T>(T) { return forward_matmuls<T>(call); });
-  } else {
-    return on_best_target([&](auto target) {
-      return ForwardChoices{choose_forward<KV>(target, call, false),
-                            choose_forward<KV>(target, call, true)};
-    });
-  }
+  return on_best_target([&](auto target) {
+    ForwardChoices choices{choose_forward<KV>(target, call, false),
+                           choose_forward<KV>(target, call, true)};
+    if constexpr (std::is_void_v<KV>) {
+      choices.widen_keys = block_widener<KV>(target, call.k.type);
+      choices.widen_values = block_widener<KV>(target, call.v.type);
+    }
+    return choices;
+  });
 }
 
 template <class KV>

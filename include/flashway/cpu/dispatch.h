@@ -120,7 +120,10 @@ namespace FLASHWAY_BUILD {
 /// Calls `pick` with the Target of the best instruction set that this build has and this CPU runs.
 template <class Pick>
 auto on_best_target(const Pick& pick) {
+  // A build for one target asks nothing, and so needs no more of Highway than its headers.
+#if (HWY_TARGETS & (HWY_TARGETS - 1)) != 0
   [[maybe_unused]] const std::int64_t usable = usable_targets();
+#endif
 #if FLASHWAY_ADDS(HWY_AVX3_ZEN4)
   // Highway names this target for AMD alone, but Sapphire Rapids has all of its instructions.
   if ((usable & (HWY_AVX3_ZEN4 | HWY_AVX3_SPR)) != 0) return pick(N_AVX3_ZEN4::Target());

@@ -11,6 +11,7 @@
 #include "flashway/cpu/matmul/concept.h"
 #include "flashway/cpu/schedule/forward_plan.h"
 #include "flashway/cpu/schedule/workers.h"
+#include "flashway/cpu/tile/additive_mask.h"
 #include "flashway/cpu/tile/logits.h"
 
 namespace flashway::detail {
@@ -22,8 +23,8 @@ class ForwardWorker {
                 ForwardOutput& output)
       : plan_(plan),
         output_(output),
-        k_(KvReader::of_keys(plan, arena)),
-        v_(KvReader::of_values(plan, arena)),
+        k_(KvReader::of_keys(plan, arena, matmuls.widen_keys)),
+        v_(KvReader::of_values(plan, arena, matmuls.widen_values)),
         lookahead_(plan, arena, k_, v_),
         tiles_(plan, arena, lookahead_),
         logits_(plan, arena),
@@ -101,9 +102,10 @@ class ForwardWorker {
 
 inline void forward_pass(const Call& call, const ErasedMask& mask, const ForwardChoices& matmuls) {
   const FloatMode mode;
-  validate_pages(call, mask);
   Arena arena(call.options.workspace);
-  const Plan plan = plan_forward(call, mask, matmuls.for_panels.traits, arena);
+  const MaskedCall masked(call, mask, arena);
+  validate_pages(masked.call(), masked.mask());
+  const Plan plan = plan_forward(masked.call(), masked.mask(), matmuls.for_panels.traits, arena);
   ForwardOutput output(plan, arena);
   Workers<ForwardWorker>(plan, arena, matmuls, output).run([] {});
   output.write_unused_rows();

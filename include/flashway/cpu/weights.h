@@ -7,6 +7,7 @@
 #include "flashway/cpu/matmul/concept.h"
 #include "flashway/cpu/schedule/forward_plan.h"
 #include "flashway/cpu/schedule/workers.h"
+#include "flashway/cpu/tile/additive_mask.h"
 #include "flashway/cpu/tile/logits.h"
 #include "flashway/cpu/tile/pair_sums.h"
 #include "flashway/cpu/tile/running_softmax.h"
@@ -27,7 +28,7 @@ class WeightsWorker {
       : plan_(plan),
         call_(plan.call),
         reduction_(shared.reduction),
-        k_(KvReader::of_keys(plan, arena)),
+        k_(KvReader::of_keys(plan, arena, matmuls.widen_keys)),
         lookahead_(plan, arena, k_, k_),
         tiles_(plan, arena, lookahead_),
         logits_(plan, arena),
@@ -122,9 +123,10 @@ class WeightsWorker {
 inline void weights_pass(const Call& call, const PairTensor& result, const ErasedMask& mask,
                          const ForwardChoices& matmuls) {
   const FloatMode mode;
-  validate_pages(call, mask);
   Arena arena(call.options.workspace);
-  const Plan plan = plan_weights(call, mask, matmuls.for_panels.traits, arena);
+  const MaskedCall masked(call, mask, arena);
+  validate_pages(masked.call(), masked.mask());
+  const Plan plan = plan_weights(masked.call(), masked.mask(), matmuls.for_panels.traits, arena);
   OrderedReduction reduction(std::ssize(plan.tasks), arena);
   const SharedWeights shared{result, reduction};
   Workers<WeightsWorker> workers(plan, arena, matmuls, shared);

@@ -25,11 +25,17 @@ struct Erased {
 
   bool given() const { return data != nullptr || shape != Shape{}; }
 
-  /// The indices are in the order of Shape's fields.
+  /// The indices are in the order of Shape's fields, and the last one counts blocks.
   std::byte* address(Index first, Index second, Index third, Index fourth = 0) const {
     const auto step = as_array(strides);
     return data + (first * step[0] + second * step[1] + third * step[2] + fourth * step[3]) *
                       size_of(type);
+  }
+
+  /// One number, in any format.
+  float load(Index first, Index second, Index third, Index fourth) const {
+    const Index numbers = format_of(type).block_numbers;
+    return load_float(address(first, second, third, fourth / numbers), type, fourth % numbers);
   }
 };
 
@@ -48,6 +54,14 @@ Erased<Shape> erase(const void* data, ElementType type, const Shape& shape, cons
 /// For a View or a PairView.
 template <template <class> class AnyView, class T>
 auto erase(const AnyView<T>& view) {
+  static_assert(Element<std::remove_const_t<T>>,
+                "flashway: this tensor must be float, bf16 or f16");
+  return erase(view.data(), element_type<std::remove_const_t<T>>, view.shape(), view.strides());
+}
+
+/// For K and V, which may also have a block format.
+template <class T>
+Tensor erase_stored(const View<T>& view) {
   return erase(view.data(), element_type<std::remove_const_t<T>>, view.shape(), view.strides());
 }
 
@@ -61,6 +75,17 @@ struct KeyShard {
   /// Shaped like lse: what each value lost by its rounding to float. Forward writes them, and
   /// backward reads them if they are given.
   Span<float> lse_remainders{};
+};
+
+/// How a pass reads a bias into the bits of a mask.
+struct AdditiveMaskRule {
+  Span<const float> head_factors{};
+  /// Whether the values that hiding_bias() names also hide in a row that has a 0, where adding them
+  /// gives the same weights.
+  bool lowest_hides_beside_zero = false;
+  /// Whether to stop reading where each head has values of its own that are not 0. The pass has to
+  /// read those anyway, and finds what they hide then.
+  bool leaves_true_biases = false;
 };
 
 /// What forward and backward have in common.
@@ -88,6 +113,7 @@ struct Call {
   std::optional<Index> bias_before{};
   /// If not, only -inf hides a pair, and any other bias is added, as the Python frameworks add it.
   bool finite_bias_hides = true;
+  std::optional<AdditiveMaskRule> additive_mask{};
 
   Index heads() const { return q.shape.heads; }
   Index group() const { return q.shape.heads / k.shape.heads; }
@@ -106,6 +132,15 @@ struct Call {
     // Files with -ffast-math include this too, and clang warns where those name an infinity.
     constexpr auto minus_infinity = std::bit_cast<float>(0xff800000u);
     return finite_bias_hides ? detail::hiding_bias(bias.type) : minus_infinity;
+  }
+
+  void take_bias_as_additive_mask(Span<const float> head_factors) {
+    finite_bias_hides = false;
+    additive_mask = AdditiveMaskRule{.head_factors = head_factors};
+  }
+
+  Span<const float> bias_factors() const {
+    return additive_mask ? additive_mask->head_factors : Span<const float>();
   }
 
   /// A relative bias's entry for key position - query position.
@@ -159,35 +194,39 @@ struct GradientCall {
 };
 
 /// `Out` is `T` or float, and const in backward.
-template <class T, class KV, class Out, Mask M>
-Call describe(const Inputs<T, KV>& in, const Outputs<Out>& result, const M& mask,
+template <class T, class K, class V, class Out, Mask M>
+Call describe(const Inputs<T, K, V>& in, const Outputs<Out>& result, const M& mask,
               const Options& options, BlockSizes blocks) {
-  static_assert(Element<T> && Element<KV>, "flashway: tensors must be float, bf16 or f16");
-  static_assert(std::same_as<T, KV> || std::same_as<T, float>,
+  static_assert(Element<T> && Storable<K> && Storable<V>,
+                "flashway: tensors must be float, bf16 or f16, or for K and V a block format");
+  static_assert((std::same_as<T, K> && std::same_as<T, V>) || std::same_as<T, float>,
                 "flashway: K and V must have Q's type, unless Q is float");
   const BiasState& bias = Access::state(in.bias);
-  return {.q = erase(in.q),
-          .k = erase(in.k),
-          .v = erase(in.v),
-          .bias = erase(bias.data, bias.type, bias.shape, bias.strides),
-          .sinks = Access::state(in.sinks),
-          .lengths = Access::state(in.lengths),
-          .page_table = in.pages.table,
-          .pages_per_row = in.pages.per_row,
-          .out = erase(result.out),
-          .lse = {const_cast<float*>(result.lse.data()), result.lse.size()},
-          .options = options,
-          .blocks = blocks,
-          .mask_traits = traits_of(mask),
-          .bias_before = bias.before};
+  Call call{.q = erase(in.q),
+            .k = erase_stored(in.k),
+            .v = erase_stored(in.v),
+            .bias = erase(bias.data, bias.type, bias.shape, bias.strides),
+            .sinks = Access::state(in.sinks),
+            .lengths = Access::state(in.lengths),
+            .page_table = in.pages.table,
+            .pages_per_row = in.pages.per_row,
+            .out = erase(result.out),
+            .lse = {const_cast<float*>(result.lse.data()), result.lse.size()},
+            .options = options,
+            .blocks = blocks,
+            .mask_traits = traits_of(mask),
+            .bias_before = bias.before};
+  if (bias.is_additive_mask) call.take_bias_as_additive_mask(bias.head_factors);
+  return call;
 }
 
 /// For the weights, which do not depend on V.
-template <class T, class KV, Mask M>
-Call describe_logits(Inputs<T, KV> in, Span<const float> lse, const M& mask, const Options& options,
-                     BlockSizes blocks) {
-  if (!erase(in.v).given()) in.v = in.k;
-  return describe(in, Outputs<const T>{.lse = lse}, mask, options, blocks);
+template <class T, class K, class V, Mask M>
+Call describe_logits(const Inputs<T, K, V>& in, Span<const float> lse, const M& mask,
+                     const Options& options, BlockSizes blocks) {
+  Call call = describe(in, Outputs<const T>{.lse = lse}, mask, options, blocks);
+  if (!call.v.given()) call.v = call.k;
+  return call;
 }
 
 template <class T>

@@ -29,9 +29,35 @@ void store_float(float value, T* address) {
   std::memcpy(static_cast<void*>(address), &rounded, sizeof rounded);
 }
 
-inline float load_float(const std::byte* address, ElementType type) {
-  return visit_element(type,
-                       [&]<class T>(T) { return load_float(reinterpret_cast<const T*>(address)); });
+/// Number `place` of a block.
+template <BlockFormat Block>
+float load_float(const Block* address, Index place) {
+  Block block;
+  std::memcpy(static_cast<void*>(&block), address, sizeof block);
+  int level = 0;
+  if constexpr (std::same_as<Block, q8_0>) {
+    level = int{block.codes[to_size(place)]};
+  } else {
+    level = block.nibbles[to_size(place % 16)] >> (place / 16 * 4) & 15;
+  }
+  if constexpr (HasFifthBits<Block>) {
+    level += 16 * (block.fifth_bits[to_size(place / 8)] >> place % 8 & 1);
+  }
+  if constexpr (std::same_as<Block, iq4_nl>) level = int{iq4_nl::codebook[to_size(level)]};
+  const float scaled = load_float(&block.scale) * static_cast<float>(level - zero_code<Block>);
+  if constexpr (HasOffset<Block>) return scaled + load_float(&block.offset);
+  return scaled;
+}
+
+/// Number `place` of the block at an address. In the other formats that is 0.
+inline float load_float(const std::byte* address, ElementType type, Index place = 0) {
+  return visit_stored(type, [&]<class T>(T) {
+    if constexpr (BlockFormat<T>) {
+      return load_float(reinterpret_cast<const T*>(address), place);
+    } else {
+      return load_float(reinterpret_cast<const T*>(address));
+    }
+  });
 }
 
 inline void store_float(float value, std::byte* address, ElementType type) {

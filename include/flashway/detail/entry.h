@@ -22,9 +22,13 @@ FLASHWAY_ENTRY MaskExtent validate_weights(const Call& call, const PairTensor& r
 /// What depends on the mask: no query may see a key whose entry in the table names no page.
 FLASHWAY_ENTRY void validate_pages(const Call& call, const ErasedMask& mask);
 
+/// The `KV` of the passes below.
+template <class K, class V>
+using KnownElement = std::conditional_t<Element<K> && std::same_as<K, V>, K, void>;
+
 /// These take a call that their own validation has passed. They are templates so that a header-only
-/// file compiles only the passes that it calls. A caller that knows the element type of K and V may
-/// pass it as `KV`, which leaves out the decode kernels for the other types.
+/// file compiles only the passes that it calls. A caller that knows the one Element of K and V may
+/// pass it as `KV`, which leaves out the kernels for the other types.
 template <class KV = void>
 void run_forward(const Call& call, const ErasedMask& mask);
 template <class KV = void>

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 
+#include "flashway/block_formats.h"
 #include "flashway/element.h"
 #include "flashway/index.h"
 
@@ -15,7 +16,7 @@ struct Format {
   const char* name;
   Index block_numbers;
   Index block_bytes;
-  /// Whether the numbers are integer codes, with a scale for each token.
+  /// Whether the numbers are integer codes, with a scale for each token that is kept apart.
   bool is_quantised = false;
   /// Whether a token gets a Hadamard transform before it is stored.
   bool is_transformed = false;
@@ -25,7 +26,7 @@ struct Format {
   constexpr Index bytes_for(Index numbers) const { return numbers / block_numbers * block_bytes; }
 };
 
-/// In the order of CacheType.
+/// In the order of CacheType, and then the block formats in that of ElementType.
 inline constexpr std::array formats{
     Format{"f32", 1, 4},
     Format{"bf16", 1, 2},
@@ -40,22 +41,58 @@ inline constexpr std::array formats{
            .block_bytes = 1,
            .is_quantised = true,
            .is_transformed = true},
+    Format{"q8_0", block_numbers, sizeof(q8_0)},
+    Format{"q4_0", block_numbers, sizeof(q4_0)},
+    Format{"q4_1", block_numbers, sizeof(q4_1)},
+    Format{"q5_0", block_numbers, sizeof(q5_0)},
+    Format{"q5_1", block_numbers, sizeof(q5_1)},
+    Format{"iq4_nl", block_numbers, sizeof(iq4_nl)},
 };
 
-/// The formats that a caller's tensor may have, numbered as in CacheType.
-enum class ElementType { f32, bf16, f16 };
+/// The formats that a caller's tensor may have, by their places in `formats`. Only K and V may have
+/// the block formats, from q8_0 on.
+enum class ElementType { f32, bf16, f16, q8_0 = 5, q4_0, q4_1, q5_0, q5_1, iq4_nl };
 
-template <Element T>
-inline constexpr ElementType element_type = std::same_as<T, float>  ? ElementType::f32
-                                            : std::same_as<T, bf16> ? ElementType::bf16
-                                                                    : ElementType::f16;
+template <class T>
+concept Storable = Element<T> || BlockFormat<T>;
 
-/// Calls visit(T{}) with the type that an ElementType stands for.
+template <Storable T>
+inline constexpr ElementType element_type = [] {
+  if (std::same_as<T, float>) return ElementType::f32;
+  if (std::same_as<T, bf16>) return ElementType::bf16;
+  if (std::same_as<T, f16>) return ElementType::f16;
+  if (std::same_as<T, q8_0>) return ElementType::q8_0;
+  if (std::same_as<T, q4_0>) return ElementType::q4_0;
+  if (std::same_as<T, q4_1>) return ElementType::q4_1;
+  if (std::same_as<T, q5_0>) return ElementType::q5_0;
+  return std::same_as<T, q5_1> ? ElementType::q5_1 : ElementType::iq4_nl;
+}();
+
+constexpr bool is_block_format(ElementType type) { return type >= ElementType::q8_0; }
+
+/// Calls visit(T{}) with the Element that an ElementType stands for.
 template <class Visit>
 constexpr decltype(auto) visit_element(ElementType type, const Visit& visit) {
   if (type == ElementType::bf16) return visit(bf16{});
   if (type == ElementType::f16) return visit(f16{});
   return visit(float{});
+}
+
+/// The same for the block formats too. If `Known` is an Element, it is that, and nothing is
+/// compiled for the others.
+template <class Known = void, class Visit>
+constexpr decltype(auto) visit_stored(ElementType type, const Visit& visit) {
+  if constexpr (Element<Known>) {
+    return visit(Known{});
+  } else {
+    if (type == ElementType::q8_0) return visit(q8_0{});
+    if (type == ElementType::q4_0) return visit(q4_0{});
+    if (type == ElementType::q4_1) return visit(q4_1{});
+    if (type == ElementType::q5_0) return visit(q5_0{});
+    if (type == ElementType::q5_1) return visit(q5_1{});
+    if (type == ElementType::iq4_nl) return visit(iq4_nl{});
+    return visit_element(type, visit);
+  }
 }
 
 constexpr const Format& format_of(CacheType type) {

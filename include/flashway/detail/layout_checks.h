@@ -1,6 +1,7 @@
 // Checks that a strided tensor's shape and strides can be used at all.
 #pragma once
 
+#include <algorithm>
 #include <array>
 
 #include "flashway/view.h"
@@ -19,6 +20,15 @@ template <class Shape>
 bool is_empty(const Shape& shape) {
   const auto sizes = as_array(shape);
   return sizes[0] == 0 || sizes[1] == 0 || sizes[2] == 0 || sizes[3] == 0;
+}
+
+/// The shape with size 1 along each axis of stride 0, so that repeats are not read or stored.
+inline PairAxes without_repeats(PairAxes shape, const PairAxes& strides) {
+  for (const auto axis :
+       {&PairAxes::batch, &PairAxes::heads, &PairAxes::queries, &PairAxes::keys}) {
+    if (strides.*axis == 0) shape.*axis = std::min<Index>(shape.*axis, 1);
+  }
+  return shape;
 }
 
 /// After this check, no element count and no byte offset of the tensor overflows.

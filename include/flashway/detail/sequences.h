@@ -46,8 +46,13 @@ inline Index page_slot(const Call& call, const Sequence& sequence, Index key_ind
   return call.lengths.packed ? key_index - sequence.keys.index : key_index;
 }
 
+/// Where a column of a sequence's row lies in the page table.
+inline Index page_entry(const Call& call, const Sequence& sequence, Index column) {
+  return sequence.number * pages_per_row(call) + column;
+}
+
 inline Index page_at(const Call& call, const Sequence& sequence, Index column) {
-  return call.page_table[sequence.number * pages_per_row(call) + column];
+  return call.page_table[page_entry(call, sequence, column)];
 }
 
 inline bool is_page(const Call& call, Index page) { return 0 <= page && page < call.k.shape.batch; }

@@ -73,9 +73,19 @@ inline void check_type(const char* name, ElementType type, ElementType expected,
           format_of(type).name, "; expected ", format_of(expected).name, or_float ? " or f32" : "");
 }
 
+inline void check_keys_or_values(const char* name, const Tensor& tensor, ElementType q) {
+  const Format& format = format_of(tensor.type);
+  require(q == tensor.type || q == ElementType::f32, "q is ", format_of(q).name, " and ", name,
+          " is ", format.name, "; expected the same type, or q in f32");
+  if (!is_block_format(tensor.type)) return;
+  require(tensor.shape.dim % format.block_numbers == 0 && tensor.strides.dim == 1, name, " is ",
+          format.name, " with head size ", tensor.shape.dim, " and a last stride of ",
+          tensor.strides.dim, "; expected a multiple of ", format.block_numbers, " and 1");
+}
+
 inline void check_tensors(const Call& call) {
-  check_type("v", call.v.type, call.k.type, false);
-  check_type("q", call.q.type, call.k.type, true);
+  check_keys_or_values("k", call.k, call.q.type);
+  check_keys_or_values("v", call.v, call.q.type);
   check_input("q", call.q);
   check_input("k", call.k);
   const Axes& q = call.q.shape;
@@ -139,17 +149,31 @@ inline Range columns_of(const Call& call, const Sequence& sequence) {
   return {first / call.k.shape.seq, ceil_div(first + sequence.keys.count, call.k.shape.seq)};
 }
 
+/// Whether the mask shows a pair of the tile, which an additive mask then does not hide.
+inline bool sees_any(const Call& call, const ErasedMask& mask, const MaskTile& tile) {
+  if (exact_visibility(mask, tile) == Visibility::hidden) return false;
+  if (!call.additive_mask || !call.bias.given()) return true;
+  bool any = false;
+  for_each_part(tile, {1, 1}, [&](const MaskTile& pair) {
+    const float value = call.bias.load(pair.batch, pair.head, pair.queries.index, pair.keys.index);
+    any = any ||
+          (!(value <= call.hiding_bias()) && exact_visibility(mask, pair) != Visibility::hidden);
+  });
+  return any;
+}
+
 /// Whether any query of a sequence sees a key of these columns of its pages.
 inline bool sees_columns(const Call& call, const ErasedMask& mask, const Sequence& sequence,
                          Range columns) {
   const Index first = page_slot(call, sequence, sequence.keys.index);
   const Index begin = std::max<Index>(0, columns.begin * call.k.shape.seq - first);
   const Index end = std::min(sequence.keys.count, columns.end * call.k.shape.seq - first);
-  const Index heads = call.mask_traits.reads_head ? call.heads() : std::min<Index>(1, call.heads());
+  const bool heads_differ = call.mask_traits.reads_head || call.bias.shape.heads > 1;
+  const Index heads = heads_differ ? call.heads() : std::min<Index>(1, call.heads());
   for (Index head = 0; head < heads && sequence.queries.count > 0; ++head) {
     const MaskTile tile{sequence.batch, sequence.number, head, sequence.queries,
                         sequence.keys.slice(begin, end - begin)};
-    if (exact_visibility(mask, tile) != Visibility::hidden) return true;
+    if (sees_any(call, mask, tile)) return true;
   }
   return false;
 }
@@ -250,6 +274,13 @@ inline void check_bias(const Call& call, const MaskExtent& extent) {
     check_broadcast("the bias", call.bias.shape, pairs_of(extent));
   }
   if (call.bias.given()) check_input("the bias", call.bias);
+  const Span<const float> factors = call.bias_factors();
+  if (factors.empty()) return;
+  check_list("the additive mask's head_factors", factors, call.heads(), "one for each query head");
+  for (const float factor : factors) {
+    require(factor > 0 && std::isfinite(factor), "a factor of the additive mask is ", factor,
+            "; expected a finite number above 0");
+  }
 }
 
 FLASHWAY_ENTRY MaskExtent validate_inputs(const Call& call) {
@@ -284,6 +315,7 @@ FLASHWAY_ENTRY MaskExtent validate_forward(const Call& call) {
                {"v", call.v},
                {"the bias", call.bias},
                {"the sinks", call.sinks.logits},
+               {"head_factors", call.bias_factors()},
                {"alibi_slopes", call.options.alibi_slopes}});
   return extent;
 }
@@ -296,6 +328,7 @@ FLASHWAY_ENTRY MaskExtent validate_backward(const Call& call, const GradientCall
   require(call.options.score == nullptr || Access::state(*call.options.score).has_derivative,
           "backward was given a ScoreFunction without a derivative");
   check_type("k, in backward,", call.k.type, call.q.type, false);
+  check_type("v, in backward,", call.v.type, call.q.type, false);
   check_type("out", call.out.type, call.q.type, true);
   for (const Tensor* gradient : {&d.out, &d.q, &d.k, &d.v}) {
     if (gradient->given()) check_type("a gradient", gradient->type, call.q.type, false);
@@ -310,6 +343,8 @@ FLASHWAY_ENTRY MaskExtent validate_backward(const Call& call, const GradientCall
   if (d.v.given()) check_output("Gradients::v", d.v, call.v.shape);
   if (d.bias.given()) {
     require(call.bias.given(), "Gradients::bias is asked for, but the inputs have no bias");
+    require(!call.additive_mask,
+            "Gradients::bias is asked for, but an additive mask has none; expected a plain Bias");
     check_output("Gradients::bias", d.bias, call.bias.shape);
   }
   if (!d.sinks.empty()) {
@@ -325,6 +360,7 @@ FLASHWAY_ENTRY MaskExtent validate_backward(const Call& call, const GradientCall
                {"v", call.v},
                {"the bias", call.bias},
                {"the sinks", call.sinks.logits},
+               {"head_factors", call.bias_factors()},
                {"alibi_slopes", call.options.alibi_slopes},
                {"out", call.out},
                {"lse", call.lse},
@@ -344,6 +380,7 @@ FLASHWAY_ENTRY MaskExtent validate_weights(const Call& call, const PairTensor& r
                                                     {"v", call.v},
                                                     {"the bias", call.bias},
                                                     {"the sinks", call.sinks.logits},
+                                                    {"head_factors", call.bias_factors()},
                                                     {"alibi_slopes", call.options.alibi_slopes},
                                                     {"lse", call.lse}});
   return extent;

@@ -42,15 +42,13 @@ class ArgumentCopies {
   Bias copy(Bias bias) {
     BiasState& state = Access::state(bias);
     const PairTensor from = erase(state.data, state.type, state.shape, state.strides);
+    state.head_factors = copy(state.head_factors);
     if (is_empty(from.shape)) return bias;
     const auto [batch, heads, queries, keys] = from.shape;
     const Index size = size_of(from.type);
     std::byte* next = bytes_.emplace_back(to_size(batch * heads * queries * keys * size)).data();
-    state = {next,
-             from.type,
-             from.shape,
-             {heads * queries * keys, queries * keys, keys, 1},
-             state.before};
+    state.data = next;
+    state.strides = {heads * queries * keys, queries * keys, keys, 1};
     const Index run = from.strides.keys == 1 ? keys : 1;
     for (Index row = 0; row < batch * heads * queries; ++row) {
       for (Index key = 0; key < keys; key += run, next += run * size) {

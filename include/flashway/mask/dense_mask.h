@@ -63,17 +63,6 @@ class OwnedSegments {
   SegmentIndex index_;
 };
 
-/// The view with size 1 along each axis of stride 0, so that repeats are not read or stored.
-template <class T>
-PairView<T> without_repeats(const PairView<T>& view) {
-  PairAxes shape = view.shape();
-  for (const auto axis :
-       {&PairAxes::batch, &PairAxes::heads, &PairAxes::queries, &PairAxes::keys}) {
-    if (view.strides().*axis == 0) shape.*axis = std::min<Index>(shape.*axis, 1);
-  }
-  return {view.data(), shape, view.strides()};
-}
-
 }  // namespace detail
 
 /// A pair is visible where its element of a [batch, heads, queries, keys] tensor of bools or
@@ -83,7 +72,8 @@ class DenseMask {
  public:
   template <detail::MaskElement T, ConversionPolicy Policy = PreferSegments>
   explicit DenseMask(const PairView<T>& view, Policy /*policy*/ = {}) : shape_(view.shape()) {
-    const detail::BitRows rows(detail::without_repeats(view));
+    const detail::BitRows rows(PairView<T>(
+        view.data(), detail::without_repeats(view.shape(), view.strides()), view.strides()));
     stored_ = rows.shape();
     if constexpr (!std::same_as<Policy, KeepDense>) {
       auto found = detail::find_segments(rows);

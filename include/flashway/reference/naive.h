@@ -216,7 +216,7 @@ class NaiveAttention {
         if (!is_page(call_, batch)) continue;  // Then no query sees it.
       }
       for (Index c = 0; c < rows.cols(); ++c) {
-        rows(i, c) = load_float(tensor.address(batch, token, head, c), tensor.type);
+        rows(i, c) = tensor.load(batch, token, head, c);
       }
     }
     return rows;
@@ -242,11 +242,10 @@ class NaiveAttention {
     const Tokens key = h.sequence.keys.slice(j, 1);
     std::uint64_t word = 0;
     mask_.fill({h.sequence.batch, h.sequence.number, h.head, query, key}, KeyBits(&word, 1));
-    const float bias = call_.bias.given()
-                           ? load_float(call_.bias.address(h.sequence.batch, h.head, query.index,
-                                                           bias_column(call_, h.sequence, i, j)),
-                                        call_.bias.type)
-                           : 0.0f;
+    float bias = call_.bias.given() ? call_.bias.load(h.sequence.batch, h.head, query.index,
+                                                      bias_column(call_, h.sequence, i, j))
+                                    : 0.0f;
+    if (!call_.bias_factors().empty()) bias *= call_.bias_factors()[h.head];
     h.visible(i, j) = (word & 1) != 0 && !(bias <= call_.hiding_bias());
     if (!h.visible(i, j)) return;
     const bool kept =

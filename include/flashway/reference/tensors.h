@@ -50,7 +50,7 @@ template <class Shape>
 Doubles read_all(const Erased<Shape>& tensor) {
   Doubles all(as_array(tensor.shape));
   for_each_index(all.sizes, [&](const std::array<Index, 4>& at, std::size_t flat) {
-    all.values[flat] = load_float(tensor.address(at[0], at[1], at[2], at[3]), tensor.type);
+    all.values[flat] = tensor.load(at[0], at[1], at[2], at[3]);
   });
   return all;
 }

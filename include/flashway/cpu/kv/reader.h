@@ -8,11 +8,12 @@ namespace flashway::detail {
 
 class KvReader {
  public:
-  static KvReader of_keys(const Plan& plan, Arena& arena) {
-    return {plan, arena, plan.call.k, &CachedKeys::keys};
+  /// `widen` is for a tensor in a block format.
+  static KvReader of_keys(const Plan& plan, Arena& arena, WidenBlocks widen = nullptr) {
+    return {plan, arena, plan.call.k, widen, &CachedKeys::keys};
   }
-  static KvReader of_values(const Plan& plan, Arena& arena) {
-    return {plan, arena, plan.call.v, &CachedKeys::values};
+  static KvReader of_values(const Plan& plan, Arena& arena, WidenBlocks widen = nullptr) {
+    return {plan, arena, plan.call.v, widen, &CachedKeys::values};
   }
 
   TensorReader of_tensor;  ///< For a caller's tensor or pages.
@@ -28,8 +29,9 @@ class KvReader {
   }
 
  private:
-  KvReader(const Plan& plan, Arena& arena, const Tensor& tensor, SlabLayout CachedKeys::* side)
-      : of_tensor(plan, arena, tensor),
+  KvReader(const Plan& plan, Arena& arena, const Tensor& tensor, WidenBlocks widen,
+           SlabLayout CachedKeys::* side)
+      : of_tensor(plan, arena, tensor, widen),
         of_cache(plan, arena, plan.call.cache != nullptr ? &(plan.call.cache->*side) : nullptr),
         is_cached_(plan.call.cache != nullptr) {}
 

@@ -13,40 +13,65 @@ template <class Start>
 void prefetch_rows(const Tensor& tensor, Index tokens, Index heads, const Start& start_of,
                    PrefetchQueue& to) {
   if (tensor.strides.dim != 1) return;
-  const Index together = tensor.strides.heads == tensor.shape.dim ? heads : 1;
-  const Index size = size_of(tensor.type);
-  const Index bytes = format_of(tensor.type).bytes_for(together * tensor.shape.dim);
+  const Index row_bytes = format_of(tensor.type).bytes_for(tensor.shape.dim);
+  const Index head_bytes = tensor.strides.heads * size_of(tensor.type);
+  const Index together = head_bytes == row_bytes ? heads : 1;
   for (Index head = 0; head < heads; head += together) {
-    const Index skip = head * tensor.strides.heads * size;
-    for (Index token = 0; token < tokens; ++token) to.add(start_of(token) + skip, bytes);
+    for (Index token = 0; token < tokens; ++token) {
+      to.add(start_of(token) + head * head_bytes, together * row_bytes);
+    }
   }
 }
 
 class TensorReader {
  public:
-  TensorReader(const Plan& plan, Arena& arena, const Tensor& tensor)
+  /// `widen` is null unless the tensor is in a block format.
+  TensorReader(const Plan& plan, Arena& arena, const Tensor& tensor, WidenBlocks widen)
       : call_(plan.call),
         tensor_(tensor),
+        widen_blocks_(widen),
         starts_(arena.take<std::byte*>(plan.key_block)),
-        starts_ahead_(arena.take<std::byte*>(plan.key_block)) {}
+        starts_ahead_(arena.take<std::byte*>(plan.key_block)),
+        widened_(
+            arena.matrix(has_blocks() && plan.any_panels ? plan.key_block : 0, tensor.shape.dim)) {}
 
   const Tensor& tensor() const { return tensor_; }
+  bool has_blocks() const { return widen_blocks_ != nullptr; }
+  void widen_blocks(const Rows& from, Matrix to) const { widen_blocks_(from, to); }
 
-  /// A row of the task's first KV head for each key. It is valid until the next call.
-  Rows rows(const Task& task, const Tokens& keys) const {
+  /// A row of the task's first KV head for each key, where it lies. What this and the next two
+  /// functions return is valid until one of them is called again.
+  Rows stored_rows(const Task& task, const Tokens& keys) const {
     find(task, keys, starts_);
     return {starts_, keys.count, tensor_.shape.dim, tensor_.strides.dim};
   }
 
-  /// Whether matrix() may be called.
-  bool is_float_matrix() const {
-    return !call_.paged() && tensor_.strides.dim == 1 && tensor_.type == ElementType::f32;
+  /// The same rows for a task of panels, as plain numbers of row_type().
+  Rows rows(const Task& task, const Tokens& keys) const {
+    const Rows found = stored_rows(task, keys);
+    if (!has_blocks()) return found;
+    widen_blocks(found, widened_);
+    for (Index key = 0; key < keys.count; ++key) {
+      starts_[key] = reinterpret_cast<std::byte*>(widened_.row(key));
+    }
+    return found;
   }
 
+  /// The same rows again, if has_blocks() or is_float_matrix().
   Matrix matrix(const Task& task, const Tokens& keys) const {
+    if (has_blocks()) {
+      widen_blocks(stored_rows(task, keys), widened_);
+      return widened_;
+    }
     std::byte* const first =
         tensor_.address(task.sequence.batch, keys.index, task.kv_heads(call_).begin);
     return {reinterpret_cast<float*>(first), tensor_.strides.seq};
+  }
+
+  ElementType row_type() const { return has_blocks() ? ElementType::f32 : tensor_.type; }
+
+  bool is_float_matrix() const {
+    return !call_.paged() && tensor_.strides.dim == 1 && tensor_.type == ElementType::f32;
   }
 
   void prefetch(const Task& task, const Tokens& keys, PrefetchQueue& queue) const {
@@ -59,26 +84,38 @@ class TensorReader {
  private:
   /// Where each key's row of the task's first KV head starts.
   void find(const Task& task, const Tokens& keys, std::byte** starts) const {
+    if (keys.count == 0) return;
     const Index step = tensor_.strides.seq * size_of(tensor_.type);
-    for (Index done = 0; done < keys.count;) {
-      Index batch = task.sequence.batch;
-      Index slot = keys.index + done;
-      if (call_.paged()) {
-        slot = page_slot(call_, task.sequence, slot);
-        batch = page_at(call_, task.sequence, slot / tensor_.shape.seq);
-        if (!is_page(call_, batch)) batch = 0;  // No query sees these keys, so any rows will do.
-        slot %= tensor_.shape.seq;
-      }
-      std::byte* const first = tensor_.address(batch, slot, task.kv_heads(call_).begin);
-      const Index run = std::min(keys.count - done, tensor_.shape.seq - slot);
-      for (Index i = 0; i < run; ++i) starts[done++] = first + i * step;
+    const Index head = task.kv_heads(call_).begin;
+    std::byte** const end = starts + keys.count;
+    if (!call_.paged()) {
+      std::byte* const first = tensor_.address(task.sequence.batch, keys.index, head);
+      for (Index key = 0; starts != end; ++key) *starts++ = first + key * step;
+      return;
+    }
+
+    // A page may be a single token, so the loop has no division and reads only local copies.
+    const Ints table = call_.page_table;
+    const Axes pool = tensor_.shape;
+    const Index page_step = tensor_.strides.batch * size_of(tensor_.type);
+    std::byte* const first_page = tensor_.address(0, 0, head);
+    const Index first = page_slot(call_, task.sequence, keys.index);
+    Index entry = page_entry(call_, task.sequence, first / pool.seq);
+    for (Index slot = first % pool.seq; starts != end; slot = 0) {
+      const Index named = table[entry++];
+      // No query sees the keys of an entry that names no page, so any rows will do.
+      std::byte* const page =
+          first_page + (0 <= named && named < pool.batch ? named : 0) * page_step;
+      for (; slot < pool.seq && starts != end; ++slot) *starts++ = page + slot * step;
     }
   }
 
   const Call& call_;
   const Tensor& tensor_;
+  WidenBlocks widen_blocks_;
   std::byte** starts_;
   std::byte** starts_ahead_;
+  Matrix widened_;
 };
 
 }  // namespace flashway::detail

@@ -119,6 +119,8 @@ struct BackwardChoice {
 /// The kinds for the two sorts of task that a forward call may have.
 struct ForwardChoices {
   ForwardChoice for_panels, for_decoding;
+  WidenBlocks widen_keys = nullptr;  ///< These two are null unless the tensor has a block format.
+  WidenBlocks widen_values = nullptr;
 };
 
 /// One thread's matmuls for a forward call. It builds only those that the plan's tasks need.

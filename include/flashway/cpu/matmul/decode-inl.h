@@ -7,7 +7,12 @@ namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 // A pass takes its rows against 4 keys, or 4 vectors of channels. 6 × 4 sums fit 32 registers. 16
 // fit 3 × 4, or 4 × 2, which still beats two passes for that common group.
 inline constexpr int decode_rows = vector_registers == 16 ? 4 : 6;
-constexpr int decode_width(int rows) { return rows * 4 <= vector_registers * 3 / 4 ? 4 : 2; }
+
+/// The scales of blocks take registers too.
+template <class T>
+constexpr int decode_width(int rows) {
+  return rows * 4 + (BlockFormat<T> ? 4 : 0) <= vector_registers * 3 / 4 ? 4 : 2;
+}
 
 using FourFloats = hn::FixedTag<float, 4>;
 
@@ -33,21 +38,38 @@ HWY_INLINE hn::Vec<FourFloats> sum_each(const Vector* v) {
                                     hn::BitCast(df, hn::InterleaveUpper(pairs, first, second))));
 }
 
-template <Element T>
-HWY_INLINE const T* row_of(const CacheRows& cache, Index key, Index head) {
-  return reinterpret_cast<const T*>(cache.starts[key] + head * cache.head_bytes);
+/// One head of one key, from the element or block on that holds `channel`.
+template <Storable T>
+HWY_INLINE const T* row_of(const CacheRows& cache, Index key, Index head, Index channel = 0) {
+  return reinterpret_cast<const T*>(cache.starts[key] + head * cache.head_bytes) +
+         to_size(channel) / numbers_in<T>;
 }
 
-/// Prefetches as many lines as `Vectors` vectors of the cache take up.
-template <Element T, int Vectors>
+/// Prefetches as many lines as so many numbers of the cache take up.
+template <Storable T, Index Numbers>
 HWY_INLINE void keep_pace(PrefetchQueue& queue) {
-  queue.step<ceil_div(Vectors * vector_lanes * Index{sizeof(T)}, 64)>();
+  queue.step<ceil_div(Numbers * Index{sizeof(T)}, numbers_in<T> * cache_line)>();
 }
 
+/// Plain elements, with the interface of BlockNumbers.
 template <class Cell, Element T>
-HWY_INLINE Vector cells_at(const T* elements) {
-  if constexpr (Cell::size == 1) return widen(elements);
-  return hn::BitCast(df, hn::LoadU(Bf16Cell::Halves(), reinterpret_cast<const bf16*>(elements)));
+struct PlainNumbers {
+  const T* elements;
+
+  HWY_INLINE Vector from(Index first) const {
+    if constexpr (Cell::size == 1) return widen(elements + first);
+    return hn::BitCast(
+        df, hn::LoadU(Bf16Cell::Halves(), reinterpret_cast<const bf16*>(elements + first)));
+  }
+};
+
+template <class Cell, Storable T>
+HWY_INLINE auto numbers_at(const T* address) {
+  if constexpr (BlockFormat<T>) {
+    return BlockNumbers<T>(address);
+  } else {
+    return PlainNumbers<Cell, T>{address};
+  }
 }
 
 /// sums[r · Width + k] += a[r] · b[k], but for the rows that have a bit in `skipped`. The shorter
@@ -65,10 +87,11 @@ HWY_INLINE void add_products(const Vector (&a)[RowCount], const Vector (&b)[Widt
 }
 
 /// For each KV head, the scores of `RowCount` of its queries, from number `first` on.
-template <class Cell, Element T, int RowCount>
+template <class Cell, Storable T, int RowCount>
 HWY_NOINLINE void dot_rows_of_group(const Tile& tile, CacheRows cache, Index first, Matrix queries,
                                     float scale, float* scores, PrefetchQueue& shared_queue) {
-  constexpr int width = decode_width(RowCount);
+  constexpr int width = decode_width<T>(RowCount);
+  constexpr Index step = std::max(Cell::size * vector_lanes, numbers_in<T>);
   PrefetchQueue queue = shared_queue;  // A local copy, which the stores cannot alias.
   const Index keys = tile.keys;
   const Index group = tile.lanes / cache.heads;
@@ -84,15 +107,23 @@ HWY_NOINLINE void dot_rows_of_group(const Tile& tile, CacheRows cache, Index fir
       HWY_UNROLL(4)
       for (int k = 0; k < width; ++k) rows[k] = row_of<T>(cache, std::min(key + k, keys - 1), head);
 
-      for (Index i = 0; i < cache.width; i += Cell::size * vector_lanes) {
-        keep_pace<T, Cell::size * width>(queue);
-        Vector channels[width];
-        Vector query[RowCount];
+      for (Index i = 0, at = 0; i < cache.width; i += step, at += step / numbers_in<T>) {
+        keep_pace<T, step * width>(queue);
+        decltype(numbers_at<Cell>(rows[0])) numbers[width];
         HWY_UNROLL(4)
-        for (int k = 0; k < width; ++k) channels[k] = cells_at<Cell>(rows[k] + i);
-        HWY_UNROLL(6)
-        for (int r = 0; r < RowCount; ++r) query[r] = load(queries.row(lane + r) + i / Cell::size);
-        add_products<Cell>(query, channels, 0, sums);
+        for (int k = 0; k < width; ++k) numbers[k] = numbers_at<Cell>(rows[k] + at);
+        HWY_UNROLL(8)
+        for (Index j = 0; j < step; j += Cell::size * vector_lanes) {
+          Vector channels[width];
+          Vector query[RowCount];
+          HWY_UNROLL(4)
+          for (int k = 0; k < width; ++k) channels[k] = numbers[k].from(j);
+          HWY_UNROLL(6)
+          for (int r = 0; r < RowCount; ++r) {
+            query[r] = load(queries.row(lane + r) + (i + j) / Cell::size);
+          }
+          add_products<Cell>(query, channels, 0, sums);
+        }
       }
 
       HWY_UNROLL(6)
@@ -110,14 +141,14 @@ HWY_NOINLINE void dot_rows_of_group(const Tile& tile, CacheRows cache, Index fir
   shared_queue = queue;
 }
 
-template <class Cell, Element T, int... Less>
+template <class Cell, Storable T, int... Less>
 auto dot_pass(std::integer_sequence<int, Less...> /*all*/, Index rows) {
   static constexpr std::array passes{&dot_rows_of_group<Cell, T, Less + 1>...};
   return passes[to_size(rows - 1)];
 }
 
 /// scores[key][lane] = scale · keys[key] · queries[lane]
-template <class Cell, Element T>
+template <class Cell, Storable T>
 void decode_dot(const Tile& tile, const CacheRows& keys, Matrix queries, float scale, float* scores,
                 PrefetchQueue& queue) {
   // The softmax works on whole vectors, so the lanes past the last must hold numbers too.
@@ -144,7 +175,7 @@ struct DecodeSum {
 };
 
 /// `RowCount` lanes of one KV head, in `VectorCount` vectors of channels from `channel` on.
-template <Element T, int RowCount, int VectorCount, bool IsPartial>
+template <Storable T, int RowCount, int VectorCount, bool IsPartial>
 HWY_NOINLINE void sum_strip(const DecodeSum& all, Index head, Index lane, Index channel) {
   PrefetchQueue queue = all.queue;
   Vector sums[RowCount * VectorCount];
@@ -154,13 +185,18 @@ HWY_NOINLINE void sum_strip(const DecodeSum& all, Index head, Index lane, Index 
   const Tile tile = all.tile;
   const CacheRows cache = all.values;
   const float* weights = all.weights + lane;
+  // A strip that is narrower than a block may start inside one.
+  const Index skip = VectorCount * vector_lanes < numbers_in<T> ? channel & (numbers_in<T> - 1) : 0;
   for (Index key = 0; key < tile.keys; ++key, weights += panel_lanes) {
-    keep_pace<T, VectorCount>(queue);
+    keep_pace<T, VectorCount * vector_lanes>(queue);
     Vector values[VectorCount];
     Vector weight[RowCount];
     HWY_UNROLL(4)
-    for (int v = 0; v < VectorCount; ++v)
-      values[v] = widen(row_of<T>(cache, key, head) + channel + v * vector_lanes);
+    for (int v = 0; v < VectorCount; ++v) {
+      const Index i = v * vector_lanes;
+      const T* const address = row_of<T>(cache, key, head, channel) + i / numbers_in<T>;
+      values[v] = numbers_at<FloatCell>(address).from(skip + i % numbers_in<T>);
+    }
     HWY_UNROLL(6)
     for (int r = 0; r < RowCount; ++r) weight[r] = splat(weights[r]);
     // A hidden value may be NaN.
@@ -180,15 +216,15 @@ HWY_NOINLINE void sum_strip(const DecodeSum& all, Index head, Index lane, Index 
   }
 }
 
-template <Element T, int RowCount = decode_rows>
+template <Storable T, int RowCount = decode_rows>
 HWY_INLINE void sum_all_channels(Index rows, const DecodeSum& all, Index head, Index lane) {
   if constexpr (RowCount > 1) {
     if (rows < RowCount) return sum_all_channels<T, RowCount - 1>(rows, all, head, lane);
   }
-  constexpr Index strip = decode_width(RowCount) * vector_lanes;
+  constexpr Index strip = decode_width<T>(RowCount) * vector_lanes;
   Index channel = 0;
   for (; all.tile.visible == nullptr && channel + strip <= all.values.width; channel += strip) {
-    sum_strip<T, RowCount, decode_width(RowCount), false>(all, head, lane, channel);
+    sum_strip<T, RowCount, decode_width<T>(RowCount), false>(all, head, lane, channel);
   }
   for (; channel < all.values.width; channel += widest_vector) {
     if (all.tile.visible == nullptr) {
@@ -200,7 +236,7 @@ HWY_INLINE void sum_all_channels(Index rows, const DecodeSum& all, Index head, I
 }
 
 /// out[lane] = rescale[lane] · out[lane] + Σ weights[key][lane] · values[key]
-template <Element T>
+template <Storable T>
 void decode_sum(const Tile& tile, const float* weights, const CacheRows& values,
                 const float* rescale, Matrix out, PrefetchQueue& queue) {
   const DecodeSum all{tile, weights, values, rescale, out, queue};
@@ -219,6 +255,9 @@ inline bool decodes_in_pairs(const Call& call) {
          Bf16Matmul::serves(call, false);
 }
 
+template <class KV>
+inline constexpr bool may_be_bf16 = std::same_as<KV, bf16> || std::is_void_v<KV>;
+
 /// A task is one panel that spans several KV heads, so it reads a token-major cache straight
 /// through.
 template <class KV>
@@ -234,14 +273,21 @@ class DecodeForward final : public ForwardMatmul {
         values_(plan_, context.arena, v_.of_tensor),
         queries_(context.arena.matrix(panel_lanes, call_.dim())),
         output_(context.arena.matrix(panel_lanes, call_.v_dim())),
-        in_pairs_(may_take_pairs && decodes_in_pairs(call_)) {}
+        sum_(visit_stored<KV>(call_.v.type, []<class T>(T) { return sum_for<T>(); })) {
+    dot_ = visit_stored<KV>(call_.k.type, []<class T>(T) { return dot_for<T>(); });
+    if constexpr (may_take_pairs) {
+      if (!decodes_in_pairs(call_)) return;
+      pack_queries_ = &Bf16Cell::pack;
+      dot_ = &decode_dot<Bf16Cell, bf16>;
+    }
+  }
 
   void begin(const Task& task, Index number) override {
     task_ = &task;
     const Panel panel = task.panel(number);
     if (keys_.is_padded()) zero(queries_, panel.lanes());
-    (in_pairs_ ? &Pairs::pack : &FloatCell::pack)(
-        call_.q.type, PanelRows(call_.q, task.sequence.batch, panel), {.by_channels = queries_});
+    pack_queries_(call_.q.type, PanelRows(call_.q, task.sequence.batch, panel),
+                  {.by_channels = queries_});
     zero_output(number, panel.lanes());
     // For a cache that fits beside the core, prefetching only takes time.
     const Index key_bytes = call_.k.shape.heads * (keys_.row_bytes() + values_.row_bytes());
@@ -253,9 +299,7 @@ class DecodeForward final : public ForwardMatmul {
                       float* scores) override {
     next_keys_ = block.next;
     plan_.reads_values ? expect(v_, at.keys) : expect(k_, next_keys_);
-    (in_pairs_ ? &decode_dot<Pairs, KV>
-               : &decode_dot<FloatCell, KV>)(at.tile, keys_.read(task, at.keys), queries_,
-                                             plan_.scale, scores, *lookahead_.queue());
+    dot_(at.tile, keys_.read(task, at.keys), queries_, plan_.scale, scores, *lookahead_.queue());
     return nullptr;
   }
 
@@ -267,16 +311,24 @@ class DecodeForward final : public ForwardMatmul {
   /// The next keys arrive while the values are read.
   void accumulate(const VisibleTile& at, float* weights, const float* rescale) override {
     expect(k_, next_keys_);
-    decode_sum<KV>(at.tile, weights, values_.read(*task_, at.keys), rescale, output_,
-                   *lookahead_.queue());
+    sum_(at.tile, weights, values_.read(*task_, at.keys), rescale, output_, *lookahead_.queue());
   }
 
   Matrix output(Index /*number*/, Index /*lanes*/) override { return output_; }
   void zero_output(Index /*number*/, Index lanes) override { zero(output_, lanes); }
 
  private:
-  static constexpr bool may_take_pairs = Bf16Matmul::is_built && std::same_as<KV, bf16>;
-  using Pairs = std::conditional_t<may_take_pairs, Bf16Cell, FloatCell>;
+  static constexpr bool may_take_pairs = Bf16Matmul::is_built && may_be_bf16<KV>;
+
+  template <class T>
+  static auto dot_for() {
+    return &without_bf16::decode_dot<without_bf16::FloatCell, DecodedAs<T>>;
+  }
+
+  template <class T>
+  static auto sum_for() {
+    return &without_bf16::decode_sum<DecodedAs<T>>;
+  }
 
   void expect(const KvReader& reader, const Tokens& keys) {
     if (!prefetches_) return;
@@ -291,7 +343,9 @@ class DecodeForward final : public ForwardMatmul {
   Lookahead& lookahead_;
   WholeVectorReader keys_, values_;
   Matrix queries_, output_;
-  bool in_pairs_;
+  decltype(&FloatCell::pack) pack_queries_ = &FloatCell::pack;
+  void (*dot_)(const Tile&, const CacheRows&, Matrix, float, float*, PrefetchQueue&) = nullptr;
+  void (*sum_)(const Tile&, const float*, const CacheRows&, const float*, Matrix, PrefetchQueue&);
   bool prefetches_ = false;
   const Task* task_ = nullptr;
   Tokens next_keys_{};
@@ -299,9 +353,9 @@ class DecodeForward final : public ForwardMatmul {
 
 template <class KV>
 struct DecodeMatmul {
-  using Forward = std::conditional_t<std::same_as<KV, bf16>, DecodeForward<KV>,
-                                     without_bf16::DecodeForward<KV>>;
-  static constexpr bool is_built = Element<KV>;
+  using Forward =
+      std::conditional_t<may_be_bf16<KV>, DecodeForward<KV>, without_bf16::DecodeForward<KV>>;
+  static constexpr bool is_built = !std::same_as<KV, CachedKeys>;
 
   static bool serves(const Call& /*call*/, bool decodes) { return decodes; }
 

@@ -292,10 +292,10 @@ class Int8Forward final : public ForwardMatmul {
   }
 
   void read(const Task& task, const KeyBlock& block) {
-    widen_rows(call_.k.type, k_.rows(task, block.keys));
+    widen_rows(k_.row_type(), k_.rows(task, block.keys));
     quantise_queries_or_keys<Cell>(floats_, block.keys.count, width_, keys_);
     if (plan_.reads_values) {
-      widen_rows(call_.v.type, v_.rows(task, block.keys));
+      widen_rows(v_.row_type(), v_.rows(task, block.keys));
       values_are_finite_ = quantise_values<Cell>(floats_, block.keys.count, v_width_, values_);
     }
     first_key_read_ = block.keys.index;

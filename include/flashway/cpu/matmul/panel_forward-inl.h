@@ -20,10 +20,10 @@ class PackedBlock {
     const TensorReader& tensor = reader_.of_tensor;
     if (reader_.is_cached()) {
       block_ = reader_.of_cache.copy(task, keys, room_);
-    } else if (may_stay && Cell::size == 1 && tensor.is_float_matrix()) {
-      block_ = {tensor.matrix(task, keys), tensor.matrix(task, keys)};
+    } else if (Cell::size == 1 && (tensor.has_blocks() || (may_stay && tensor.is_float_matrix()))) {
+      block_.by_channels = block_.by_rows = tensor.matrix(task, keys);
     } else {
-      block_ = Cell::pack(reader_.tensor().type, tensor.rows(task, keys), room_);
+      block_ = Cell::pack(tensor.row_type(), tensor.rows(task, keys), room_);
     }
   }
 

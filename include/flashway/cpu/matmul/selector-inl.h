@@ -19,7 +19,8 @@ namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 template <class... Kinds>
 struct KindList {};
 
-/// The first kind that serves a call gets it. `KV` is the element type of K and V, or CachedKeys.
+/// The first kind that serves a call gets it. `KV` is the Element of K and V, CachedKeys, or void
+/// for a caller's tensors of any types.
 template <class KV>
 using MatmulKinds = KindList<PagedMatmul<KV>,   // A PagedCache's slabs, where they lie
                              DecodeMatmul<KV>,  // A few queries against K and V in place

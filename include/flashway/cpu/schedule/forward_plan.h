@@ -38,6 +38,20 @@ inline Tiling forward_tiling(const Plan& plan, const Sequence& sequence, Index s
                      plan, sequence);
 }
 
+/// Where the splits of the keys are too few for the threads, decode tasks share out the KV heads
+/// too. That may follow the threads, as it changes no bit while all heads see the same keys.
+inline Tiling with_fewer_heads(Tiling tiling, const Plan& plan, const Sequence& sequence) {
+  const Call& call = plan.call;
+  const bool heads_differ = call.mask_traits.reads_head || call.bias.shape.heads > 1;
+  if (!tiling.decode || heads_differ || plan.workers <= call.sequences()) return tiling;
+  const Index splits = std::max<Index>(
+      1, ceil_div(visible_keys(plan, sequence, tiling.key_block), tiling.task_keys));
+  const Index parts = ceil_div(plan.workers, call.sequences() * splits);
+  const Index heads = ceil_div(call.k.shape.heads, parts) * call.group();
+  tiling.task_heads = tiling.panel_heads = std::min(tiling.task_heads, heads);
+  return tiling;
+}
+
 /// Tasks that start at the same page run one after another, so the page comes from memory once.
 /// The tasks of prompts, which are long, stay in front.
 inline const Index* turns_by_page(const Plan& plan, Arena& arena) {
@@ -63,8 +77,9 @@ inline Plan plan_forward(const Call& call, const ErasedMask& mask, const MatmulT
 
   // A task's size may follow the threads, because a row's result does not depend on the other rows.
   const Index share = rows_per_share(plan);
-  list_tasks(plan, arena, call.heads(),
-             [&](const Sequence& sequence) { return forward_tiling(plan, sequence, share); });
+  list_tasks(plan, arena, call.heads(), [&](const Sequence& sequence) {
+    return with_fewer_heads(forward_tiling(plan, sequence, share), plan, sequence);
+  });
   if (call.cache == nullptr) cut_last_tasks(plan);
   find_sharers(plan.tasks, &Task::splits, [](const Task& a, const Task& b) {
     return a.queries.index == b.queries.index && a.heads.begin == b.heads.begin;

@@ -7,6 +7,22 @@
 
 namespace flashway::detail {
 
+struct Threads {
+  Executor* executor = nullptr;  ///< Null if the calling thread works alone.
+  Index workers = 1;
+};
+
+inline Threads threads_worth(const Call& call, double multiply_adds) {
+  Executor* executor = call.options.executor;
+  const bool is_awake = executor != nullptr && executor->is_awake();
+  const double worthwhile = multiply_adds / tuning::multiply_adds_per_worker(is_awake);
+  if (worthwhile < 2) return {};
+  if (executor == nullptr) executor = &default_executor();
+  const int threads = executor->threads();
+  require(threads >= 1, "the Executor reports ", threads, " threads; expected 1 or more");
+  return {executor, static_cast<Index>(std::min<double>(worthwhile, threads))};
+}
+
 /// `matmuls` is how many matmuls the pass does for each tile.
 inline void choose_workers(Plan& plan, double matmuls) {
   const Call& call = plan.call;
@@ -17,13 +33,10 @@ inline void choose_workers(Plan& plan, double matmuls) {
     pairs += static_cast<double>(rows) *
              static_cast<double>(visible_keys(plan, sequence, word_bits) + tuning::rows_per_read);
   });
-  const double worthwhile = pairs * static_cast<double>(call.dim() + call.v_dim()) / 2 * matmuls /
-                            tuning::multiply_adds_per_worker;
-  if (worthwhile < 2) return;
-  plan.executor = call.options.executor != nullptr ? call.options.executor : &default_executor();
-  const int threads = plan.executor->threads();
-  require(threads >= 1, "the Executor reports ", threads, " threads; expected 1 or more");
-  plan.workers = static_cast<Index>(std::min<double>(worthwhile, threads));
+  const Threads threads =
+      threads_worth(call, pairs * static_cast<double>(call.dim() + call.v_dim()) / 2 * matmuls);
+  plan.executor = threads.executor;
+  plan.workers = threads.workers;
 }
 
 /// The rows of a task that gives each thread enough tasks.

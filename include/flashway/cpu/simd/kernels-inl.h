@@ -4,7 +4,8 @@ HWY_BEFORE_NAMESPACE();
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 template <Element T>
-inline constexpr ElementKernels element_kernels{&read_rows<T>, &all_at_most<T>, &write_rows<T>};
+inline constexpr ElementKernels element_kernels{&read_rows<T>, &all_at_most<T>,
+                                                &scan_additive_mask<T>, &write_rows<T>};
 
 /// A call with an argument of this type finds the functions of this target's namespace.
 struct Target {};
@@ -16,6 +17,7 @@ inline const Kernels& kernels_of(Target /*target*/) {
       .elements = {element_kernels<float>, element_kernels<bf16>, element_kernels<f16>},
       .transpose = &transpose,
       .add_rows = &add_rows,
+      .scale_rows = &scale_rows,
       .add_to_tensor = &add_to_tensor,
       .spread_diagonals = &spread_diagonals,
       .add_diagonals = &add_diagonals,

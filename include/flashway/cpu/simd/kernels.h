@@ -129,12 +129,23 @@ struct GradientTiles {
   float* shares = nullptr;  ///< With RowSums, receives each pair's share, paired along keys.
 };
 
+/// What the visible part of a row of an additive mask has.
+struct VisibleValues {
+  bool any_zero = false;
+  bool any_other = false;
+};
+
+/// Writes rows of a block format as floats.
+using WidenBlocks = void (*)(const Rows& from, Matrix to);
+
 /// Kernels that touch a caller's tensors, for one element type.
 struct ElementKernels {
   /// Widens rows to floats, with zeros up to the next whole vector.
   void (*read)(const Rows& from, Matrix to);
   /// Whether every value is at or below `limit`. It stops at the first row that has another.
   bool (*all_at_most)(const Rows& from, float limit);
+  /// Writes a bit for each value of one row, which is 0 if that is at or below `limit`.
+  VisibleValues (*scan_additive_mask)(const Rows& row, float limit, std::uint64_t* visible);
   /// Multiplies row i by factors[i · factor_step], and rounds it into the tensor.
   void (*write)(Matrix from, const float* factors, Index factor_step, const Rows& to);
 };
@@ -149,6 +160,7 @@ struct Kernels {
   void (*transpose)(Matrix from, Index rows, Index columns, Matrix to);
   /// to[i] += factors[i] · from[i]. Null factors are ones.
   void (*add_rows)(Matrix from, const float* factors, Index rows, Index width, Matrix to);
+  void (*scale_rows)(Matrix rows, Index count, Index width, float factor);
   /// to[i] += factor · from[i], one row after another, in a tensor of floats.
   void (*add_to_tensor)(Matrix from, float factor, const Rows& to);
 

@@ -57,10 +57,7 @@ inline void hide_by_bias(const Tile& tile, const float* bias, float limit, std::
   for (Index key = 0; key < tile.keys; ++key) {
     std::uint64_t word = tile.visible != nullptr ? tile.visible[key] : all_lanes;
     for (Index lane = 0; lane < tile.lanes; lane += vector_lanes) {
-      std::uint64_t hidden = 0;
-      hn::StoreMaskBits(df, hn::Le(load(bias + key * panel_lanes + lane), splat(limit)),
-                        reinterpret_cast<std::uint8_t*>(&hidden));
-      word &= ~(hidden << lane);
+      word &= ~(bits_of(hn::Le(load(bias + key * panel_lanes + lane), splat(limit))) << lane);
     }
     visible[key] = word;
   }

@@ -41,6 +41,14 @@ inline void add_rows(Matrix from, const float* factors, Index rows, Index width,
   }
 }
 
+inline void scale_rows(Matrix rows, Index count, Index width, float factor) {
+  for (Index row = 0; row < count; ++row) {
+    for (Index i = 0; i < width; i += vector_lanes) {
+      store(hn::Mul(load(rows.row(row) + i), splat(factor)), rows.row(row) + i);
+    }
+  }
+}
+
 /// sums[i] = a[i] · b[i], with `a` rounded as an operand is. A zero in `b` adds nothing.
 template <class Cell>
 void dot_rows(Matrix a, Matrix b, Index rows, Index width, float* sums) {

@@ -56,6 +56,29 @@ bool all_at_most(const Rows& rows, float limit) {
 }
 
 template <Element T>
+VisibleValues scan_additive_mask(const Rows& from, float limit, std::uint64_t* visible) {
+  const Rows row = from;
+  const Index whole = whole_vector_width(row);
+  std::uint64_t zeros = 0;
+  std::uint64_t others = 0;
+  for (Index first = 0; first < row.width; first += word_bits) {
+    const Index end = std::min(row.width, first + word_bits);
+    std::uint64_t hidden = 0;
+    std::uint64_t zero = 0;
+    for (Index i = first; i < end; i += vector_lanes) {
+      const Vector values = widen_at<T>(row, whole, 0, i);
+      hidden |= bits_of(hn::Le(values, splat(limit))) << (i - first);
+      zero |= bits_of(hn::Eq(values, hn::Zero(df))) << (i - first);
+    }
+    const std::uint64_t shown = ~hidden & low_bits(end - first);
+    *visible++ = shown;
+    zeros |= shown & zero;
+    others |= shown & ~zero;
+  }
+  return {zeros != 0, others != 0};
+}
+
+template <Element T>
 HWY_NOINLINE void write_rows(Matrix from, const float* factors, Index factor_step, const Rows& to) {
   const Index whole = whole_vector_width(to);
   for (Index row = 0; row < to.count; ++row) {

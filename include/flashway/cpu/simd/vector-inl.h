@@ -40,6 +40,13 @@ HWY_INLINE Lanes lanes_of(std::uint64_t visible, Index first_lane) {
   return hn::LoadMaskBits(df, reinterpret_cast<const std::uint8_t*>(&bits));
 }
 
+/// The reverse: a bit for each lane, from bit 0 on.
+HWY_INLINE std::uint64_t bits_of(Lanes lanes) {
+  std::uint64_t bits = 0;
+  hn::StoreMaskBits(df, lanes, reinterpret_cast<std::uint8_t*>(&bits));
+  return bits;
+}
+
 /// A vector of adjacent elements, at any alignment.
 template <Element T>
 HWY_INLINE Vector widen(const T* elements) {

@@ -61,6 +61,7 @@ class BiasReader {
     if (relative) return slot.tile = {slot.room, read_table(batch, panel, keys, slot.room)};
     if (hides_all(batch, panel, keys)) return slot.tile = {};
     simd_.of(call_.bias.type).read(PanelRows(call_.bias, batch, panel, keys), rows_);
+    scale_by_head(panel, keys);
     simd_.transpose(rows_, panel.lanes(), keys.count, {slot.room, panel_lanes});
     const Tile all{keys.count, panel.lanes(), nullptr};
     return slot.tile = {slot.room, simd_.any_at_most(all, slot.room, call_.hiding_bias())};
@@ -75,6 +76,14 @@ class BiasReader {
     Place place{};
     BiasTile tile{};
   };
+
+  void scale_by_head(const Panel& panel, const Tokens& keys) const {
+    const Span<const float> factors = call_.bias_factors();
+    for (Index head = panel.heads.begin; !factors.empty() && head < panel.heads.end; ++head) {
+      simd_.scale_rows(rows_.from((head - panel.heads.begin) * panel.queries.count),
+                       panel.queries.count, keys.count, factors[head]);
+    }
+  }
 
   /// A tile's largest distance, which stops counting where the tile lies beyond an end of the
   /// table.

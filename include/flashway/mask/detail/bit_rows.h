@@ -10,6 +10,7 @@
 #include <span>
 #include <vector>
 
+#include "flashway/detail/bit_square.h"
 #include "flashway/detail/layout_checks.h"
 #include "flashway/mask/concept.h"
 
@@ -26,24 +27,6 @@ inline std::uint64_t nonzero_bytes(const void* bytes) {
   std::memcpy(&word, bytes, sizeof word);
   const std::uint64_t top_bits = (((word & low_seven) + low_seven) | word) & ~low_seven;
   return (top_bits * 0x0002040810204081) >> 56;  // Moves bit 8i + 7 to bit 56 + i.
-}
-
-using BitSquare = std::array<std::uint64_t, word_bits>;
-
-/// Transposes a 64 × 64 bit matrix by swapping ever smaller off-diagonal blocks.
-inline void transpose_bits(BitSquare& words) {
-  std::uint64_t low_halves = low_bits(32);
-#pragma GCC unroll 6
-  for (std::size_t width = 32; width > 0; width /= 2) {
-    for (std::size_t block = 0; block < words.size(); block += 2 * width) {
-      for (std::size_t i = block; i < block + width; ++i) {
-        const std::uint64_t difference = ((words[i] >> width) ^ words[i + width]) & low_halves;
-        words[i] ^= difference << width;
-        words[i + width] ^= difference;
-      }
-    }
-    low_halves ^= low_halves << (width / 2);
-  }
 }
 
 /// [batch, heads, queries] rows of bits, in which bit j is key j.
