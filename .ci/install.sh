@@ -49,6 +49,17 @@ python_overlay() {
   cp "$2" "$root/.deps/$1/.recipe"
 }
 
+# Unpacks the source package that a requirements file pins. python_source NAME REQUIREMENTS_FILE
+python_source() {
+  is_made "$1" "$(<"$2")" && return
+  echo "unpacking a source package into .deps/$1" >&2
+  rm -rf "$root/.deps/$1"
+  python3 -m pip download --quiet --disable-pip-version-check --no-deps --require-hashes \
+    --no-binary "$(sed -n 's/==.*//p' "$2")" --dest "$root/.deps/$1" --requirement "$2" >&2
+  tar --extract --strip-components 1 --directory "$root/.deps/$1" --file "$root/.deps/$1"/*.tar.gz
+  cp "$2" "$root/.deps/$1/.recipe"
+}
+
 # Installs the packages unless the command or file is there. need_debian_packages WHAT PACKAGE...
 need_debian_packages() {
   if have "$1" || [[ -e $1 ]]; then return; fi

@@ -8,26 +8,15 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 
-option(FLASHWAY_WERROR "Treat warnings in this project's own build as errors" OFF)
-set(flashway_warnings -Wall -Wextra -Wpedantic -Wshadow -Wconversion
-  $<$<BOOL:${FLASHWAY_WERROR}>:-Werror>)
+include(cmake/test_libraries.cmake)
 add_compile_options(${flashway_warnings})
 target_compile_options(flashway_kernels PRIVATE ${flashway_warnings})
 # Lets the tests run the bf16 matmuls on a CPU without that instruction.
 target_compile_definitions(flashway_kernels PUBLIC FLASHWAY_EMULATE_BF16_PRODUCT)
 set_target_properties(flashway_kernels PROPERTIES EXPORT_COMPILE_COMMANDS ON)
 
-flashway_find(GOOGLETEST)
-flashway_find(BENCHMARK OPTIONAL)
 flashway_find(CLI11 OPTIONAL)
 flashway_find(JSON OPTIONAL)
-
-# A GoogleTest from conda-forge needs the newer libstdc++ that lies beside it.
-get_target_property(gtest_library GTest::gtest LOCATION)
-cmake_path(GET gtest_library PARENT_PATH gtest_directory)
-if(EXISTS "${gtest_directory}/libstdc++.so")
-  link_directories("${gtest_directory}")
-endif()
 
 option(FLASHWAY_TEST_PACKAGING "Build the tests of the ways in which other programs build flashway" OFF)
 option(FLASHWAY_TEST_MPI "Build the MPI tests, example and benchmark" OFF)

@@ -1,0 +1,131 @@
+// One layer's attention as llama.cpp builds it, with flash attention and without, for several
+// heads. compare.py runs it with FLASHWAY_GGML on and off.
+#include <benchmark/benchmark.h>
+#include <ggml-alloc.h>
+#include <ggml-cpp.h>
+#include <ggml-cpu.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <random>
+#include <string>
+#include <thread>
+#include <vector>
+
+namespace {
+
+struct Heads {
+  std::int64_t q, kv, dim, v_dim = dim;
+};
+
+struct Layer {
+  Heads heads;
+  std::int64_t queries, depth;
+  ggml_type type;
+  bool is_flash;
+
+  /// llama.cpp rounds the keys up, and hides the rest.
+  std::int64_t keys() const { return GGML_PAD(depth + queries, 256); }
+};
+
+/// A run of random blocks repeats, which is far quicker than quantising them all.
+void fill_at_random(ggml_tensor* tensor) {
+  std::mt19937 random(1);
+  std::normal_distribution<float> normal;
+  std::vector<float> numbers(std::size_t{32} * 509);
+  std::ranges::generate(numbers, [&] { return normal(random); });
+  std::vector<char> run(numbers.size() * sizeof(float));
+  run.resize(ggml_quantize_chunk(tensor->type, numbers.data(), run.data(), 0, 509, 32, nullptr));
+  for (std::size_t at = 0; at < ggml_nbytes(tensor); at += run.size()) {
+    std::memcpy(static_cast<char*>(tensor->data) + at, run.data(),
+                std::min(run.size(), ggml_nbytes(tensor) - at));
+  }
+}
+
+void fill_causal(ggml_tensor* mask, const Layer& layer) {
+  for (int query = 0; query < layer.queries; ++query) {
+    for (int key = 0; key < layer.keys(); ++key) {
+      ggml_set_f32_nd(mask, key, query, 0, 0, key <= layer.depth + query ? 0 : -INFINITY);
+    }
+  }
+}
+
+ggml_tensor* attention(ggml_context* context, const Layer& layer, ggml_tensor* mask) {
+  const Heads& h = layer.heads;
+  const auto tokens = [&](ggml_type type, std::int64_t dim, std::int64_t heads,
+                          std::int64_t count) {
+    return ggml_permute(context, ggml_new_tensor_3d(context, type, dim, heads, count), 0, 2, 1, 3);
+  };
+  ggml_tensor* const q = tokens(GGML_TYPE_F32, h.dim, h.q, layer.queries);
+  ggml_tensor* const k = tokens(layer.type, h.dim, h.kv, layer.keys());
+  const float scale = 1 / std::sqrt(static_cast<float>(h.dim));
+  if (layer.is_flash) {
+    ggml_tensor* const v = tokens(layer.type, h.v_dim, h.kv, layer.keys());
+    return ggml_flash_attn_ext(context, q, k, v, mask, scale, 0, 0);
+  }
+  // Without flash attention, llama.cpp keeps V transposed.
+  ggml_tensor* const v = ggml_new_tensor_3d(context, layer.type, layer.keys(), h.v_dim, h.kv);
+  ggml_tensor* const weights =
+      ggml_soft_max_ext(context, ggml_mul_mat(context, k, q), mask, scale, 0);
+  return ggml_cont(context, ggml_permute(context, ggml_mul_mat(context, v, weights), 0, 2, 1, 3));
+}
+
+void time_layer(benchmark::State& state, const Layer& layer) {
+  // Decoding goes through 8 layers' caches, so that none stays beside a core.
+  const int layers = layer.queries <= 4 ? 8 : 1;
+  const ggml_context_ptr context(ggml_init({1 << 20, nullptr, /*no_alloc=*/true}));
+  ggml_tensor* const mask = ggml_new_tensor_2d(
+      context.get(), layer.is_flash ? GGML_TYPE_F16 : GGML_TYPE_F32, layer.keys(), layer.queries);
+  ggml_cgraph* const graph = ggml_new_graph(context.get());
+  for (int i = 0; i < layers; ++i) {
+    ggml_build_forward_expand(graph, attention(context.get(), layer, mask));
+  }
+  const ggml_backend_ptr cpu(ggml_backend_cpu_init());
+  ggml_backend_cpu_set_n_threads(cpu.get(), static_cast<int>(std::thread::hardware_concurrency()));
+  const ggml_backend_buffer_ptr memory(ggml_backend_alloc_ctx_tensors(context.get(), cpu.get()));
+  for (ggml_tensor* t = ggml_get_first_tensor(context.get()); t != nullptr;
+       t = ggml_get_next_tensor(context.get(), t)) {
+    if (t->op == GGML_OP_NONE) t == mask ? fill_causal(t, layer) : fill_at_random(t);
+  }
+  ggml_backend_graph_compute(cpu.get(), graph);
+  while (state.KeepRunningBatch(layers)) ggml_backend_graph_compute(cpu.get(), graph);
+}
+
+void add(const Layer& layer) {
+  const Heads& h = layer.heads;
+  const std::string name = std::string(layer.is_flash ? "flash/" : "plain/") +
+                           ggml_type_name(layer.type) + "/" + std::to_string(h.q) + ":" +
+                           std::to_string(h.kv) + "x" + std::to_string(h.dim) + "/" +
+                           std::to_string(layer.queries) + "@" + std::to_string(layer.depth);
+  // NOLINTNEXTLINE(readability-redundant-string-cstr): Google Benchmark 1.7 takes no string.
+  benchmark::RegisterBenchmark(name.c_str(), time_layer, layer)
+      ->UseRealTime()
+      ->MinTime(0.03)
+      ->Unit(benchmark::kMicrosecond);
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  benchmark::Initialize(&argc, argv);
+  if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 1;
+  // Those of SmolLM2, GPT-2, Phi-2, Phi-3, Llama 2, Llama 3, Qwen2.5, Gemma 3 and DeepSeek-V2-Lite.
+  for (const Heads& heads : {Heads{9, 3, 64}, Heads{12, 12, 64}, Heads{32, 32, 80},
+                             Heads{32, 32, 96}, Heads{32, 32, 128}, Heads{32, 8, 128},
+                             Heads{28, 4, 128}, Heads{8, 4, 256}, Heads{16, 1, 576, 512}}) {
+    for (const std::int64_t queries : {1, 4, 128}) {
+      for (const std::int64_t depth : {0, 255, 4096}) {
+        if (depth == 255 && queries > 1) continue;
+        for (const bool is_flash : {true, false})
+          add({heads, queries, depth, GGML_TYPE_F16, is_flash});
+        if (queries > 1 || depth < 4096 || heads.dim % 32 != 0) continue;
+        for (const ggml_type type : {GGML_TYPE_Q8_0, GGML_TYPE_Q4_0}) {
+          add({heads, queries, depth, type, /*is_flash=*/true});
+        }
+      }
+    }
+  }
+  benchmark::RunSpecifiedBenchmarks();
+  return 0;
+}

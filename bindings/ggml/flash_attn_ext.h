@@ -1,0 +1,198 @@
+// GGML_OP_FLASH_ATTN_EXT as calls of forward. It uses only ggml's public header.
+#pragma once
+
+#include <ggml.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "flashway/flashway.h"
+
+namespace flashway::ggml {
+
+using detail::ElementType;
+using detail::require;
+
+static_assert(std::is_same_v<decltype(ggml_flash_attn_ext),
+                             ggml_tensor*(ggml_context*, ggml_tensor*, ggml_tensor*, ggml_tensor*,
+                                          ggml_tensor*, float, float, float)>,
+              "flashway does not know this ggml: ggml_flash_attn_ext has other arguments");
+
+inline ElementType type_of(const ggml_tensor& tensor) {
+  const ElementType type = [&] {
+    switch (tensor.type) {
+      case GGML_TYPE_F32:
+        return ElementType::f32;
+      case GGML_TYPE_BF16:
+        return ElementType::bf16;
+      case GGML_TYPE_F16:
+        return ElementType::f16;
+      case GGML_TYPE_Q8_0:
+        return ElementType::q8_0;
+      case GGML_TYPE_Q4_0:
+        return ElementType::q4_0;
+      case GGML_TYPE_Q4_1:
+        return ElementType::q4_1;
+      case GGML_TYPE_Q5_0:
+        return ElementType::q5_0;
+      case GGML_TYPE_Q5_1:
+        return ElementType::q5_1;
+      case GGML_TYPE_IQ4_NL:
+        return ElementType::iq4_nl;
+      default:
+        detail::refuse("there is no kernel for the type ", ggml_type_name(tensor.type));
+    }
+  }();
+  require(std::cmp_equal(ggml_type_size(tensor.type), size_of(type)) &&
+              ggml_blck_size(tensor.type) == format_of(type).block_numbers,
+          "this ggml's ", ggml_type_name(tensor.type), " has blocks of another size");
+  return type;
+}
+
+/// ggml counts axes from the innermost, and strides in bytes. `axes` names four of its axes in the
+/// order of Shape's fields.
+template <class Shape>
+detail::Erased<Shape> tensor_of(const ggml_tensor& tensor, const std::array<int, 4>& axes) {
+  const ElementType type = type_of(tensor);
+  const auto size = [&](std::size_t field) { return Index{tensor.ne[axes[field]]}; };
+  const auto stride = [&](std::size_t field) {
+    const auto bytes = static_cast<Index>(tensor.nb[axes[field]]);
+    require(bytes % size_of(type) == 0, "a stride of ", bytes, " bytes is no whole number of ",
+            format_of(type).name);
+    return bytes / size_of(type);
+  };
+  return detail::erase(tensor.data, type, Shape{size(0), size(1), size(2), size(3)},
+                       Shape{stride(0), stride(1), stride(2), stride(3)});
+}
+
+/// `count` places of one axis, from `first` on.
+template <class Shape>
+void narrow(detail::Erased<Shape>& tensor, Index Shape::* axis, Index first, Index count = 1) {
+  require(first + count <= tensor.shape.*axis, "a tensor of shape ", tensor.shape,
+          " is too small for the call");
+  tensor.data += first * tensor.strides.*axis * size_of(tensor.type);
+  tensor.shape.*axis = count;
+  if (count == 1) tensor.strides.*axis = 0;
+}
+
+/// ggml's ALiBi is a slope for each head times the mask, which holds minus the distances.
+inline std::vector<float> alibi_slopes(float max_bias, Index heads) {
+  std::vector<float> slopes;
+  const auto power_of_two = static_cast<Index>(std::bit_floor(detail::to_size(heads)));
+  for (Index head = 0; max_bias > 0 && head < heads; ++head) {
+    // The heads past a power of two get slopes halfway between those of the others.
+    const float step = head < power_of_two ? static_cast<float>(head + 1)
+                                           : static_cast<float>(head - power_of_two) + 0.5f;
+    slopes.push_back(std::exp2(-max_bias * step / static_cast<float>(power_of_two)));
+  }
+  return slopes;
+}
+
+/// The operation's inputs and parameters, by their numbers in ggml.
+enum Source { queries, keys, values, mask, sinks, kv_rows, known_sources };
+enum Parameter { scale, max_bias, soft_cap, precision, most_visible_keys, known_parameters };
+
+inline float parameter(const ggml_tensor& op, Parameter which) {
+  return std::bit_cast<float>(op.op_params[which]);
+}
+
+/// `precision` needs no reading, as all sums are float, and `most_visible_keys` is only a hint.
+inline detail::Call call_of(const ggml_tensor& op, Span<const float> slopes) {
+  const auto is_set = [](auto value) { return value != decltype(value){}; };
+  require(std::none_of(op.src + known_sources, std::end(op.src), is_set) &&
+              std::none_of(op.op_params + known_parameters, std::end(op.op_params), is_set),
+          "the operation has an input or a parameter that is new in this ggml");
+  require(op.src[queries]->type == GGML_TYPE_F32, "Q is ", ggml_type_name(op.src[queries]->type),
+          "; expected f32");
+
+  // Under kv_rows, each row of K and V is a page of one token.
+  const ggml_tensor* const table = op.src[kv_rows];
+  const std::array kv_axes = table != nullptr ? std::array{1, 3, 2, 0} : std::array{3, 1, 2, 0};
+  detail::Call call{};
+  call.q = tensor_of<Axes>(*op.src[queries], {3, 1, 2, 0});
+  call.k = tensor_of<Axes>(*op.src[keys], kv_axes);
+  call.v = tensor_of<Axes>(*op.src[values], kv_axes);
+  call.out = tensor_of<Axes>(op, {3, 2, 1, 0});
+  call.options = {.scale = parameter(op, scale), .soft_cap = parameter(op, soft_cap)};
+  call.mask_traits = Full::traits();
+  if (table != nullptr) {
+    require(table->type == GGML_TYPE_I32 && ggml_is_contiguous(table),
+            "kv_rows is not a contiguous tensor of i32");
+    call.page_table = {static_cast<const std::int32_t*>(table->data), ggml_nelements(table)};
+    call.pages_per_row = table->ne[0];
+  }
+  if (const ggml_tensor* const logits = op.src[sinks]) {
+    require(logits->type == GGML_TYPE_F32 && ggml_is_contiguous(logits),
+            "the sinks are not a contiguous tensor of f32");
+    call.sinks = {{static_cast<const float*>(logits->data), call.heads()}, /*per_head=*/true};
+  }
+  if (op.src[mask] != nullptr) {
+    call.bias = tensor_of<PairAxes>(*op.src[mask], {3, 2, 1, 0});
+    narrow(call.bias, &PairAxes::queries, 0, call.q.shape.seq);  // It may have spare rows.
+    narrow(call.bias, &PairAxes::keys, 0, key_axis(call));
+    call.take_bias_as_additive_mask(slopes);
+  }
+  return call;
+}
+
+inline detail::Call one_batch_row(detail::Call call, Index row) {
+  narrow(call.q, &Axes::batch, row);
+  narrow(call.out, &Axes::batch, row);
+  narrow(call.bias, &PairAxes::batch, row % call.bias.shape.batch);
+  if (call.paged()) {
+    const auto* const table =
+        static_cast<const std::int32_t*>(detail::Access::state(call.page_table).data);
+    call.page_table = {table + row * pages_per_row(call), pages_per_row(call)};
+  } else {
+    narrow(call.k, &Axes::batch, row);
+    narrow(call.v, &Axes::batch, row);
+  }
+  return call;
+}
+
+inline detail::Call one_head(detail::Call call, Index head) {
+  const Index heads = call.heads();
+  const auto own = [&](Span<const float> list) {
+    return list.empty() ? list : Span<const float>(&list[head], 1);
+  };
+  call.sinks.logits = own(call.sinks.logits);
+  for (detail::Tensor* tensor : {&call.q, &call.k, &call.v, &call.out}) {
+    narrow(*tensor, &Axes::heads, head * tensor->shape.heads / heads);
+  }
+  if (call.bias.given()) {
+    narrow(call.bias, &PairAxes::heads, head % call.bias.shape.heads);
+    call.take_bias_as_additive_mask(own(call.bias_factors()));
+  }
+  return call;
+}
+
+/// ggml repeats a mask that has fewer rows or heads than Q in turns, and lets V have other heads
+/// than K. No view expresses either, so those calls go a row or a head at a time.
+inline void run(const detail::Call& call) {
+  const auto takes_turns = [](Index size, Index all) { return 1 < size && size < all; };
+  if (takes_turns(call.bias.shape.batch, call.q.shape.batch)) {
+    for (Index row = 0; row < call.q.shape.batch; ++row) run(one_batch_row(call, row));
+  } else if (takes_turns(call.bias.shape.heads, call.heads()) ||
+             call.k.shape.heads != call.v.shape.heads) {
+    for (Index head = 0; head < call.heads(); ++head) run(one_head(call, head));
+  } else {
+    const Full all;
+    detail::run_forward(call, detail::erase_mask(all, detail::validate_forward(call)));
+  }
+}
+
+/// Throws Error for an operation that it does not serve.
+inline void compute(const ggml_tensor& op, Executor& threads, Workspace& workspace) {
+  const std::vector<float> slopes = alibi_slopes(parameter(op, max_bias), op.src[queries]->ne[2]);
+  detail::Call call = call_of(op, slopes);
+  call.options.executor = &threads;
+  call.options.workspace = &workspace;
+  run(call);
+}
+
+}  // namespace flashway::ggml

@@ -1,0 +1,84 @@
+# Gives the flash attention of ggml's CPU back ends to flashway; docs/ggml.md is the manual.
+#
+#   cmake -B build -DCMAKE_PROJECT_ggml_INCLUDE=/path/to/flashway/bindings/ggml/flashway.cmake
+#
+# ggml's dispatcher is compiled with its call of its own kernel renamed to ours, which calls that
+# kernel for whatever it refuses. Nothing has to run at load time, when ggml also opens the variants
+# that this CPU cannot execute.
+
+function(flashway_refuse_ggml)
+  message(FATAL_ERROR "flashway does not know this ggml: " ${ARGN} ". Update flashway, or build "
+    "without CMAKE_PROJECT_ggml_INCLUDE.")
+endfunction()
+
+# ggml's interface changes without its version number, so this reads its source.
+function(flashway_check_ggml dispatcher)
+  set(header "${ggml_SOURCE_DIR}/include/ggml.h")
+  foreach(file "${dispatcher}" "${header}")
+    if(NOT EXISTS "${file}")
+      flashway_refuse_ggml("it has no ${file}")
+    endif()
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${file}")
+  endforeach()
+  file(STRINGS "${dispatcher}" calls REGEX "ggml_compute_forward_flash_attn_ext\\(params, tensor\\)")
+  if(NOT calls)
+    flashway_refuse_ggml("${dispatcher} does not call ggml_compute_forward_flash_attn_ext(params, tensor)")
+  endif()
+  file(READ "${header}" text)
+  string(REGEX MATCHALL "ggml_flash_attn_ext_[a-z0-9_]+" functions "${text}")
+  list(FILTER functions EXCLUDE REGEX "_ext_(rows|add_sinks|get_prec|set_prec|set_n_kv_max)$")
+  if(functions)
+    list(GET functions 0 function)
+    flashway_refuse_ggml("its flash attention has ${function}, which may change what a call means")
+  endif()
+endfunction()
+
+# flashway's objects go into the back end's own library. They are built for its instruction set
+# alone, and so take only Highway's headers: ggml installs and exports nothing new.
+function(flashway_join_back_end back_end)
+  set(objects flashway-${back_end})
+  add_library(${objects} OBJECT "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/hook.cc")
+  set_target_properties(${objects} PROPERTIES CXX_STANDARD 20 POSITION_INDEPENDENT_CODE ON
+    CXX_VISIBILITY_PRESET hidden EXCLUDE_FROM_ALL ON)
+  target_include_directories(${objects} SYSTEM PRIVATE
+    $<TARGET_PROPERTY:${back_end},INCLUDE_DIRECTORIES> "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../../include"
+    $<TARGET_PROPERTY:hwy::hwy,INTERFACE_INCLUDE_DIRECTORIES>)
+  target_compile_definitions(${objects} PRIVATE $<TARGET_PROPERTY:${back_end},COMPILE_DEFINITIONS>
+    HWY_COMPILE_ONLY_STATIC HWY_DISABLE_PCLMUL_AES NDEBUG)
+  # The last three override a Debug or -ffast-math build.
+  target_compile_options(${objects} PRIVATE $<TARGET_PROPERTY:${back_end},COMPILE_OPTIONS>
+    -O2 -fno-fast-math -ffp-contract=fast)
+  if(MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    target_compile_options(${objects} PRIVATE -Wa,-muse-unaligned-vector-move -Wa,-mbig-obj)
+  endif()
+  target_sources(${back_end} PRIVATE $<TARGET_OBJECTS:${objects}>)
+endfunction()
+
+function(flashway_join_ggml)
+  if(CMAKE_VERSION VERSION_LESS 3.21 OR MSVC)
+    message(FATAL_ERROR "flashway needs CMake 3.21 or later, and g++ or clang with its usual driver.")
+  endif()
+  set(dispatcher "${ggml_SOURCE_DIR}/src/ggml-cpu/ggml-cpu.c")
+  flashway_check_ggml("${dispatcher}")
+  get_directory_property(back_ends DIRECTORY "${ggml_SOURCE_DIR}/src" BUILDSYSTEM_TARGETS)
+  list(FILTER back_ends INCLUDE REGEX "^ggml-cpu(-|$)")
+  list(FILTER back_ends EXCLUDE REGEX "-feats$")
+  if(NOT back_ends)
+    message(FATAL_ERROR "flashway joins ggml's CPU back end, but this build has none (GGML_CPU).")
+  endif()
+
+  if(NOT TARGET hwy::hwy)
+    include("${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../../cmake/dependencies.cmake")
+    flashway_find(HIGHWAY)
+  endif()
+  set_property(SOURCE "${dispatcher}" DIRECTORY "${ggml_SOURCE_DIR}/src" APPEND PROPERTY
+    COMPILE_DEFINITIONS ggml_compute_forward_flash_attn_ext=flashway_compute_forward_flash_attn_ext)
+  foreach(back_end IN LISTS back_ends)
+    flashway_join_back_end(${back_end})
+  endforeach()
+  list(JOIN back_ends ", " names)
+  message(STATUS "flashway: serves flash attention in ${names}")
+endfunction()
+
+# ggml has not made its targets yet.
+cmake_language(DEFER CALL flashway_join_ggml)

@@ -1,0 +1,57 @@
+# llama.cpp's ggml with flashway in it, as a user builds it, and the programs that test and time that.
+cmake_minimum_required(VERSION 3.21)
+project(flashway_in_ggml LANGUAGES C CXX)
+enable_testing()
+
+set(LLAMA_SOURCE "" CACHE PATH "A checkout of llama.cpp")
+cmake_path(SET flashway NORMALIZE "${PROJECT_SOURCE_DIR}/../..")
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+set(CMAKE_PROJECT_ggml_INCLUDE "${flashway}/bindings/ggml/flashway.cmake")
+option(BUILD_SHARED_LIBS "" OFF)
+add_subdirectory("${LLAMA_SOURCE}/ggml" ggml)
+include_directories(SYSTEM "${LLAMA_SOURCE}/ggml/include")
+find_package(Threads REQUIRED)
+
+set(CMAKE_CXX_STANDARD 20)
+include("${flashway}/cmake/dependencies.cmake")
+include("${flashway}/cmake/test_libraries.cmake")
+
+add_executable(test-backend-ops "${LLAMA_SOURCE}/tests/test-backend-ops.cpp")
+target_link_libraries(test-backend-ops PRIVATE ggml Threads::Threads)
+set_target_properties(test-backend-ops PROPERTIES CXX_STANDARD 17)
+target_compile_options(test-backend-ops PRIVATE -O1)
+
+add_compile_options(${flashway_warnings})
+if(TARGET flashway-ggml-cpu)
+  target_compile_options(flashway-ggml-cpu PRIVATE ${flashway_warnings})
+endif()
+
+add_executable(one_call one_call.cc)
+target_link_libraries(one_call PRIVATE ggml)
+add_executable(binding_test binding_test.cc)
+target_link_libraries(binding_test PRIVATE ggml GTest::gtest_main)
+add_executable(layer_bench "${flashway}/bench/ggml/layer.cc")
+target_link_libraries(layer_bench PRIVATE ggml benchmark::benchmark)
+
+# check_output(NAME SETTING PATTERN COMMAND...): with this FLASHWAY_GGML, it succeeds and prints that.
+function(check_output name setting pattern)
+  add_test(NAME ${name} COMMAND "${CMAKE_COMMAND}" -E env "FLASHWAY_GGML=${setting}"
+    "${CMAKE_COMMAND}" "-DPATTERN=${pattern}" "-DCOMMAND=${ARGN}" -P "${PROJECT_SOURCE_DIR}/prints.cmake")
+endfunction()
+
+check_output(binding_test count "served [1-9][0-9]+ calls, and left 1 " $<TARGET_FILE:binding_test>)
+check_output(says_once_that_it_is_on "" "^flashway: on[^\n]*\n$" $<TARGET_FILE:one_call>)
+check_output(counts_its_calls count "served 2 calls, and left 0" $<TARGET_FILE:one_call>)
+check_output(turns_off 0 "^$" $<TARGET_FILE:one_call>)
+check_output(names_a_bad_setting off "FLASHWAY_GGML is .off.. expected" $<TARGET_FILE:one_call>)
+check_output(counts_what_it_refuses count "no kernel for the type q4_K.*served 0 calls, and left 1 "
+  $<TARGET_FILE:binding_test> --gtest_filter=*Refus*)
+# Every cache type, option and kind of mask, on the short cases. All of them must reach flashway.
+check_output(sample_of_backend_ops count "served [1-9][0-9][0-9]+ calls, and left 0"
+  $<TARGET_FILE:test-backend-ops> -b CPU -o FLASH_ATTN_EXT
+  -p "hsk=(64|576),.*,kv=113,nb=(1|75),|hsk=80,.*nb=3,.*mask_heads=2|mask_ne23|hs=64,.*nb=[138],")
+
+foreach(check installed unknown_ggml)
+  add_test(NAME ${check} COMMAND "${CMAKE_COMMAND}" "-DBUILD=${PROJECT_BINARY_DIR}"
+    "-DWAY_IN=${CMAKE_PROJECT_ggml_INCLUDE}" -P "${PROJECT_SOURCE_DIR}/${check}.cmake")
+endforeach()
