@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "contest.h"
+#include "flashway/cpu/simd/targets.h"
 
 int main(int argc, char** argv) {
   namespace bench = flashway::bench;
@@ -14,6 +15,7 @@ int main(int argc, char** argv) {
   const auto* const end = std::remove(argv, argv + argc, std::string_view("--avx2"));
   // Before the first call, and for the measured peak too.
   hwy::DisableTargets(HWY_ALL_SVE | (end != argv + argc ? HWY_AVX2 - 1 : 0));
+  flashway::detail::allows_avx_vnni = end == argv + argc;
   if (benchmark::ReportUnrecognizedArguments(static_cast<int>(end - argv), argv)) return 1;
 
   benchmark::AddCustomContext("instruction set", flashway::active_target());

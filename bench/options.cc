@@ -85,6 +85,19 @@ void add_option_costs() {
         "int8/" + shape.name, "GFLOP/s", "times_bf16",
         [=] { return Contest{in(Precision::int8), in(Precision::tensor)}; }, "int8");
   }
+  for (const Pass pass : {Pass::forward, Pass::backward}) {
+    for (const Shape& shape : dense_suite()) {
+      const auto in = [=](Precision precision) {
+        const auto workload = Workload::make(shape, Type::f32);
+        workload->options.precision = precision;
+        return operations_of(workload, pass);
+      };
+      add_contest(
+          "int16/" + shape.name + "/" + name_of(pass), "GFLOP/s", "times_float",
+          [=] { return Contest{in(Precision::int16), in(Precision::tensor)}; },
+          "int16 " + name_of(pass));
+    }
+  }
   add_dense_mask<PreferSegments>("as_segments");
   add_dense_mask<KeepDense>("as_bits");
 }

@@ -66,7 +66,7 @@ TEST_P(BlockFormats, EveryMixOfTypesMatchesTheReference) {
     const RandomMask drawn = draw_mask(choices, {q.batch, q.batch, q.heads, q.seq, keys}, lists);
     const Options options{.soft_cap = choices.among({0.0f, 0.0f, 3.0f}),
                           .positions = Positions::bottom_right(),
-                          .precision = choices.among({Precision::tensor, Precision::tensor,
+                          .precision = choices.among({Precision::tensor, Precision::int16,
                                                       Precision::bf16, Precision::int8})};
     detail::Call call = detail::describe(p.in, p.result, drawn.mask, options, {});
     const RandomTokens k(choices, type(), call.k.shape);

@@ -12,16 +12,6 @@ constexpr Sizes int8_sizes{
     .queries = 256, .keys = 256, .heads = 2, .kv_heads = 1, .dim = 80, .v_dim = 64};
 Options in_int8() { return {.precision = Precision::int8}; }
 
-double relative_distance(const std::vector<float>& got, const std::vector<float>& want) {
-  double error = 0;
-  double size = 0;
-  for (std::size_t i = 0; i < got.size(); ++i) {
-    error += std::pow(got[i] - want[i], 2);
-    size += std::pow(want[i], 2);
-  }
-  return std::sqrt(error / size);
-}
-
 TEST_P(Int8, KeepsItsErrorWithOutlierChannelsOrIsTheNextBest) {
   Dense p(int8_sizes);
   for (std::size_t i = 0; i < p.k.size(); i += 80) p.k[i] += 20;

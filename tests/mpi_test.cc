@@ -193,6 +193,7 @@ TEST(Ring, ShortChunksRoundAlikeInBothPasses) {
     for (std::size_t i = 0; i < side->q.size(); ++i) side->q[i] = 4 * side->k[i];
   }
   EXPECT_TRUE(p.is_right({}, {.precision = Precision::bf16}));
+  EXPECT_TRUE(p.is_right({}, {.precision = Precision::int16}));
 }
 
 TEST(Ring, TheRoundingOfTheOutputStaysOutOfDQ) {

@@ -61,7 +61,7 @@ void expect_planted_faults_found(Precision precision) {
 }
 
 TEST_P(Sharpness, PlantedFaultsAreFoundInEachPrecision) {
-  for (const Precision precision : {Precision::tensor, Precision::bf16, Precision::int8}) {
+  for (const Precision precision : {Precision::tensor, Precision::int16, Precision::bf16, Precision::int8}) {
     SCOPED_TRACE(static_cast<int>(precision));
     expect_planted_faults_found<float>(precision);
     expect_planted_faults_found<bf16>(precision);
@@ -140,17 +140,20 @@ TEST_P(Sharpness, TheTolerancesAreThoseOfTheArithmeticThatRan) {
   const std::vector<double> in_float{4.33e-6, 9.8e-7, 1.82e-4, 1.61e-5, 1.30e-5};
   expect_tolerances<float>(in_float);
   expect_tolerances<f16>({4.20e-4, 9.8e-7, 9.09e-3, 9.24e-4, 4.72e-4});
+  const std::vector<double> in_int16 =
+      multiplies_in_int16() ? std::vector{1.05e-3, 9.8e-7, 5.87e-3, 6.09e-4, 8.69e-4} : in_float;
+  expect_tolerances<float>(in_int16, Precision::int16);
   if (multiplies_in_bf16()) {
     expect_tolerances<float>({8.88e-3, 9.8e-7, 7.42e-2, 1.48e-2, 1.66e-2}, Precision::bf16);
     expect_tolerances<bf16>({1.22e-2, 9.8e-7, 8.12e-2, 1.67e-2, 1.98e-2});
   } else {
-    expect_tolerances<float>(in_float, Precision::bf16);
+    expect_tolerances<float>(in_int16, Precision::bf16);
     expect_tolerances<bf16>({3.33e-3, 9.8e-7, 1.54e-2, 3.93e-3, 3.31e-3});
   }
   if (multiplies_in_int8()) {
     expect_tolerances<float>({1.24e-2, 2.23e-5}, Precision::int8);
   } else if (!multiplies_in_bf16()) {
-    expect_tolerances<float>(in_float, Precision::int8);
+    expect_tolerances<float>(in_int16, Precision::int8);
   }
 }
 

@@ -18,9 +18,10 @@ enum class CacheType { f32, bf16, f16, int8, int4 };
 /// (Declared before the type bf16, or g++ takes the enumerator for a shadow of it.)
 enum class Precision {
   tensor,  ///< To bf16 if Q is bf16, and otherwise not at all.
-  bf16,    ///< To bf16, on CPUs that are faster that way.
+  bf16,    ///< To bf16, on CPUs that are faster that way, and otherwise as for int16.
   int8,    ///< To 8-bit integers, on CPUs that multiply those, and otherwise as for bf16. Forward
            ///< only.
+  int16,   ///< To 16-bit integers, about as fine as TF32, on CPUs that are faster that way.
 };
 
 /// Brain floating point: 8 exponent bits, 8 significant bits.

@@ -52,6 +52,17 @@ void multiply(float factor, std::vector<T>& values) {
   for (T& value : values) detail::store_float(detail::load_float(&value) * factor, &value);
 }
 
+/// The norm of the difference, as a share of that of `want`.
+inline double relative_distance(const std::vector<float>& got, const std::vector<float>& want) {
+  double error = 0;
+  double size = 0;
+  for (std::size_t i = 0; i < got.size(); ++i) {
+    error += std::pow(got[i] - want[i], 2);
+    size += std::pow(want[i], 2);
+  }
+  return std::sqrt(error / size);
+}
+
 /// Matches a callable that throws Error with these words in its message.
 inline auto is_refused(const std::string& words) {
   return testing::ThrowsMessage<Error>(testing::HasSubstr(words));

@@ -26,7 +26,9 @@ class Problem final : public RandomProblem {
     paged ? draw_pages() : draw_keys();
     in_.lengths = geometry_.lengths;
     const Index rows = extent_.batch * extent_.heads * extent_.queries;
-    if (choices.one_in(3)) options_.precision = choices.among({Precision::bf16, Precision::int8});
+    if (choices.one_in(2)) {
+      options_.precision = choices.among({Precision::bf16, Precision::int8, Precision::int16});
+    }
     const bool has_backward =
         std::same_as<T, KV> && !paged && options_.precision != Precision::int8;
     const bool has_weights = choices.one_in(3);

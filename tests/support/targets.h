@@ -33,6 +33,9 @@ inline detail::Rounding rounding_under(Precision precision) {
 inline bool multiplies_in_bf16() {
   return rounding_under(Precision::bf16) == detail::Rounding::bf16;
 }
+inline bool multiplies_in_int16() {
+  return rounding_under(Precision::int16) == detail::Rounding::int16;
+}
 inline bool multiplies_in_int8() {
   return rounding_under(Precision::int8) == detail::Rounding::int8;
 }

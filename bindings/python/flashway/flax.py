@@ -41,8 +41,8 @@ def attention_fn(
 ) -> Array:
     """For the `attention_fn` of `nnx.MultiHeadAttention` and `linen.MultiHeadDotProductAttention`.
 
-    `mask` may also be one of flashway's. The softmax is always in float32, and every `precision` is
-    met. What the kernels cannot serve, such as `sow_weights`, goes back to Flax and is counted.
+    `mask` may also be one of flashway's. The softmax is always in float32, and `precision` HIGH
+    means "int16". What the kernels cannot serve, such as `sow_weights`, goes back to Flax, counted.
     Linen passes only the arguments that a signature names, so this one names them all.
     """
     q, k, v = promote_dtype((query, key, value), dtype=dtype)
@@ -89,6 +89,7 @@ def attention_fn(
         as_mask(mask) & Causal() if is_causal else as_mask(mask),
         hidden_logit=float(jnp.finfo(q.dtype).min),
         bias=bias,
+        precision=precision,
         float_out=force_fp32_for_softmax,  # Linen's float32 weights widen its output.
         positions="top_left" if is_causal else None,
         dropout=max(rate, 0.0),
@@ -132,7 +133,7 @@ class DotProductAttention(nnx.Module):
         soft_cap: float | None = None,
         bias_order: str = "after_cap",
         dropout: float = 0.0,
-        precision: str = "tensor",
+        precision: str | None = None,
         blocks: BlockSizes | None = None,
         backward_blocks: BlockSizes | None = None,
         rngs: Any = None,

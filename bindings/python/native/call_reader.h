@@ -25,6 +25,7 @@ static_assert(is_same_number(codes::BiasOrder::before_cap, BiasOrder::before_cap
               is_same_number(codes::BiasOrder::before_scale, BiasOrder::before_scale) &&
               is_same_number(codes::Precision::bf16, Precision::bf16) &&
               is_same_number(codes::Precision::int8, Precision::int8) &&
+              is_same_number(codes::Precision::int16, Precision::int16) &&
               is_same_number(codes::PaddingId::zero, PaddingId::zero) &&
               is_same_number(codes::PaddingId::none, PaddingId::none) &&
               is_same_number(codes::CacheType::bf16, CacheType::bf16) &&

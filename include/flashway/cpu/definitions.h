@@ -52,6 +52,14 @@ FLASHWAY_ENTRY Arithmetic forward_arithmetic(const Call& call, const Sequence& s
   });
 }
 
+FLASHWAY_ENTRY float int16_step(Span<const float> token) {
+  const FloatMode mode;
+  alignas(64) float padded[max_head_dim];
+  std::fill(std::copy(token.begin(), token.end(), padded),
+            padded + round_up(token.size(), widest_vector), 0.0f);
+  return on_best_target([&](auto target) { return int16_step_on(target, padded, token.size()); });
+}
+
 FLASHWAY_ENTRY Arithmetic backward_arithmetic(const Call& call) {
   return on_best_target(
       [&](auto target) { return matmul_traits<float, true>(target, call, false).arithmetic; });

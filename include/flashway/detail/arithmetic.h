@@ -3,10 +3,11 @@
 
 #include "flashway/dropout.h"
 #include "flashway/element.h"
+#include "flashway/index.h"
 
 namespace flashway::detail {
 
-enum class Rounding { none, bf16, int8 };
+enum class Rounding { none, bf16, int8, int16 };
 
 /// Sums, logits and the softmax are always in float.
 struct Arithmetic {
@@ -18,6 +19,16 @@ struct Arithmetic {
 
   friend bool operator==(const Arithmetic&, const Arithmetic&) = default;
 };
+
+// Under Precision::int16, these limits keep each sum of products within 32 bits.
+
+inline constexpr float int16_largest_code = 32767;
+/// Of a token's codes. A dot product is at most the square of this, and a little for rounding.
+inline constexpr float int16_largest_norm = 46000;
+/// Of a sum over tokens: that of each factor's code times its token's largest, over 2¹⁵.
+inline constexpr float int16_largest_reach = 65000;
+/// The most tokens in such a sum. Rounding may add half a code for each.
+inline constexpr Index int16_longest_sum = 128;
 
 /// Beyond this size, a float lse has lost too much of the log of its sum to give the weights.
 inline constexpr float largest_fine_lse = 256;

@@ -53,6 +53,9 @@ FLASHWAY_ENTRY void run_merge(const PartialResult& total, const PartialResult& p
 FLASHWAY_ENTRY Arithmetic forward_arithmetic(const Call& call, const Sequence& sequence);
 FLASHWAY_ENTRY Arithmetic backward_arithmetic(const Call& call);
 
+/// The step to which Precision::int16 rounds a token's finite numbers on this CPU.
+FLASHWAY_ENTRY float int16_step(Span<const float> token);
+
 FLASHWAY_ENTRY const char* name_of_target();
 
 }  // namespace flashway::detail

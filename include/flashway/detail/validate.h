@@ -244,7 +244,7 @@ inline void check_options(const Call& call) {
   require(
       options.bias_order >= BiasOrder::after_cap && options.bias_order <= BiasOrder::before_scale,
       "bias_order is ", static_cast<int>(options.bias_order), "; expected a BiasOrder");
-  require(options.precision >= Precision::tensor && options.precision <= Precision::int8,
+  require(options.precision >= Precision::tensor && options.precision <= Precision::int16,
           "precision is ", static_cast<int>(options.precision), "; expected a Precision");
   require(options.score == nullptr || Access::state(*options.score).loop != nullptr,
           "the ScoreFunction was moved from");

@@ -72,11 +72,15 @@ struct Expectation {
       arithmetic = everywhere.value_or(extras.d != nullptr ? backward_arithmetic(call)
                                                            : forward_arithmetic(call, h.sequence));
       const auto round_if = [](Rounding rounding, Numbers& rows) {
+        if (rounding == Rounding::int16) round_to_int16(rows);
         if (rounding != Rounding::bf16) return;
         rows = rows.unaryExpr([](double x) -> double { return round_to(ElementType::bf16, x); });
       };
       for (Numbers* rows : {&h.q, &h.d_out}) round_if(arithmetic.queries, *rows);
       for (Numbers* rows : {&h.k, &h.v}) round_if(arithmetic.keys, *rows);
+      if (arithmetic.keys == Rounding::int16) {
+        for (Numbers* rows : {&h.q, &h.k}) spread_nan(*rows);
+      }
       doubts.reset();
       if (arithmetic.keys == Rounding::int8) doubts.emplace(h);
     };
@@ -113,16 +117,16 @@ class Checker {
 
  private:
   /// Where a precision lets operands be rounded, a result from unrounded ones is right too. And
-  /// with the bf16 product, a PagedCache and the ring round other operands than forward does.
+  /// a PagedCache and the ring round other operands than forward does.
   const std::deque<Expectation>& alternatives() {
     if (!alternatives_.empty()) return alternatives_;
     const Rounding rounding = backward_arithmetic(call_).weights;
     if (rounding == Rounding::none && call_.options.precision != Precision::int8)
       return alternatives_;
     alternatives_.emplace_back(call_, extras_, mask_, Arithmetic{.weights = rounding});
-    if (rounding == Rounding::none || call_.q.type == ElementType::bf16 || extras_.d != nullptr) {
-      return alternatives_;
-    }
+    const bool changes_operands = rounding == Rounding::int16 ||
+                                  (rounding == Rounding::bf16 && call_.q.type != ElementType::bf16);
+    if (!changes_operands || extras_.d != nullptr) return alternatives_;
     for (const Rounding keys : {Rounding::none, rounding}) {
       alternatives_.emplace_back(call_, extras_, mask_, Arithmetic{rounding, keys, rounding});
     }

@@ -28,7 +28,7 @@ def attention(
     lengths: Lengths | None = None,
     positions: Positions | Literal["top_left", "bottom_right"] | None = None,
     pages: Pages | Array = None,
-    precision: Literal["tensor", "bf16", "int8"] = "tensor",
+    precision: Literal["tensor", "int16", "bf16", "int8"] | None = None,
     blocks: BlockSizes | None = None,
     backward_blocks: BlockSizes | None = None,
     float_out: bool = False,
@@ -60,9 +60,9 @@ def attention(
         positions: Needed where a sequence has more keys than queries, or fewer, and the mask, the
             bias or ALiBi reads positions. "bottom_right" makes the queries the last tokens.
         pages: `Pages`, or its table.
-        precision: "bf16" lets the matmuls round their operands where that is faster. "int8"
-            quantises them if the CPU has an int8 dot product, and else means "bf16". It has
-            no gradients.
+        precision: How far the matmuls may round their operands, where that is faster: "tensor" not
+            beyond q's type, "int16" about as TF32 does, then "bf16" and "int8". The last has no
+            gradients. None is "tensor", unless PyTorch's or JAX's settings allow float32 less.
         blocks: The block sizes.
         backward_blocks: Those of the backward pass, if they differ.
         float_out: Makes the output float32, whatever the inputs are.

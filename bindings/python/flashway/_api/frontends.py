@@ -41,6 +41,7 @@ class AnyArrays:
     SHARDS = False
     arange = staticmethod(numpy_frontend.arange)
     autocast = staticmethod(numpy_frontend.autocast)
+    float32_precision = staticmethod(numpy_frontend.float32_precision)
     is_integer = staticmethod(numpy_frontend.is_integer)
     seed_words = staticmethod(numpy_frontend.seed_words)
 

@@ -25,6 +25,9 @@ class Frontend(Protocol):
     def seed_words(self, seed: Any) -> Array:
         """One integer, or the two words of a key. `seed` may be None."""
 
+    def float32_precision(self) -> str:
+        """The `precision` that the framework's settings ask of matmuls in float32."""
+
     def is_integer(self, value: Any) -> bool: ...
     def autocast(self, q: Array, k: Array, v: Array) -> tuple[Array, Array, Array]: ...
 

@@ -94,6 +94,7 @@ class Precision:
     TENSOR = 0
     BF16 = 1
     INT8 = 2
+    INT16 = 3
 
 
 class PaddingId:

@@ -33,6 +33,10 @@ def empty(like: Array, shape: tuple[int, ...], in_float32: bool) -> Array:
     return np.empty(shape, np.float32 if in_float32 else like.dtype)
 
 
+def float32_precision() -> str:
+    return "tensor"
+
+
 def is_integer(value: Any) -> bool:
     return isinstance(value, Integral)
 

@@ -39,7 +39,7 @@ def serialise(
     lengths: Lengths | None = None,
     positions: Positions | str | None = None,
     pages: Pages | Array = None,
-    precision: str = "tensor",
+    precision: str | None = None,
     blocks: BlockSizes | None = None,
     backward_blocks: BlockSizes | None = None,
     float_out: bool = False,
@@ -79,6 +79,9 @@ def serialise(
     if bias_order != "after_cap":
         call.code.append(Field.BIAS_ORDER)
         call.choice("bias_order", bias_order, _BIAS_ORDERS)
+    if precision is None:
+        is_float32 = type_name(call.arrays[0].dtype) == "float32"
+        precision = frontend.float32_precision() if is_float32 else "tensor"
     if precision != "tensor":
         call.code.append(Field.PRECISION)
         call.choice("precision", precision, _PRECISIONS)

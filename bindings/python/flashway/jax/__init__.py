@@ -19,6 +19,7 @@ from .._core.native import Array
 from .._core.serialise import serialise
 from .._core.stats import count_fallback
 from . import _frontend, _stand_in
+from ._precision import precision_of
 
 __all__ = ["dot_product_attention", "flash_attention"]
 
@@ -138,7 +139,7 @@ def flash_attention(
     first key, the bias is added before the scale, and no segment id means padding. `attention_mask`
     is applied exactly, and beside the ids. The differences of `cum_seqlens_q` and `cum_seqlens_k`
     are the lengths of the padded rows. `softmax_aux` is [sinks], or [heads, sinks]. The params give
-    their `q_blocksize` and `kv_blocksize`. Every `precision` is met, as no operand is narrowed.
+    their `q_blocksize` and `kv_blocksize`. `precision` HIGH means flashway's "int16".
     """
     if not normalize_output:
         raise ValueError(
@@ -180,6 +181,7 @@ def flash_attention(
         seed=dropout_seed,
         lengths=Lengths.padded(*(None if x is None else jnp.diff(jnp.asarray(x)) for x in starts)),
         positions="top_left",
+        precision=precision_of(precision) if jnp.result_type(query) == jnp.float32 else "tensor",
         blocks=_blocks(fwd_params),
         backward_blocks=_blocks(bwd_params),
     )

@@ -16,6 +16,7 @@ from .._core.native import Array
 from .._core.pytrees import register_with_jax
 from .._core.settings import result_shapes, settings_of
 from . import _derivatives, _lowering  # noqa: F401  They give the primitive its rules.
+from ._precision import precision_of
 from ._primitive import NO_KEYS, Step, primitive
 
 SHARDS = True
@@ -34,6 +35,10 @@ def asarray(name: str, value: Any) -> Array:
 
 def arange(count: int) -> Array:
     return jnp.arange(count)
+
+
+def float32_precision() -> str:
+    return precision_of()
 
 
 def is_integer(value: Any) -> bool:

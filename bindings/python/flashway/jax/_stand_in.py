@@ -21,6 +21,7 @@ from .._core.native import Array
 from .._core.serialise import serialise
 from . import _frontend
 from ._portable import portable_pairs
+from ._precision import precision_of
 from ._primitive import NO_KEYS
 
 JAX_HIDDEN_LOGIT = float(np.float32(-0.7 * float(np.finfo(np.float32).max)))
@@ -82,6 +83,7 @@ def attend(
     float_out: bool = False,
     positions: str | None = "top_left",
     soft_cap: float | None = None,
+    precision: Any = None,
     **dropout: Any,
 ) -> tuple[Array, Array]:
     """The output, and the logsumexp as [batch, heads, queries], for a call without an obstacle.
@@ -89,6 +91,7 @@ def attend(
     Args:
         hidden_logit: The logit that the framework gives a hidden pair, or None if its weight is 0.
         scale: It may be traced.
+        precision: As JAX's matmuls take it.
         query_lengths, key_lengths: Any integers. Queries beyond their length give 0.
         dropout: The `dropout`, `seed` and `shared_dropout` of `serialise`.
     """
@@ -115,6 +118,7 @@ def attend(
         soft_cap=soft_cap,
         lengths=Lengths.padded(query_lengths, key_lengths),
         positions=positions,
+        precision=precision_of(precision) if q.dtype == jnp.float32 else "tensor",
         float_out=float_out,
         **dropout,
     )
@@ -167,7 +171,7 @@ def _mean_of_values(v: Array, heads: int) -> Array:
 def _uniform(v: Array, rows: Array, mask: Mask, **options: Any) -> tuple[Array, Array]:
     """For these rows, the mean of the values that the mask shows, and the number of them."""
     q, k = (jnp.zeros_like(x, v.dtype) for x in (_as_column(rows), v[..., :1]))
-    mean, lse = _run(q, k, v, mask & rows[..., None], float_out=True, **options)
+    mean, lse = _run(q, k, v, mask & rows[..., None], float_out=True, precision="tensor", **options)
     return mean, jnp.where(lse == NO_KEYS, 0, jnp.exp(jnp.where(lse == NO_KEYS, 0, lse)))
 
 

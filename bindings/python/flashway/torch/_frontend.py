@@ -12,6 +12,7 @@ from . import _autograd, _private  # noqa: F401  The first gives the operators t
 from ._operators import forward, forward_operator, weights_operator
 
 SHARDS = False
+_PRECISIONS = {"tf32": "int16", "bf16": "bf16"}
 
 
 def asarray(name: str, value: Any) -> Tensor:
@@ -40,6 +41,12 @@ def arange(count: int) -> Tensor:
 
 def empty(like: Tensor, shape: tuple[int, ...], in_float32: bool) -> Tensor:
     return like.new_empty(shape, dtype=torch.float32 if in_float32 else like.dtype)
+
+
+@torch.compiler.assume_constant_result
+def float32_precision() -> str:
+    """`torch.set_float32_matmul_precision` sets this too, and its own getter may raise."""
+    return _PRECISIONS.get(torch.backends.mkldnn.matmul.fp32_precision, "tensor")
 
 
 def is_integer(value: Any) -> bool:

@@ -23,7 +23,7 @@ _FUSES_THREE_AXES = _private.fuses_shapes((2, 2, 2), (2, 2, 2))
 _FUSES_ONE_KV_HEAD = _private.fuses_shapes((2, 2, 2, 2), (2, 1, 2, 2))
 _ANY = np.empty((1, 1, 1, 1), np.float32)
 _SIMPLE_CODES = {
-    (causal, scale is not None): serialise(
+    (causal, scale is not None, precision): serialise(
         numpy_frontend,
         _ANY,
         _ANY,
@@ -32,9 +32,11 @@ _SIMPLE_CODES = {
         layout="bhsd",
         scale=scale,
         positions="top_left",
+        precision=precision,
     ).code
     for causal in (False, True)
     for scale in (None, 1.0)
+    for precision in ("tensor", "int16", "bf16")
 }
 
 
@@ -62,7 +64,8 @@ def scaled_dot_product_attention(
             if is_fused
             else query.new_empty(*query.shape[:3], value.shape[3])
         )
-        code = _SIMPLE_CODES[bool(is_causal), scale is not None]
+        precision = _frontend.float32_precision() if query.dtype is torch.float32 else "tensor"
+        code = _SIMPLE_CODES[bool(is_causal), scale is not None, precision]
         run(Step.FORWARD, code, (scale or 0.0, 0.0, 0.0), (query, key, value, out))
         return out
     for name, x in (("query", query), ("key", key), ("value", value), ("attn_mask", attn_mask)):

@@ -113,8 +113,9 @@ struct Bf16Matmul : PanelMatmul<Bf16Cell> {
   static constexpr bool is_built = HWY_NATIVE_DOT_BF16 != 0 || HWY_TARGET == emulates_bf16_product;
 
   static bool serves(const Call& call, bool /*decodes*/) {
-    const bool may_round =
-        call.q.type == ElementType::bf16 || call.options.precision != Precision::tensor;
+    const Precision precision = call.options.precision;
+    const bool may_round = call.q.type == ElementType::bf16 || precision == Precision::bf16 ||
+                           precision == Precision::int8;
     return is_built && may_round && uses_bf16_product(HWY_NATIVE_DOT_BF16 != 0);
   }
 };

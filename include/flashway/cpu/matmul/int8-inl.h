@@ -50,12 +50,9 @@ struct Int8Cell : PlainCell {
   }
 };
 
-/// A row's largest magnitude, or NaN or infinity if it has one: as integers, those are the largest.
+/// A row's largest magnitude, or NaN or infinity if it has one.
 HWY_INLINE Vector largest_size(const float* row, Index width) {
-  auto largest = hn::Zero(di);
-  for (Index i = 0; i < width; i += vector_lanes)
-    largest = hn::Max(largest, hn::BitCast(di, hn::Abs(load(row + i))));
-  return hn::BitCast(df, hn::MaxOfLanes(di, largest));
+  return hn::BitCast(df, hn::MaxOfLanes(di, hn::BitCast(di, largest_sizes_of(row, width))));
 }
 
 /// Adding 1.5·2^23 rounds, and leaves the whole number in the lowest byte.
@@ -98,10 +95,6 @@ HWY_NOINLINE void quantise_queries_or_keys(Matrix rows, Index count, Index width
       to.zero_point_compensation[row] =
           static_cast<std::int32_t>(hn::ReduceSum(du, sum) * Cell::query_zero_point);
   }
-}
-
-HWY_INLINE Vector finite_part(Vector numbers) {
-  return hn::IfThenElseZero(hn::IsFinite(numbers), numbers);
 }
 
 /// Quantises values into [cell][channel], with 0 for what is not finite. Returns whether all were.
@@ -212,22 +205,18 @@ void int8_sum(const Tile& tile, float* weights, const QuantisedRows& values, Ind
 }
 
 template <class Cell>
-class Int8Forward final : public ForwardMatmul {
+class Int8Forward final : public PanelOutputs {
  public:
   explicit Int8Forward(const MatmulContext& context)
-      : plan_(context.plan),
-        call_(plan_.call),
+      : PanelOutputs(context, 0),
         k_(context.k.of_tensor),
         v_(context.v.of_tensor),
-        lookahead_(context.lookahead),
         width_(round_up(call_.dim(), widest_vector)),
         v_width_(round_up(call_.v_dim(), widest_vector)) {
     Arena& arena = context.arena;
     const Index rows = round_up(std::max(plan_.key_block, panel_lanes), cell_rows);
     queries_ = arena.panels(plan_.panels, width_ / 4);
     query_scales_ = arena.matrix(plan_.panels, panel_lanes);
-    outputs_ = arena.panels(plan_.panels, call_.v_dim());
-    staging_ = arena.matrix(panel_lanes, v_width_);
     floats_ = arena.matrix(rows, std::max(width_, v_width_));
     keys_ = {arena.matrix(rows, width_ / 4), arena.take<float>(rows),
              arena.take<std::int32_t>(rows)};
@@ -242,14 +231,12 @@ class Int8Forward final : public ForwardMatmul {
     transpose(keys_.cells, panel.lanes(), width_ / 4, queries_[number]);
     for (Index lane = 0; lane < panel_lanes; ++lane)
       scales[lane] = lane < panel.lanes() ? scales[lane] * plan_.scale : 0;
-    zero_output(number, panel.lanes());
-    first_key_read_ = -1;
-    if (number == 0 && plan_.reads_values) lookahead_.expect_task_end(task, call_.out, {&call_.q});
+    begin_output(task, number);
   }
 
   const float* scores(const Task& task, const KeyBlock& block, const VisibleTile& at,
                       float* scores) override {
-    if (first_key_read_ != block.keys.index) read(task, block);
+    if (is_new(task, block)) read(task, block);
     const QuantisedRows keys{keys_.cells.from(at.skip), keys_.scales + at.skip,
                              keys_.zero_point_compensation + at.skip};
     int8_dot<Cell>(at.tile, keys, width_,
@@ -276,15 +263,6 @@ class Int8Forward final : public ForwardMatmul {
                    call_.v_dim(), rescale, out.data);
   }
 
-  Matrix output(Index number, Index lanes) override {
-    transpose(outputs_[number], call_.v_dim(), lanes, staging_);
-    return staging_;
-  }
-
-  void zero_output(Index number, Index /*lanes*/) override {
-    zero(outputs_[number], call_.v_dim());
-  }
-
  private:
   void widen_rows(ElementType type, const Rows& rows) const {
     if (rows.width % widest_vector != 0) zero(floats_, rows.count);
@@ -298,23 +276,16 @@ class Int8Forward final : public ForwardMatmul {
       widen_rows(v_.row_type(), v_.rows(task, block.keys));
       values_are_finite_ = quantise_values<Cell>(floats_, block.keys.count, v_width_, values_);
     }
-    first_key_read_ = block.keys.index;
-    lookahead_.expect_block_after(task, block);
   }
 
-  const Plan& plan_;
-  const Call& call_;
   const TensorReader& k_;
   const TensorReader& v_;
-  Lookahead& lookahead_;
   Index width_, v_width_;
-  Matrices queries_{}, outputs_{};
+  Matrices queries_{};
   Matrix query_scales_{};
-  Matrix staging_{};
   Matrix floats_{};  ///< Rows before they are quantised. A block's values stay here.
   QuantisedRows keys_{}, values_{};
   bool values_are_finite_ = true;
-  Index first_key_read_ = -1;
 };
 
 struct Int8Matmul {

@@ -4,48 +4,31 @@ HWY_BEFORE_NAMESPACE();
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 template <class Cell>
-class PanelBackward final : public BackwardMatmul {
+class PanelBackward final : public QueryGradients {
  public:
   PanelBackward(const MatmulContext& context, const GradientCall& d)
-      : plan_(context.plan),
-        call_(plan_.call),
-        d_(d),
-        corrects_(corrects_d_queries(plan_, d)),
+      : QueryGradients(context, d, ceil_div(context.plan.key_block, Cell::size)),
         keys_(context, context.k, {.over_channels = true, .over_keys = d.q.given()}),
-        values_(context, context.v, {.over_channels = true}) {
-    Arena& arena = context.arena;
-    const Index dim = call_.dim();
-    const Index v_dim = call_.v_dim();
-    q_panels_ = packed_panels<Cell>(context, dim);
-    d_out_panels_ = packed_panels<Cell>(context, v_dim);
-    d_q_panels_ = arena.panels(d.q.given() ? plan_.panels : 0, dim);
-    weighted_keys_ = arena.panels(corrects_ ? plan_.panels : 0, dim);
-    key_mean_ = arena.matrix(1, dim).data;
-    q_rows_ = arena.matrices(plan_.panels, panel_lanes / Cell::size, dim);
-    d_out_rows_ = arena.matrices(plan_.panels, panel_lanes / Cell::size, v_dim);
-    staging_ = arena.matrix(std::max(panel_lanes, ceil_div(plan_.key_block, Cell::size)),
-                            std::max(dim, v_dim));
-    more_staging_ = arena.matrix(panel_lanes, std::max(dim, v_dim));
-  }
+        values_(context, context.v, {.over_channels = true}),
+        q_panels_(packed_panels<Cell>(context, call_.dim())),
+        d_out_panels_(packed_panels<Cell>(context, call_.v_dim())),
+        q_rows_(context.arena.matrices(plan_.panels, panel_lanes / Cell::size, call_.dim())),
+        d_out_rows_(context.arena.matrices(plan_.panels, panel_lanes / Cell::size, call_.v_dim())) {}
 
   void begin(const Task& task, Index number, PerLane<float>& d_out_dot_out) override {
-    task_ = &task;
     const Panel panel = task.panel(number);
-    pack(call_.q, panel, q_panels_[number], q_rows_[number]);
-    pack(d_.out, panel, d_out_panels_[number], d_out_rows_[number]);
-    if (d_.q.given()) zero(d_q_panels_[number], call_.dim());
-    if (corrects_) zero(weighted_keys_[number], call_.dim());
-
-    read_rows_of(d_.out.type, PanelRows(d_.out, batch(), panel), staging_);
-    read_rows_of(call_.out.type, PanelRows(call_.out, batch(), panel), more_staging_);
-    d_out_dot_out.fill(0.0f);
-    dot_rows<Cell>(staging_, more_staging_, panel.lanes(), call_.v_dim(), d_out_dot_out.data());
+    const PanelRows q(call_.q, task.sequence.batch, panel);
+    const PanelRows d_out(d_.out, task.sequence.batch, panel);
+    pack(call_.q.type, q, q_panels_[number], q_rows_[number]);
+    pack(d_.out.type, d_out, d_out_panels_[number], d_out_rows_[number]);
+    read_rows_of(d_.out.type, d_out, staging_);
+    begin_panel<Cell>(task, number, d_out_dot_out);
   }
 
   void begin_block(const Tokens& keys) override {
     keys_.read(*task_, keys);
     values_.read(*task_, keys);
-    mean_of_ = {};
+    forget_mean_of_keys();
   }
 
   void scores(const VisibleTile& at, float* tile) override {
@@ -73,63 +56,25 @@ class PanelBackward final : public BackwardMatmul {
                          sums.from(at.skip), staging_.data);
   }
 
-  void add_d_queries(const VisibleTile& at, const float* d_scores_by_keys) override {
-    add_keys(at, d_scores_by_keys, d_q_panels_);
-  }
-
-  /// Where all lanes see all keys, the keys' plain mean stands in for them, which spares a matmul.
-  void add_weighted_keys(const VisibleTile& at, const float* shares, const RowSums& sums) override {
-    if (at.tile.visible != nullptr) return add_keys(at, shares, weighted_keys_);
-    const bool known = mean_of_.index == at.keys.index && mean_of_.count == at.keys.count;
-    mean_of_ = at.keys;
-    add_mean_of_keys<Cell>(at.tile, sums.tile_shares.data(), keys_.by_rows(at), call_.dim(), known,
-                           key_mean_, weighted_keys_[at.panel_number].data);
-  }
-
-  void write_d_queries(Index number, const PerLane<float>& corrections) override {
-    const Panel panel = task_->panel(number);
-    transpose(d_q_panels_[number], call_.dim(), panel.lanes(), staging_);
-    if (corrects_) {
-      transpose(weighted_keys_[number], call_.dim(), panel.lanes(), more_staging_);
-      plan_.simd.add_rows(more_staging_, corrections.data(), panel.lanes(), call_.dim(), staging_);
-      if (d_.part && d_.part->weighted_keys.given()) {
-        write_scaled(more_staging_, d_.part->weighted_keys, panel);
-      }
-    }
-    write_scaled(staging_, d_.q, panel);
-  }
-
  private:
-  Index batch() const { return task_->sequence.batch; }
-
-  void add_keys(const VisibleTile& at, const float* factors, const Matrices& panels) const {
-    sum_over_keys<Cell>(at.tile, factors, keys_.by_rows(at), call_.dim(), nullptr,
-                        panels[at.panel_number].data, staging_.data);
+  void add_keys(const VisibleTile& at, const float* factors, float* panel) override {
+    sum_over_keys<Cell>(at.tile, factors, keys_.by_rows(at), call_.dim(), nullptr, panel,
+                        staging_.data);
   }
 
-  void write_scaled(Matrix rows, const Tensor& to, const Panel& panel) const {
-    plan_.simd.of(to.type).write(rows, &plan_.scale, 0, PanelRows(to, batch(), panel));
+  void find_mean_of_keys(const VisibleTile& at, float* mean) override {
+    mean_of_keys<Cell>(at.tile, keys_.by_rows(at), call_.dim(), mean);
   }
 
   /// Q and dO are each needed twice: transposed for S and dP, and as rows for dK and dV.
-  void pack(const Tensor& tensor, const Panel& panel, Matrix transposed, Matrix rows) const {
-    const Operand packed = Cell::pack(tensor.type, PanelRows(tensor, batch(), panel),
-                                      {.by_channels = staging_, .by_rows = rows});
-    transpose(packed.by_channels, panel.lanes(), ceil_div(tensor.shape.dim, Cell::size),
-              transposed);
+  void pack(ElementType type, const Rows& from, Matrix transposed, Matrix rows) const {
+    const Operand packed = Cell::pack(type, from, {.by_channels = staging_, .by_rows = rows});
+    transpose(packed.by_channels, from.count, ceil_div(from.width, Cell::size), transposed);
   }
 
-  const Plan& plan_;
-  const Call& call_;
-  const GradientCall& d_;
-  bool corrects_;
-  const Task* task_ = nullptr;
   PackedBlock<Cell> keys_, values_;
-  Matrices q_panels_{}, d_out_panels_{}, d_q_panels_{}, weighted_keys_{};
-  Matrices q_rows_{}, d_out_rows_{};
-  float* key_mean_ = nullptr;
-  Tokens mean_of_{};
-  Matrix staging_{}, more_staging_{};
+  Matrices q_panels_, d_out_panels_;
+  Matrices q_rows_, d_out_rows_;
 };
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE

@@ -42,17 +42,13 @@ Matrices packed_panels(const MatmulContext& context, Index dim) {
 }
 
 template <class Cell>
-class PanelForward final : public ForwardMatmul {
+class PanelForward final : public PanelOutputs {
  public:
   explicit PanelForward(const MatmulContext& context)
-      : plan_(context.plan),
-        call_(plan_.call),
-        lookahead_(context.lookahead),
+      : PanelOutputs(context, cells(context.plan.call.dim())),
         keys_(context, context.k, {.over_channels = true}),
         values_(context, context.v, {.over_keys = plan_.reads_values}),
         queries_(packed_panels<Cell>(context, call_.dim())),
-        outputs_(context.arena.panels(plan_.panels, call_.v_dim())),
-        staging_(context.arena.matrix(panel_lanes, std::max(cells(call_.dim()), call_.v_dim()))),
         spare_(context.arena.matrix(cells(plan_.key_block), call_.v_dim()).data) {}
 
   void begin(const Task& task, Index number) override {
@@ -60,14 +56,12 @@ class PanelForward final : public ForwardMatmul {
     Cell::pack(call_.q.type, PanelRows(call_.q, task.sequence.batch, panel),
                {.by_channels = staging_});
     transpose(staging_, panel.lanes(), cells(call_.dim()), queries_[number]);
-    zero_output(number, panel.lanes());
-    first_key_read_ = -1;
-    if (number == 0 && plan_.reads_values) lookahead_.expect_task_end(task, call_.out, {&call_.q});
+    begin_output(task, number);
   }
 
   const float* scores(const Task& task, const KeyBlock& block, const VisibleTile& at,
                       float* scores) override {
-    if (first_key_read_ != block.keys.index) read(task, block, at.tile);
+    if (is_new(task, block)) read(task, block, at.tile);
     row_maxima_.fill(std::numeric_limits<float>::lowest());
     dot<Cell>(at.tile, keys_.by_channels(at), call_.dim(), queries_[at.panel_number].data,
               plan_.scale, scores, row_maxima_.data());
@@ -84,37 +78,20 @@ class PanelForward final : public ForwardMatmul {
                         outputs_[at.panel_number].data, spare_);
   }
 
-  Matrix output(Index number, Index lanes) override {
-    transpose(outputs_[number], call_.v_dim(), lanes, staging_);
-    return staging_;
-  }
-
-  void zero_output(Index number, Index /*lanes*/) override {
-    zero(outputs_[number], call_.v_dim());
-  }
-
  private:
   static Index cells(Index numbers) { return ceil_div(numbers, Cell::size); }
 
-  /// Runs once for all panels, and only if one of them sees the block.
   void read(const Task& task, const KeyBlock& block, const Tile& first_tile) {
     // A copy pays if several panels share it. A partial tile needs one too, to look for NaN.
     const bool may_stay = task.panels() == 1 && task.keys.count <= tuning::most_keys_in_place &&
                           first_tile.visible == nullptr;
     keys_.read(task, block.keys, may_stay);
     if (plan_.reads_values) values_.read(task, block.keys, may_stay);
-    first_key_read_ = block.keys.index;
-    lookahead_.expect_block_after(task, block);
   }
 
-  const Plan& plan_;
-  const Call& call_;
-  Lookahead& lookahead_;
   PackedBlock<Cell> keys_, values_;
-  Matrices queries_, outputs_;
-  Matrix staging_;
+  Matrices queries_;
   float* spare_;
-  Index first_key_read_ = -1;
   alignas(64) PerLane<float> row_maxima_{};
 };
 

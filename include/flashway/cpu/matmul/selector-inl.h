@@ -2,11 +2,15 @@
 
 // Each part uses the ones before it.
 // clang-format off
+#include "flashway/cpu/matmul/panel_results-inl.h"
 #include "flashway/cpu/matmul/panel_forward-inl.h"
 #include "flashway/cpu/matmul/panel_backward-inl.h"
 #include "flashway/cpu/matmul/float-inl.h"
 #include "flashway/cpu/matmul/bf16-inl.h"
 #include "flashway/cpu/matmul/int8-inl.h"
+#include "flashway/cpu/matmul/int16_tokens-inl.h"
+#include "flashway/cpu/matmul/int16_gemms-inl.h"
+#include "flashway/cpu/matmul/int16-inl.h"
 #include "flashway/cpu/matmul/decode-inl.h"
 #include "flashway/cpu/matmul/slab_cells-inl.h"
 #include "flashway/cpu/matmul/slab_gemms-inl.h"
@@ -25,6 +29,7 @@ template <class KV>
 using MatmulKinds = KindList<PagedMatmul<KV>,   // A PagedCache's slabs, where they lie
                              DecodeMatmul<KV>,  // A few queries against K and V in place
                              Int8Matmul,        // Precision::int8
+                             Int16Matmul,       // Precision::int16, or for lack of a coarser kind
                              Bf16Matmul,        // bf16 tensors, or Precision::bf16
                              FloatMatmul>;
 

@@ -46,15 +46,6 @@ struct IntegerCell : PageCell<FloatCell> {
   static constexpr float top = size == 4 ? 255 : 32767;
 
   static HWY_INLINE Vector as_float(Vector sum) { return hn::ConvertTo(df, hn::BitCast(di, sum)); }
-
-  static HWY_INLINE Vector add_pairs(hn::Vec<decltype(d_shorts)> a, hn::Vec<decltype(d_shorts)> b,
-                                     Vector sum) {
-    sum = hn::BitCast(df, hn::Add(hn::BitCast(di, sum), hn::WidenMulPairwiseAdd(di, a, b)));
-#if HWY_ARCH_X86 && HWY_COMPILER_GCC_ACTUAL
-    asm("" : "+v"(sum.raw));  // Or g++ adds the parts first, in registers that the sums need.
-#endif
-    return sum;
-  }
 };
 
 struct Int8Words : IntegerCell<4, 1> {
@@ -71,7 +62,7 @@ struct WidenedInt8Words : IntegerCell<4, 2> {
   }
 
   static HWY_INLINE Vector multiply_add(Vector a, Vector b, Vector sum) {
-    return add_pairs(hn::BitCast(d_shorts, a), hn::BitCast(d_shorts, b), sum);
+    return add_int16_products(hn::BitCast(d_shorts, a), hn::BitCast(d_shorts, b), sum);
   }
 };
 
@@ -88,7 +79,7 @@ struct Int4Words : IntegerCell<8, 2> {
     // Two products of an int8 and a codebook value just fit 16 bits.
     const auto pairs = hn::SatWidenMulPairwiseAdd(d_shorts, hn::BitCast(d_unsigned_bytes, a),
                                                   hn::BitCast(d_bytes, b));
-    return add_pairs(pairs, hn::Set(d_shorts, 1), sum);
+    return add_int16_products(pairs, hn::Set(d_shorts, 1), sum);
   }
 };
 

@@ -23,7 +23,7 @@ struct Gemm {
   /// For a cell that streams B from memory: what to prefetch, and how far to go on with each step.
   std::uintptr_t ahead = 0;
   std::uintptr_t ahead_step = 0;
-  /// For int8 cells: the scales that turn their sums into floats.
+  /// For integer cells: the scales that turn their sums into floats.
   const float* column_scales = nullptr;
   const float* row_scales = nullptr;
   const std::int32_t* row_compensation = nullptr;

@@ -51,8 +51,11 @@ HWY_INLINE void exponentiate(Vector (&x)[Count]) {
   }
   HWY_UNROLL(4)
   for (int i = 0; i < Count; ++i) {
-    x[i] =
-        hn::IfThenElseZero(hn::Not(hn::Lt(x[i], splat(-69.3f))), times_two_to(whole[i], series[i]));
+    const Lanes is_tiny = hn::Lt(x[i], splat(-69.3f));
+    const Vector power = times_two_to(whole[i], series[i]);
+    // Each form is one instruction on its own target.
+    x[i] = vector_lanes == 16 ? hn::IfThenElseZero(hn::Not(is_tiny), power)
+                              : hn::IfThenZeroElse(is_tiny, power);
   }
 }
 

@@ -29,6 +29,20 @@ HWY_INLINE Vector add_group(const Vector (&terms)[key_group], Vector sum) {
   return hn::Add(sum, hn::Add(hn::Add(terms[0], terms[1]), hn::Add(terms[2], terms[3])));
 }
 
+/// exp(logit - max) for one vector of lanes, and a group of keys from `logits` on.
+HWY_INLINE void exponentiate_group(const float* logits, Vector max, Vector (&weights)[key_group]) {
+  HWY_UNROLL(4)
+  for (int k = 0; k < key_group; ++k) weights[k] = hn::Sub(load(logits + k * panel_lanes), max);
+  exponentiate<5>(weights);
+}
+
+HWY_INLINE void multiply_group(const float* factors, Vector (&weights)[key_group]) {
+  HWY_UNROLL(4)
+  for (int k = 0; k < key_group; ++k) {
+    weights[k] = hn::Mul(weights[k], load(factors + k * panel_lanes));
+  }
+}
+
 HWY_INLINE void add_to(Vector terms, float* sums) { store(hn::Add(load(sums), terms), sums); }
 
 inline void raise_max(const Tile& whole_tile, const float* row_maxima, SoftmaxState& state,
@@ -55,16 +69,9 @@ HWY_NOINLINE void exp_and_sum_as(const Tile& whole_tile, const float* keep, Soft
     float* cells = logits + lane;
     for (Index at = lane; at < tile.keys * panel_lanes; at += key_group * panel_lanes) {
       Vector weights[key_group];
-      HWY_UNROLL(4)
-      for (int k = 0; k < key_group; ++k)
-        weights[k] = hn::Sub(load(logits + at + k * panel_lanes), max);
-      exponentiate<5>(weights);
+      exponentiate_group(logits + at, max, weights);
       sum = add_group(weights, sum);
-      if (keep != nullptr) {
-        HWY_UNROLL(4)
-        for (int k = 0; k < key_group; ++k)
-          weights[k] = hn::Mul(weights[k], load(keep + at + k * panel_lanes));
-      }
+      if (keep != nullptr) multiply_group(keep + at, weights);
       HWY_UNROLL(4)
       for (int k = 0; k < key_group; k += Cell::size, cells += panel_lanes) {
         const Vector cell = Cell::from(weights + k);

@@ -1,4 +1,4 @@
-// Which instruction sets this CPU can run, and whether its bf16 dot product is worth using.
+// Which instruction sets this CPU can run, and whether its narrow products are worth using.
 #pragma once
 
 #include <hwy/targets.h>
@@ -45,5 +45,16 @@ inline bool uses_bf16_product(bool is_native) {
   static const bool is_faster = bf16_product_is_faster(cpu_maker());
   return (is_native && is_faster) || insists_on_bf16_product.load(std::memory_order_relaxed);
 }
+
+/// By published port counts, AVX2 multiplies int16 faster than floats, except on AMD's cores before
+/// Zen 3, which is family 0x19.
+constexpr bool avx2_int16_is_faster(CpuMaker maker, unsigned family) {
+  return maker != CpuMaker::amd || family >= 0x19;
+}
+
+/// Tests and benchmarks clear this, to run as on the many CPUs that have AVX2 alone.
+inline std::atomic<bool> allows_avx_vnni = true;
+
+inline bool uses_avx_vnni() { return allows_avx_vnni.load(std::memory_order_relaxed) && has_avx_vnni(); }
 
 }  // namespace flashway::detail

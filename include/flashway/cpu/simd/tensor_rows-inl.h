@@ -38,6 +38,10 @@ inline void read_rows_of(ElementType type, const Rows& from, Matrix to) {
   visit_element(type, [&]<class T>(T) HWY_ATTR { read_rows<T>(from, to); });
 }
 
+inline float number_of(ElementType type, const Rows& rows, Index row, Index channel) {
+  return load_float(rows.starts[row] + channel * rows.stride * size_of(type), type);
+}
+
 template <Element T>
 bool all_at_most(const Rows& rows, float limit) {
   const Index whole = whole_vector_width(rows);

@@ -74,6 +74,18 @@ void add_non_finite_values(std::uint64_t seers, Index channels, const Value& val
   }
 }
 
+/// The same for one lane's row, and the keys that it sees. `weight(key)` reads the other operand.
+template <class Value, class Weight>
+void add_non_finite_row(const Tile& tile, Index lane, Index channels, const Value& value,
+                        const Weight& weight, Matrix out) {
+  for (Index channel = 0; channel < channels; ++channel) {
+    const float term = value(channel);
+    for (Index key = 0; !hwy::ScalarIsFinite(term) && key < tile.keys; ++key) {
+      if ((tile.lanes_seeing(key) >> lane & 1) != 0) out.row(key)[channel] += term * weight(key);
+    }
+  }
+}
+
 /// panel[channel][lane] = rescale[lane] · itself + Σ terms[key][channel] · weights[key][lane].
 /// `rescale` may be null. `spare` has room for a copy of `terms`.
 template <class Cell>
@@ -122,30 +134,29 @@ void sum_over_lanes(const Tile& tile, const float* weights, Matrix terms, Index 
                   .prefetch = tile.prefetch});
   if (!isolate) return;
   for (Index lane = 0; lane < tile.lanes; ++lane) {
-    for (Index channel = 0; channel < channels; ++channel) {
-      const float term = number_at<Cell>(terms.data + channel, terms.pitch, lane);
-      if (hwy::ScalarIsFinite(term)) continue;
-      for (Index key = 0; key < tile.keys; ++key) {
-        if ((tile.visible[key] >> lane & 1) == 0) continue;
-        out.row(key)[channel] += term * number_at<Cell>(weights + key * panel_lanes, 1, lane);
-      }
-    }
+    add_non_finite_row(
+        tile, lane, channels,
+        [&](Index channel) { return number_at<Cell>(terms.data + channel, terms.pitch, lane); },
+        [&](Index key) { return number_at<Cell>(weights + key * panel_lanes, 1, lane); }, out);
   }
 }
 
-/// panel[channel][lane] += weights[lane] · mean[channel], where `mean` is that of `terms` over the
-/// tile's keys. The mean is computed first, unless it is known.
+/// The mean of `terms` over the tile's keys.
 template <class Cell>
-void add_mean_of_keys(const Tile& tile, const float* weights, Matrix terms, Index channels,
-                      bool mean_is_known, float* mean, float* panel) {
+void mean_of_keys(const Tile& tile, Matrix terms, Index channels, float* mean) {
   const Index steps = ceil_div(tile.keys, Cell::size);
-  for (Index i = 0; !mean_is_known && i < channels; i += vector_lanes) {
+  for (Index i = 0; i < channels; i += vector_lanes) {
     Vector sum = hn::Zero(df);
     for (Index step = 0; step < steps; ++step) {
       sum = Cell::add_numbers(load(terms.row(step) + i), sum);
     }
     store(hn::Mul(sum, splat(1.0f / static_cast<float>(tile.keys))), mean + i);
   }
+}
+
+/// panel[channel][lane] += weights[lane] · mean[channel]
+inline void add_outer_product(const Tile& tile, const float* weights, const float* mean,
+                              Index channels, float* panel) {
   const Index lanes = tile.lanes;
   for (Index channel = 0; channel < channels; ++channel, panel += panel_lanes) {
     const Vector term = splat(mean[channel]);

@@ -57,6 +57,30 @@ inline bool has_avx512_vnni() {
 #endif
 }
 
+/// For a CPU that is known to run AVX2: whether it has VNNI on 256 bits.
+inline bool has_avx_vnni() {
+#ifdef __x86_64__
+  static const bool has = [] {
+    unsigned a = 0, b = 0, c = 0, d = 0;
+    const bool has_leaf = __get_cpuid_count(7, 0, &a, &b, &c, &d) != 0 && a >= 1;
+    return has_leaf && __get_cpuid_count(7, 1, &a, &b, &c, &d) != 0 && (a >> 4 & 1) != 0;
+  }();
+  return has;
+#else
+  return false;
+#endif
+}
+
+/// CPUID's family, with its extension. 0 on other CPUs.
+inline unsigned x86_family() {
+  unsigned version = 0;
+#ifdef __x86_64__
+  unsigned b = 0, c = 0, d = 0;
+  __get_cpuid(1, &version, &b, &c, &d);
+#endif
+  return (version >> 8 & 0xf) + (version >> 20 & 0xff);
+}
+
 /// One core's data caches in bytes, or 0 where the system does not tell.
 struct CacheBytes {
   Index level1 = 0;

@@ -32,7 +32,7 @@ class BackwardErrors {
     const Numbers delta = finite_part(h.delta);
     centred_d_p_ = h.visible.select((d_p.colwise() - delta.col(0)).abs(), 0);
     const Errors d_logits{(p_variance + (term * p_).square()) * centred_d_p_.square() +
-                              (p_ * h.dropout * dot_error(h.d_out, h.v)).square(),
+                              (p_ * h.dropout * dot_error(h.d_out, h.v, arithmetic)).square(),
                           (float_term_drift * p_ + flushed_weight) * centred_d_p_};
 
     // Δ = dO · O has the known error of the given O, and float's own.
@@ -64,9 +64,23 @@ class BackwardErrors {
     d_k = {by_scaled_product(with_delta, h.scale).transposed().times(h.q),
            product((from_given_out * derivative_ * h.scale).transpose(), finite_part(h.q))};
     d_q.errors = query_errors(by_scaled_product(d_logits, h.scale), float_variance, known);
+    if (arithmetic.weights == Rounding::int16) add_int16_factor_errors(with_delta);
   }
 
  private:
+  /// The dS that is rounded has the errors of the earlier steps, which matter where it cancels.
+  void add_int16_factor_errors(const Errors& of_d_logits) {
+    const Numbers d_logits = finite_part(h_.d_logits);
+    const Numbers sizes = d_logits.abs() + of_d_logits.bound();
+    const Numbers d_products = (d_logits < 0).select(-sizes, sizes) * derivative_ * h_.scale;
+    const auto over_queries = [&](const Numbers& factors, const Numbers& terms) {
+      return int16_factor_errors(factors.transpose(), terms, word_bits, call_.group() > 1);
+    };
+    d_v.errors = d_v.errors + over_queries(p_ * h_.dropout, h_.d_out);
+    d_k.errors = d_k.errors + over_queries(d_products, h_.q);
+    d_q.errors = d_q.errors + int16_factor_errors(d_products, h_.k, int16_longest_sum);
+  }
+
   /// What Δ takes from the error in the O that backward is given, as far as that error is allowed.
   Numbers known_delta_error(const Errors& of_out) const {
     const Tensor& given = call_.out;

@@ -1,6 +1,7 @@
 // The units of the checker's error model, which docs/error-model.md derives.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 
 #include "flashway/reference/naive.h"
@@ -53,9 +54,11 @@ struct Errors {
   }
 };
 
-/// The error of each row of `a` times each row of `b`, summed in float.
-inline Numbers dot_error(const Numbers& a, const Numbers& b) {
-  return float_roundoff * (1 + std::sqrt(static_cast<double>(a.cols())) / 2) *
+/// The error of each row of `a` times each row of `b`. A sum of int16 products is exact, but its
+/// way back to a float has four roundings.
+inline Numbers dot_error(const Numbers& a, const Numbers& b, const Arithmetic& arithmetic) {
+  const double in_float = 1 + std::sqrt(static_cast<double>(a.cols())) / 2;
+  return float_roundoff * std::max(in_float, arithmetic.weights == Rounding::int16 ? 4.0 : 0.0) *
          product(finite_part(a).abs(), finite_part(b).abs().transpose());
 }
 

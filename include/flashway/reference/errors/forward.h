@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "flashway/reference/errors/int16.h"
 #include "flashway/reference/errors/quantised.h"
 
 namespace flashway::detail {
@@ -23,7 +24,7 @@ class ForwardErrors {
       : call_(call) {
     const Numbers p = finite_part(h.weights);
     stored_lse = float_roundoff * finite_part(h.lse).abs().min(largest_fine_lse);
-    scaled_product = std::abs(h.scale) * dot_error(h.q, h.k);
+    scaled_product = std::abs(h.scale) * dot_error(h.q, h.k, arithmetic);
     if (doubts != nullptr) scaled_product += std::abs(h.scale) * doubts->of_products(h);
 
     // An error in a logit is a relative error of its own weight, and through the denominator it
@@ -44,6 +45,9 @@ class ForwardErrors {
     recomputed_weights = {
         weights + (p.colwise() * stored_lse.col(0)).square() + (float_term_error * p).square(),
         drift};
+    if (arithmetic.weights == Rounding::int16) {
+      out = out + int16_factor_errors(p * h.dropout, h.v, int16_longest_sum);
+    }
     if (doubts == nullptr) return;
 
     // A doubt in a query moves all its logits together, so those errors are not independent.
