@@ -26,6 +26,33 @@ concept WideInteger = std::integral<T> && (sizeof(T) == 4 || sizeof(T) == 8);
 template <class R>
 concept BorrowableInts = Borrowable<R> && WideInteger<RangeElement<R>>;
 
+struct IntsState {
+  const void* data = nullptr;
+  Index size = 0;
+  std::uint8_t element_bytes = 0;  ///< 0 if no list was given, not even an empty one.
+  bool is_signed = true;
+};
+
+/// The memory may hold another integer type of the same size.
+template <class T>
+struct TypedInts {
+  const void* data;
+
+  Index operator[](Index index) const {
+    T value;
+    std::memcpy(&value, static_cast<const T*>(data) + index, sizeof value);
+    return value;
+  }
+};
+
+/// Calls visit(TypedInts), so that a loop over a long list asks for its type once.
+template <class Visit>
+auto with_typed_ints(const IntsState& list, const Visit& visit) {
+  if (list.element_bytes == 8) return visit(TypedInts<std::int64_t>{list.data});
+  if (list.is_signed) return visit(TypedInts<std::int32_t>{list.data});
+  return visit(TypedInts<std::uint32_t>{list.data});
+}
+
 }  // namespace detail
 
 /// A borrowed list of `T`, made from a vector, an array or a std::span.
@@ -76,26 +103,12 @@ class Ints {
   bool empty() const { return state_.size == 0; }
 
   Index operator[](Index index) const {
-    if (state_.element_bytes == 8) return load<std::int64_t>(index);
-    return state_.is_signed ? Index{load<std::int32_t>(index)} : Index{load<std::uint32_t>(index)};
+    return detail::with_typed_ints(state_, [&](auto values) { return values[index]; });
   }
 
  private:
-  template <class T>
-  T load(Index index) const {
-    T value;
-    std::memcpy(&value, static_cast<const T*>(state_.data) + index, sizeof value);
-    return value;
-  }
-
   friend detail::Access;
-  struct State {
-    const void* data = nullptr;
-    Index size = 0;
-    std::uint8_t element_bytes = 0;  ///< 0 if no list was given, not even an empty one.
-    bool is_signed = true;
-  };
-  State state_;
+  detail::IntsState state_;
 };
 
 /// One integer for all batch rows, or a borrowed list with one for each.

@@ -178,11 +178,23 @@ inline bool sees_columns(const Call& call, const ErasedMask& mask, const Sequenc
   return false;
 }
 
+/// The first of these columns whose entry names no page, or their end.
+inline Index first_without_page(const Call& call, const Sequence& sequence, Range columns) {
+  const Index row = page_entry(call, sequence, 0);
+  const std::size_t pages = to_size(call.k.shape.batch);
+  return with_typed_ints(Access::state(call.page_table), [&](auto table) {
+    Index column = columns.begin;
+    while (column < columns.end && static_cast<std::size_t>(table[row + column]) < pages) ++column;
+    return column;
+  });
+}
+
 FLASHWAY_ENTRY void validate_pages(const Call& call, const ErasedMask& mask) {
   for (Index number = 0; call.paged() && number < call.sequences(); ++number) {
     const Sequence sequence = sequence_at(call, number);
     const Range columns = columns_of(call, sequence);
-    for (Range bad{columns.begin, columns.begin}; bad.begin < columns.end; bad.begin = ++bad.end) {
+    for (Range bad{columns.begin, columns.begin}; bad.end < columns.end;) {
+      bad.begin = bad.end = first_without_page(call, sequence, {bad.end, columns.end});
       while (bad.end < columns.end && !is_page(call, page_at(call, sequence, bad.end))) ++bad.end;
       if (bad.size() == 0 || !sees_columns(call, mask, sequence, bad)) continue;
       while (bad.size() > 1 && !sees_columns(call, mask, sequence, {bad.begin, bad.begin + 1})) {

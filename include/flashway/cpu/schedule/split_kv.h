@@ -7,11 +7,9 @@
 
 namespace flashway::detail {
 
-/// How many keys any query may see, in whole blocks. The mask is asked only if the sequence has
-/// enough keys to split.
+/// How many keys any query may see, in whole blocks.
 inline Index visible_keys(const Plan& plan, const Sequence& sequence, Index block) {
-  if (sequence.keys.count < 2 * tuning::shortest_split(sequence.queries.count))
-    return sequence.keys.count;
+  if (sequence.keys.count <= block) return sequence.keys.count;
   Index count = 0;
   viewers_of(plan, sequence)
       .for_each_run(sequence.keys, block,

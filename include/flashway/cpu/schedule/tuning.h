@@ -65,7 +65,7 @@ constexpr Index shortest_split(Index queries) { return std::max<Index>(256, 4 * 
 
 /// Waking a thread takes about 50 µs, so each one has to get more multiply-adds than fit in that.
 /// One that is awake only has to outweigh its set-up and its barriers.
-constexpr double multiply_adds_per_worker(bool is_awake) { return is_awake ? 2e5 : 3e6; }
+constexpr double multiply_adds_per_worker(bool is_awake) { return is_awake ? 4e5 : 3e6; }
 
 /// Reading a value of an additive mask takes as long as this many multiply-adds.
 inline constexpr double multiply_adds_per_mask_value = 8;

@@ -74,11 +74,10 @@ class AdditiveMaskBits {
           words[0] >> shift |
           (shift + keys.size() > word_bits ? words[1] << (word_bits - shift) : 0);
     }
+    if (queries.size() == 1) return spread_row(square[0], bits);
     transpose_bits(square);
-    for (std::size_t key = 0; key < bits.size(); ++key) {
-      const std::uint64_t seers = square[shape_.keys == 1 ? 0 : key];
-      bits[key] = shape_.queries == 1 && seers != 0 ? all_bits : seers;
-    }
+    for (std::size_t key = 0; key < bits.size(); ++key)
+      bits[key] = square[shape_.keys == 1 ? 0 : key];
   }
 
  private:
@@ -92,6 +91,13 @@ class AdditiveMaskBits {
         (shape_.batch == 1 ? 0 : tile.batch) * shape_.heads + (shape_.heads == 1 ? 0 : tile.head),
         shape_.queries == 1 ? Range{0, 1} : indices_of(tile.queries),
         shape_.keys == 1 ? Range{0, 1} : indices_of(tile.keys)};
+  }
+
+  /// One row needs no transposing. It stands for all queries if those broadcast.
+  void spread_row(std::uint64_t seen, KeyBits bits) const {
+    for (std::size_t key = 0; key < bits.size(); ++key) {
+      bits[key] = 0 - (seen >> (shape_.keys == 1 ? 0 : key) & 1);
+    }
   }
 
   std::uint64_t* row(Index plane, Index query) const {
