@@ -61,7 +61,8 @@ void expect_planted_faults_found(Precision precision) {
 }
 
 TEST_P(Sharpness, PlantedFaultsAreFoundInEachPrecision) {
-  for (const Precision precision : {Precision::tensor, Precision::int16, Precision::bf16, Precision::int8}) {
+  for (const Precision precision :
+       {Precision::tensor, Precision::int16, Precision::bf16, Precision::int8}) {
     SCOPED_TRACE(static_cast<int>(precision));
     expect_planted_faults_found<float>(precision);
     expect_planted_faults_found<bf16>(precision);

@@ -101,6 +101,19 @@ inline float parameter(const ggml_tensor& op, Parameter which) {
   return std::bit_cast<float>(op.op_params[which]);
 }
 
+/// Whether Q has an error of 8 bits in ggml's own run, beside which that of int16 does not show.
+/// Its kernel rounds Q so for these keys, and a product with quantised weights rounds its input so.
+inline bool has_coarse_queries(const ggml_tensor& op) {
+  const ggml_type key_type = op.src[keys]->type;
+  if (ggml_is_quantized(key_type) || key_type == GGML_TYPE_BF16) return true;
+  // The views, the bias, the norm and the rotation that lie between take a few steps each.
+  const ggml_tensor* source = op.src[queries];
+  for (int step = 0; step < 12 && source != nullptr; ++step, source = source->src[0]) {
+    if (source->op == GGML_OP_MUL_MAT) return ggml_is_quantized(source->src[0]->type);
+  }
+  return false;
+}
+
 /// `precision` needs no reading, as all sums are float, and `most_visible_keys` is only a hint.
 inline detail::Call call_of(const ggml_tensor& op, Span<const float> slopes) {
   const auto is_set = [](auto value) { return value != decltype(value){}; };
@@ -119,6 +132,7 @@ inline detail::Call call_of(const ggml_tensor& op, Span<const float> slopes) {
   call.v = tensor_of<Axes>(*op.src[values], kv_axes);
   call.out = tensor_of<Axes>(op, {3, 2, 1, 0});
   call.options = {.scale = parameter(op, scale), .soft_cap = parameter(op, soft_cap)};
+  if (has_coarse_queries(op)) call.options.precision = Precision::int16;
   call.mask_traits = Full::traits();
   if (table != nullptr) {
     require(table->type == GGML_TYPE_I32 && ggml_is_contiguous(table),

@@ -9,12 +9,14 @@
 #include <cmath>
 #include <cstring>
 #include <numeric>
+#include <optional>
 #include <random>
 #include <vector>
 
 namespace {
 
 constexpr double tolerance = 1e-5;
+constexpr double int16_tolerance = 3e-4;
 
 struct Case {
   ggml_type k_type = GGML_TYPE_F16, v_type = GGML_TYPE_F16;
@@ -23,6 +25,7 @@ struct Case {
   std::int64_t latent_dim = 0;  ///< If not 0, V is this many of K's channels.
   bool sinks = false, kv_rows = false;
   float max_bias = 0, soft_cap = 0;
+  std::optional<ggml_type> weights{};  ///< If set, Q is a product with weights of this type.
 };
 
 std::vector<float> row_of(const ggml_tensor* t, std::int64_t i1, std::int64_t i2, std::int64_t i3) {
@@ -43,6 +46,10 @@ class Problem {
   explicit Problem(const Case& c) : c_(c) {
     const std::int64_t rows = c.kv_rows ? 1 : c.batch;
     q_ = tokens(GGML_TYPE_F32, c.heads, c.queries, c.batch);
+    if (c.weights) {
+      ggml_tensor* const weights = tokens(*c.weights, c.dim, 1, 1)->src[0];
+      q_ = ggml_scale(context_.get(), ggml_mul_mat(context_.get(), weights, q_), 0.1f);
+    }
     k_ = tokens(c.k_type, c.k_heads, c.keys, rows);
     v_ = c.latent_dim == 0 ? tokens(c.v_type, c.v_heads, c.keys, rows)
                            : ggml_view_4d(context_.get(), k_, c.latent_dim, c.keys, c.k_heads, rows,
@@ -171,7 +178,9 @@ void expect_served(Case c) {
     c.queries = queries;
     Problem problem(c);
     const std::vector alone = problem.run(1);
-    EXPECT_LT(problem.error_of(alone), tolerance) << queries << " queries";
+    const bool may_round =
+        queries > 1 && (ggml_is_quantized(c.k_type) || c.k_type == GGML_TYPE_BF16);
+    EXPECT_LT(problem.error_of(alone), may_round ? int16_tolerance : tolerance) << queries;
     EXPECT_EQ(problem.run(5), alone) << queries << " queries";
   }
 }
@@ -224,6 +233,22 @@ TEST(Ggml, ServesMasksAndHeadsThatRepeatInTurns) {
   expect_served({.batch = 4, .mask_batch = 2, .mask_heads = 2, .sinks = true, .max_bias = 8});
   expect_served({.batch = 4, .mask_batch = 2, .kv_rows = true});
   expect_served({.v_heads = 3});
+}
+
+TEST(Ggml, UsesInt16OnlyWhereQIsCoarserAnyway) {
+  const auto error_in = [](const Case& c) {
+    Problem problem(c);
+    return problem.error_of(problem.run(2));
+  };
+  EXPECT_LT(error_in({.queries = 37, .weights = GGML_TYPE_F16}), tolerance);
+  const double with_weights = error_in({.queries = 37, .weights = GGML_TYPE_Q8_0});
+  EXPECT_LT(with_weights, int16_tolerance);
+  // On a CPU that gains nothing from int16, neither is rounded.
+  EXPECT_EQ(with_weights > tolerance,
+            error_in({.k_type = GGML_TYPE_Q8_0, .queries = 37}) > tolerance);
+
+  Problem problem({.k_type = GGML_TYPE_Q8_0, .queries = 37});
+  EXPECT_GT(problem.error_of(problem.run(2, /*with_own_kernel=*/true)), 5 * int16_tolerance);
 }
 
 TEST(Ggml, RefusedCallGetsGgmlsOwnResult) {

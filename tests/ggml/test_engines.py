@@ -18,6 +18,7 @@ ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / "build"
 LLAMA_SOURCE = ROOT / ".deps/llama/vendor/llama.cpp"
 SMOLLM2 = ROOT / ".deps/ggml-models/smollm2-f32.gguf"
+PERPLEXITY = BUILD / "llama/bin/llama-perplexity"
 WAY_IN = f"-DCMAKE_PROJECT_ggml_INCLUDE={ROOT}/bindings/ggml/flashway.cmake"
 TEXT = (ROOT / "LICENSE").read_text()
 ON, OFF = "count", "0"
@@ -50,10 +51,16 @@ def test_all_of_ggmls_own_cases_pass_and_most_reach_flashway():
 
 
 def perplexity(setting, *flags):
-    program = BUILD / "llama/bin/llama-perplexity"
-    done = run(setting, program, "-m", SMOLLM2, "-f", ROOT / "LICENSE", *flags)
+    done = run(setting, PERPLEXITY, "-m", SMOLLM2, "-f", ROOT / "LICENSE", *flags)
     check_counts(setting, done.stderr)
     return float(re.search(r"Final estimate: PPL = ([\d.]+)", done.stdout + done.stderr)[1])
+
+
+@pytest.fixture(scope="module")
+def exact_logits(tmp_path_factory):
+    path = tmp_path_factory.mktemp("exact") / "logits"
+    perplexity(OFF, *f"-c 1024 -b 1024 -ctk f32 -ctv f32 --kl-divergence-base {path}".split())
+    return path
 
 
 @pytest.mark.parametrize("flags", ["-c 1024 -b 1024", "-c 256 -b 1024"], ids=["one", "four"])
@@ -61,6 +68,21 @@ def test_perplexity_is_stocks_for_one_sequence_and_for_four(flags):
     ours, stock = (perplexity(setting, *flags.split()) for setting in (ON, OFF))
     print(f"{ours} against {stock}")
     assert ours == pytest.approx(stock, rel=1e-3)
+
+
+@pytest.mark.parametrize(("weights", "cache"), [("f32", "bf16"), ("f32", "q8_0"), ("q8_0", "f16")])
+def test_int16_is_no_further_from_an_exact_run_than_stock(weights, cache, exact_logits):
+    def divergence(setting):
+        model = SMOLLM2.with_name(f"smollm2-{weights}.gguf")
+        flags = f"-ctk {cache} -ctv {cache} --kl-divergence --kl-divergence-base {exact_logits}"
+        done = run(setting, PERPLEXITY, "-m", model, "-c", "1024", "-b", "1024", *flags.split())
+        check_counts(setting, done.stderr)
+        found = re.search(r"Mean +KLD: +([\d.]+) ± +([\d.]+)", done.stdout + done.stderr)
+        return float(found[1]), float(found[2])
+
+    (ours, _), (stock, standard_error) = divergence(ON), divergence(OFF)
+    print(f"{ours} against {stock} ± {standard_error}")
+    assert 0 < ours < stock + 2 * standard_error
 
 
 def ask(port, path, body=None):

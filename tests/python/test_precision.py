@@ -74,7 +74,9 @@ def test_pytorchs_setting_leaves_other_types_and_a_stated_precision_alone():
 def test_int16_has_gradients():
     def gradient(precision):
         q = torch.tensor(Q, requires_grad=True)
-        fw.attention(q, torch.tensor(K), torch.tensor(V), precision=precision).square().sum().backward()
+        fw.attention(
+            q, torch.tensor(K), torch.tensor(V), precision=precision
+        ).square().sum().backward()
         return q.grad
 
     error = (gradient("int16") - gradient("tensor")).norm() / gradient("tensor").norm()

@@ -27,9 +27,8 @@ struct Int16Cell : PlainCell {
       Vector& sum = sums[n / VectorCount][n % VectorCount];
       sum = hn::ConvertTo(df, hn::BitCast(di, opaque(sum)));
     }
-    const auto row_step = [&](std::size_t r) HWY_ATTR {
-      return splat(own.row_scales[to_size(row) + r]);
-    };
+    const auto row_step = [&](std::size_t r)
+                              HWY_ATTR { return splat(own.row_scales[to_size(row) + r]); };
     HWY_UNROLL(4)
     for (std::size_t v = 0; v < VectorCount; ++v, column += vector_lanes) {
       float* c = own.c.row(row) + column;

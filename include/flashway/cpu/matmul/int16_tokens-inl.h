@@ -129,7 +129,8 @@ inline HWY_NOINLINE bool round_tokens(Matrix rows, Index count, Index width,
     store(find_steps(some, these, width, to, first), factors);
     all_finite &= hn::AllTrue(df, hn::IsFinite(load(to.dot_steps + first)));
     for (Index row = 0; cells.by_channels.data != nullptr && row < these; ++row) {
-      round_along_row(some.row(row), width, splat(factors[row]), cells.by_channels.row(first + row));
+      round_along_row(some.row(row), width, splat(factors[row]),
+                      cells.by_channels.row(first + row));
     }
     for (Index row = 0; cells.by_rows.data != nullptr && row < these; row += 2) {
       // A last row without a partner pairs with itself times 0.

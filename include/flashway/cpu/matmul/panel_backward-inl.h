@@ -13,7 +13,8 @@ class PanelBackward final : public QueryGradients {
         q_panels_(packed_panels<Cell>(context, call_.dim())),
         d_out_panels_(packed_panels<Cell>(context, call_.v_dim())),
         q_rows_(context.arena.matrices(plan_.panels, panel_lanes / Cell::size, call_.dim())),
-        d_out_rows_(context.arena.matrices(plan_.panels, panel_lanes / Cell::size, call_.v_dim())) {}
+        d_out_rows_(context.arena.matrices(plan_.panels, panel_lanes / Cell::size, call_.v_dim())) {
+  }
 
   void begin(const Task& task, Index number, PerLane<float>& d_out_dot_out) override {
     const Panel panel = task.panel(number);

@@ -55,6 +55,8 @@ constexpr bool avx2_int16_is_faster(CpuMaker maker, unsigned family) {
 /// Tests and benchmarks clear this, to run as on the many CPUs that have AVX2 alone.
 inline std::atomic<bool> allows_avx_vnni = true;
 
-inline bool uses_avx_vnni() { return allows_avx_vnni.load(std::memory_order_relaxed) && has_avx_vnni(); }
+inline bool uses_avx_vnni() {
+  return allows_avx_vnni.load(std::memory_order_relaxed) && has_avx_vnni();
+}
 
 }  // namespace flashway::detail

@@ -60,20 +60,25 @@ inline Errors int16_factor_errors(const Numbers& factors, const Numbers& terms, 
   for (Index first = 0; first < factors.cols(); first += piece) {
     const Index begin = std::max<Index>(0, first - run);
     const Index count = std::min(factors.cols(), first + piece + run) - begin;
-    const Numbers by_code = folded.middleCols(begin, count).rowwise().maxCoeff() / double{int16_largest_code};
-    const Numbers by_reach = reach.middleCols(begin, count).rowwise().sum() / double{int16_largest_reach};
+    const Numbers by_code =
+        folded.middleCols(begin, count).rowwise().maxCoeff() / double{int16_largest_code};
+    const Numbers by_reach =
+        reach.middleCols(begin, count).rowwise().sum() / double{int16_largest_reach};
     // Giving the largest factor a whole code widens the step by up to 0.2%.
     const Numbers half_step =
         0.501 * by_code.max(by_reach).max(double{std::numeric_limits<float>::min()});
-    half_steps.middleCols(first, std::min(piece, factors.cols() - first)).colwise() = half_step.col(0);
+    half_steps.middleCols(first, std::min(piece, factors.cols() - first)).colwise() =
+        half_step.col(0);
     if (!has_other_heads) continue;
-    errors.independent.colwise() += longest * (half_step.col(0) * double{int16_largest_code}).square();
+    errors.independent.colwise() +=
+        longest * (half_step.col(0) * double{int16_largest_code}).square();
   }
   const Numbers most = finite_part(half_steps / steps);
   errors.independent += product(sizes.min(most).square(), tokens.square());
   // Factors below half a step may all be lost, and nearly equal ones round the same way.
-  errors.aligned = product((sizes < most).select(sizes, 0), tokens.abs()) +
-                   product(finite_part(factors), tokens).abs() * (longest / 2 / int16_largest_reach);
+  errors.aligned =
+      product((sizes < most).select(sizes, 0), tokens.abs()) +
+      product(finite_part(factors), tokens).abs() * (longest / 2 / int16_largest_reach);
   return errors;
 }
 
