@@ -48,13 +48,16 @@ def run(on_flashway: bool, *command: str | Path) -> subprocess.CompletedProcess[
 
 def time_model(program: Path, depths: list[int], rounds: int) -> Rates:
     rates: Rates = defaultdict(float)
-    for side in (OURS, *STOCK, *QUANTISED) * rounds:
-        flags = f"-fa {side.flash_attention} -ctk {side.cache} -ctv {side.cache} -t {THREADS} "
-        flags += f"-p 512 -n 64 -d {','.join(map(str, depths))} -r 2 -o json"
-        done = run(side.on_flashway, program, "-m", MODELS / "smollm2-q8_0.gguf", *flags.split())
-        for test in json.loads(done.stdout):
-            key = ("Prompt" if test["n_prompt"] else "Generation", side, test["n_depth"])
-            rates[key] = max(rates[key], *test["samples_ts"])
+    for depth in depths:
+        # An empty cache is quick to time, and there the sides differ by less than the noise.
+        for side in (OURS, *STOCK, *QUANTISED) * (rounds if depth else 3 * rounds):
+            flags = f"-fa {side.flash_attention} -ctk {side.cache} -ctv {side.cache} -t {THREADS} "
+            flags += f"-p 512 -n 32 -d {depth} -r 2 --no-warmup -o json"
+            model = MODELS / "smollm2-q8_0.gguf"
+            done = run(side.on_flashway, program, "-m", model, *flags.split())
+            for test in json.loads(done.stdout):
+                key = ("Prompt" if test["n_prompt"] else "Generation", side, depth)
+                rates[key] = max(rates[key], *test["samples_ts"])
     return rates
 
 
@@ -124,7 +127,7 @@ def time_whisper(program: Path, rounds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./run llama [--avx2]", description=__doc__)
-    parser.add_argument("--depths", type=int, nargs="+", default=[0, 1024, 2048, 4096])
+    parser.add_argument("--depths", type=int, nargs="+", default=[0, 1024, 4096])
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--only", choices=["model", "layers", "whisper"])
     parser.add_argument("--plot", type=Path, default=ROOT / "build/llama.svg")
