@@ -59,6 +59,19 @@ TEST(AdditiveMask, KeepsItsHiddenKeysOutOfTheWork) {
   EXPECT_EQ(counter.jobs, 8);
 }
 
+TEST(AdditiveMask, ARowsBitsDoNotDependOnWhatAnotherRowHides) {
+  Dense p({.batch = 2, .queries = 128, .keys = 128, .heads = 4, .kv_heads = 1});
+  std::vector<float> values(std::size_t{2} * 4 * 128 * 128);
+  p.in.bias = Bias::additive_mask(bhqk(values.data(), 2, 4, 128, 128));
+  const auto first_rows_d_k = [&] {
+    p.run();
+    return std::vector(p.d_k.begin(), p.d_k.begin() + std::ssize(p.d_k) / 2);
+  };
+  const std::vector before = first_rows_d_k();
+  values.back() = hidden;
+  EXPECT_TRUE(same_bits(first_rows_d_k(), before));
+}
+
 TEST(AdditiveMask, AddsTheLowestFiniteNumber) {
   Dense p({.queries = 1, .keys = 2, .heads = 1, .kv_heads = 1, .v_dim = 1});
   const std::vector values{hwy::LowestValue<f16>(), hwy::F16FromF32(hidden)};

@@ -326,7 +326,7 @@ TEST(CInterface, RunsOnATeam) {
       static_cast<CallInC*>(context)->options.team = team;
       return static_cast<CallInC*>(context)->forward();
     };
-    expect_ok(flashway_team_run(&self, lead, &call));
+    expect_ok(flashway_team_run(&self, member.number == 0 ? +lead : nullptr, &call));
     if (member.number == 0) call.options.soft_cap = -1;
     const flashway_status status = flashway_team_run(&self, lead, &call);
     if (member.number == 0) return expect_refusal(status, "soft_cap");

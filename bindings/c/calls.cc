@@ -41,7 +41,8 @@ flashway_status flashway_team_run(const flashway_team_member* member,
   flashway_status led = FLASHWAY_OK;
   const flashway_status own = c::guarded([&] {
     const flashway_team_member given = c::read_struct("member", member);
-    c::require(given.barrier != nullptr && lead != nullptr, "barrier or lead is a null pointer");
+    c::require(given.barrier != nullptr && (lead != nullptr || given.number != 0),
+               "barrier, or member 0's lead, is a null pointer");
     const flashway::TeamMember self{c::enum_of<int>("number", given.number),
                                     c::enum_of<int>("members", given.members),
                                     [&] { given.barrier(given.barrier_context); }, given.shared};

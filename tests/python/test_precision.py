@@ -48,11 +48,10 @@ def under_the_switch(*tensors):
     "way",
     [
         fw.attention,
-        torch.compile(fw.attention, fullgraph=True, backend="aot_eager"),
         as_sdpa(flashway.torch.scaled_dot_product_attention),
         under_the_switch,
     ],
-    ids=["attention", "compiled", "sdpa", "switch"],
+    ids=["attention", "sdpa", "switch"],
 )
 @pytest.mark.parametrize("requires_grad", [False, True])
 def test_pytorchs_setting_is_followed(way, requires_grad):
@@ -60,6 +59,13 @@ def test_pytorchs_setting_is_followed(way, requires_grad):
     for setting, precision in (("high", "int16"), ("highest", "tensor"), ("medium", "bf16")):
         with torch_precision(setting):
             assert np.array_equal(way(*tensors).detach(), UNDER[precision]), setting
+
+
+def test_compiled_code_is_never_coarser_than_the_setting():
+    compiled = torch.compile(fw.attention, fullgraph=True, backend="aot_eager")
+    for setting, precision in (("medium", "int16"), ("high", "int16"), ("highest", "tensor")):
+        with torch_precision(setting):
+            assert np.array_equal(compiled(*map(torch.tensor, (Q, K, V))), UNDER[precision])
 
 
 def test_pytorchs_setting_leaves_other_types_and_a_stated_precision_alone():

@@ -80,8 +80,8 @@ struct KeyShard {
 /// How a pass reads a bias into the bits of a mask.
 struct AdditiveMaskRule {
   Span<const float> head_factors{};
-  /// Whether the values that hiding_bias() names also hide in a row that has a 0, where adding them
-  /// gives the same weights.
+  /// Whether the values that hiding_bias() names also hide in a row of those and 0, where adding
+  /// them gives the same weights.
   bool lowest_hides_beside_zero = false;
   /// Whether to stop reading where each head has values of its own that are not 0. The pass has to
   /// read those anyway, and finds what they hide then.

@@ -43,10 +43,20 @@ def empty(like: Tensor, shape: tuple[int, ...], in_float32: bool) -> Tensor:
     return like.new_empty(shape, dtype=torch.float32 if in_float32 else like.dtype)
 
 
-@torch.compiler.assume_constant_result
 def float32_precision() -> str:
     """`torch.set_float32_matmul_precision` sets this too, and its own getter may raise."""
+    if torch.compiler.is_compiling():
+        return "int16" if _allows_tf32_everywhere() else "tensor"
     return _PRECISIONS.get(torch.backends.mkldnn.matmul.fp32_precision, "tensor")
+
+
+@torch.compiler.assume_constant_result
+def _allows_tf32_everywhere() -> bool:
+    """Compiled code is traced again only if CUDA's setting changes, which knows nothing of bf16."""
+    on_cpu, on_cuda = (
+        x.matmul.fp32_precision for x in (torch.backends.mkldnn, torch.backends.cuda)
+    )
+    return on_cpu in _PRECISIONS and on_cuda == "tf32"
 
 
 def is_integer(value: Any) -> bool:

@@ -156,7 +156,7 @@ class AdditiveMaskBits {
     const auto scan = simd_.of(values.type).scan_additive_mask;
     if (rule_.lowest_hides_beside_zero) {
       const VisibleValues found = scan(one, hiding_bias(values.type), visible);
-      if (found.any_zero) return found.any_other;
+      if (found.any_zero && !found.any_other) return false;
     }
     return scan(one, call_.hiding_bias(), visible).any_other;
   }
@@ -180,7 +180,8 @@ class MaskedCall final : private ErasedMask {
     if (!call.additive_mask || is_empty(call.bias.shape) || is_empty(call.q.shape)) return;
     const AdditiveMaskBits& bits = bits_.emplace(call, *call.additive_mask, arena);
     if (!bits.adds()) call_.bias = {};
-    if (bits.hides_a_pair()) call_.mask_traits = joined(call.mask_traits, bits.traits());
+    // The traits shape the panels, so they follow the shape alone, and no other row's values.
+    call_.mask_traits = joined(call.mask_traits, bits.traits());
     if (!bits.hides_a_pair()) bits_.reset();
   }
 
