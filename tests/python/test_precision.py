@@ -95,7 +95,7 @@ def test_int16_has_gradients():
         jax.jit(fw.attention),
         flashway.jax.dot_product_attention,
         flashway.jax.flash_attention,
-        flashway.flax.dot_product_attention,
+        flashway.flax.attention_fn,
     ],
 )
 def test_jaxs_setting_is_followed(way):
@@ -110,7 +110,7 @@ def test_jaxs_setting_is_followed(way):
             assert np.array_equal(way(*map(jnp.asarray, (Q, K, V))), UNDER[precision]), setting
 
 
-@pytest.mark.parametrize("way", [flashway.jax.flash_attention, flashway.flax.dot_product_attention])
+@pytest.mark.parametrize("way", [flashway.jax.flash_attention, flashway.flax.attention_fn])
 def test_jaxs_argument_overrides_its_setting(way):
     high, highest = jax.lax.Precision.HIGH, jax.lax.Precision.HIGHEST
     arrays = [jnp.asarray(x) for x in (Q, K, V)]
