@@ -1,5 +1,5 @@
 // One layer's attention as llama.cpp builds it, with flash attention and without, for several
-// heads. compare.py runs it with FLASHWAY_GGML on and off.
+// heads. beside_stock.py runs it with FLASHWAY_GGML on and off.
 #include <benchmark/benchmark.h>
 #include <ggml-alloc.h>
 #include <ggml-cpp.h>
