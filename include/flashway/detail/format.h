@@ -51,7 +51,17 @@ inline constexpr std::array formats{
 
 /// The formats that a caller's tensor may have, by their places in `formats`. Only K and V may have
 /// the block formats, from q8_0 on.
-enum class ElementType { f32, bf16, f16, q8_0 = 5, q4_0, q4_1, q5_0, q5_1, iq4_nl };
+enum class ElementType {
+  f32 = 0,
+  bf16 = 1,
+  f16 = 2,
+  q8_0 = 5,
+  q4_0 = 6,
+  q4_1 = 7,
+  q5_0 = 8,
+  q5_1 = 9,
+  iq4_nl = 10
+};
 
 template <class T>
 concept Storable = Element<T> || BlockFormat<T>;
