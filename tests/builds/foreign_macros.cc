@@ -14,5 +14,6 @@
 #include <flashway/flashway.h>
 #include <flashway/kv_cache.h>
 #include <flashway/layer.h>
+#include <flashway/paged_cache.h>
 #include <flashway/reference.h>
 #include <flashway/tune.h>

@@ -46,8 +46,9 @@ FLASHWAY_ENTRY void PageCopier::copy(std::span<const TokenRun> runs, bool into_p
   const auto copy_slab = [&](const TokenRun& run, Index head, const Tensor& tensor,
                              const SlabLayout& layout, float* row) {
     std::byte* const slab = layout.slab(run.page, head);
-    for (Index slot = run.slots.begin; slot < run.slots.end; ++slot) {
-      std::byte* const start = tensor.address(run.batch, run.token + slot - run.slots.begin, head);
+    for (Index slot = run.in_page.begin; slot < run.in_page.end; ++slot) {
+      std::byte* const start =
+          tensor.address(run.batch, run.token + slot - run.in_page.begin, head);
       const Rows rows{&start, 1, layout.dim, tensor.strides.dim};
       if (into_pages) {
         std::fill(row + layout.dim, row + layout.width(), 0.0f);

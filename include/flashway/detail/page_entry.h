@@ -13,7 +13,7 @@ struct TokenRun {
   Index batch = 0;
   Index token = 0;
   std::byte* page = nullptr;
-  Range slots{};
+  Range in_page{};
 };
 
 /// Converts tokens between a pair of tensors and pages.

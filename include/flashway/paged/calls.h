@@ -63,7 +63,7 @@ inline void read_tokens(const HeldSequences& held, Index id, Index from, const T
           count, " tokens from position ", from, ", but sequence ", id, " holds those from ",
           sequence.first_token(), " up to ", sequence.length);
   std::vector<TokenRun> runs;
-  for (Index token = 0; token < count; token += runs.back().slots.size()) {
+  for (Index token = 0; token < count; token += runs.back().in_page.size()) {
     const Index slot = (from + token) % page_tokens;
     runs.push_back({0,
                     token,

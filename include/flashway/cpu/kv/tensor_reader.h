@@ -95,24 +95,24 @@ class TensorReader {
     }
 
     // A page may be a single token, so the loops have no division and read only local copies.
-    const Index slots = tensor_.shape.seq;
-    const std::size_t pages = to_size(tensor_.shape.batch);
+    const Index page_size = tensor_.shape.seq;
+    const Index pages = tensor_.shape.batch;
     const Index page_step = tensor_.strides.batch * size_of(tensor_.type);
     std::byte* const first_page = tensor_.address(0, 0, head);
     const Index first = page_slot(call_, task.sequence, keys.index);
-    const Index first_entry = page_entry(call_, task.sequence, first / slots);
+    const Index first_entry = page_entry(call_, task.sequence, first / page_size);
     with_typed_ints(Access::state(call_.page_table), [=](auto table) {
       // No query sees the keys of an entry that names no page, so any rows will do.
       const auto page_of = [&](Index entry) {
         const Index named = table[entry];
-        return first_page + (static_cast<std::size_t>(named) < pages ? named : 0) * page_step;
+        return first_page + (named >= 0 && named < pages ? named : 0) * page_step;
       };
       std::byte** next = starts;
       Index entry = first_entry;
-      while (slots == 1 && next != end) *next++ = page_of(entry++);
-      for (Index slot = first % slots; next != end; slot = 0) {
+      while (page_size == 1 && next != end) *next++ = page_of(entry++);
+      for (Index slot = first % page_size; next != end; slot = 0) {
         std::byte* const page = page_of(entry++);
-        for (; slot < slots && next != end; ++slot) *next++ = page + slot * step;
+        for (; slot < page_size && next != end; ++slot) *next++ = page + slot * step;
       }
     });
   }
