@@ -17,7 +17,7 @@ namespace flashway::ggml {
 namespace {
 
 /// Below AVX2, ggml has 256-bit code and flashway does not.
-constexpr bool has_wide_vectors = !(HWY_ARCH_X86 && HWY_STATIC_TARGET > HWY_AVX2);
+constexpr bool has_wide_vectors = HWY_ARCH_X86 == 0 || HWY_STATIC_TARGET <= HWY_AVX2;
 
 /// What FLASHWAY_GGML asks for, and where the calls went.
 class Switch {
