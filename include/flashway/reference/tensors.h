@@ -9,9 +9,10 @@
 namespace flashway::detail {
 
 inline float round_to(ElementType type, double value) {
-  alignas(float) std::byte rounded[sizeof(float)];
-  store_float(static_cast<float>(value), rounded, type);
-  return load_float(rounded, type);
+  return visit_element(type, [&]<class T>(T rounded) {
+    store_float(static_cast<float>(value), &rounded);
+    return load_float(&rounded);
+  });
 }
 
 /// A contiguous tensor of doubles, which starts as zeros.
