@@ -77,15 +77,19 @@ class BackwardWorker {
     }
 
     rows_.zero_sums();
-    lookahead_.expect_task_end(task, d_.q, {&call_.q, &d_.out, &call_.out});
+    lookahead_.expect_task_end(task, {&d_.q, &d_.k, &d_.v}, {&call_.q, &d_.out, &call_.out});
     const Tokens keys = needs_d_scores() || d_.v.given() ? task.keys : Tokens();
+    const bool shares_keys = KeySums::is_shared(task);
+    const bool is_awaited = shares_keys || d_.bias.given();
+    std::optional<KeyGradients> whole_sums;
+    if (!shares_keys) whole_sums = zeroed_sums(task.keys.count);
     for_each_key_block(plan_, task, keys, [&](const KeyBlock& block) {
-      shared_.reduction.advance(number, block.keys.index);
+      if (is_awaited) shared_.reduction.advance(number, block.keys.index);
       lookahead_.expect_block_after(task, block);
       // Tasks add to the shared sums in order. One with several panels waits for its turn, and then
       // adds each in place. One with a single panel computes first, which gives the same bits.
-      const bool in_place = task.panels() > 1;
-      std::optional<KeyGradients> sums;
+      const bool in_place = task.panels() > 1 || !shares_keys;
+      std::optional<KeyGradients> sums = whole_sums;
       for_each_tile(task, block, [&](const VisibleTile& at) {
         if (!sums) {
           sums =
@@ -97,8 +101,8 @@ class BackwardWorker {
       d_bias_.end_block(block.keys);
     });
 
-    shared_.reduction.advance(number, OrderedReduction::past_all_keys);
-    shared_.keys.end_task(task);
+    if (is_awaited) shared_.reduction.advance(number, OrderedReduction::past_all_keys);
+    whole_sums ? shared_.keys.write(task, *whole_sums) : shared_.keys.end_task(task);
     finish_queries(task);
     d_bias_.end_task();
     d_table_.end_task();

@@ -29,7 +29,7 @@ class KeySums {
         kv_heads_(arena.take_filled(std::ssize(plan.tasks), KvHead())) {
     // No more KV heads are under way than there are threads, so that many slots are enough.
     const auto is_first = [&](const Task& task) {
-      return &task == &plan.task(task.kv_head_tasks.begin);
+      return &task == &plan.task(task.kv_head_tasks.begin) && is_shared(task);
     };
     free_count_ = std::min<Index>(plan.workers, std::ranges::count_if(plan.tasks, is_first));
     free_slots_ = arena.take<Index>(free_count_);
@@ -38,10 +38,15 @@ class KeySums {
     d_values_ = arena.dense_matrices(d.v.given() ? free_count_ : 0, plan.keys, call_.v_dim());
   }
 
+  /// A task that has all queries of its KV head in one tile shares nothing, and needs only write().
+  static bool is_shared(const Task& task) {
+    return task.kv_head_tasks.size() > 1 || !task.fits_one_tile();
+  }
+
   /// The first task of a KV head takes a slot for its sums.
   void begin_task(Index number) {
     const Task& task = plan_.task(number);
-    if (number != task.kv_head_tasks.begin) return;
+    if (number != task.kv_head_tasks.begin || !is_shared(task)) return;
     {
       const std::scoped_lock lock(mutex_);
       kv_heads_[number].slot = free_slots_[--free_count_];
@@ -56,11 +61,7 @@ class KeySums {
     const Task& task = plan_.task(number);
     reduction_.wait(number, keys.index + keys.count,
                     [&](Index other) { return other >= task.kv_head_tasks.begin; });
-    const auto block_of = [&](const Matrices& sums) {
-      const Index slot = kv_heads_[task.kv_head_tasks.begin].slot;
-      return sums.data != nullptr ? sums[slot].from(keys.index - task.keys.index) : Matrix{};
-    };
-    return {block_of(d_keys_), block_of(d_values_)};
+    return sums_from(kv_heads_[task.kv_head_tasks.begin].slot, keys.index - task.keys.index);
   }
 
   /// Waits for the earlier tasks, and adds a part that was computed meanwhile.
@@ -78,10 +79,15 @@ class KeySums {
     std::unique_lock lock(mutex_);
     if (++kv_head.finished < task.kv_head_tasks.size()) return;
     lock.unlock();
-    if (d_.k.given()) write(task, d_keys_[kv_head.slot], plan_.scale, d_.k);
-    if (d_.v.given()) write(task, d_values_[kv_head.slot], 1.0f, d_.v);
+    write(task, sums_from(kv_head.slot, 0));
     lock.lock();
     free_slots_[free_count_++] = kv_head.slot;
+  }
+
+  /// Rounds the finished sums of a KV head into the call's dK and dV.
+  void write(const Task& task, const KeyGradients& sums) const {
+    if (d_.k.given()) write(task, sums.d_keys, plan_.scale, d_.k);
+    if (d_.v.given()) write(task, sums.d_values, 1.0f, d_.v);
   }
 
  private:
@@ -90,6 +96,11 @@ class KeySums {
     Index slot = 0;
     Index finished = 0;
   };
+
+  KeyGradients sums_from(Index slot, Index key) const {
+    return {d_.k.given() ? d_keys_[slot].from(key) : Matrix{},
+            d_.v.given() ? d_values_[slot].from(key) : Matrix{}};
+  }
 
   void write(const Task& task, Matrix sums, float factor, const Tensor& tensor) const {
     const Index head = task.heads.begin / call_.group();

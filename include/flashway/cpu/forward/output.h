@@ -25,11 +25,11 @@ class ForwardOutput {
 
   /// Takes the unnormalised output of a panel that starts at row `first_row` of its task.
   void add_panel(const Task& task, const Panel& panel, Index first_row, Matrix sums,
-                 const PerLane<Denominator>& denominators) {
+                 PanelDenominators&& denominators) {
     if (task.splits.size() == 1) return write(task, panel, sums, denominators);
     const Index part = task.first_part + first_row;
-    std::copy_n(denominators.begin(), panel.lanes(), denominators_ + part);
     for (Index lane = 0; lane < panel.lanes(); ++lane) {
+      denominators_[part + lane] = denominators[lane];
       std::copy_n(sums.row(lane), round_up(call_.v_dim(), widest_vector), parts_.row(part + lane));
     }
   }
@@ -75,29 +75,47 @@ class ForwardOutput {
       }
       plan_.simd.add_rows(parts_.from(part), factors.data(), panel.lanes(), call_.v_dim(), sums);
     }
-    write(task, panel, sums, totals);
+    PanelDenominators joined{};
+    for (Index lane = 0; lane < panel.lanes(); ++lane) joined.set(lane, totals[to_size(lane)]);
+    write(task, panel, sums, joined);
   }
 
-  /// The sinks enter here, and so once for each row.
-  void write(const Task& task, const Panel& panel, Matrix sums,
-             const PerLane<Denominator>& denominators) const {
+  /// O = o / l and lse = m + log l. The sinks enter here, and so once for each row.
+  void write(const Task& task, const Panel& panel, Matrix sums, PanelDenominators& totals) const {
+    // Without a score function, a row whose visible logits are all -inf has an infinite input.
+    if (call_.options.score != nullptr) totals.saw_a_key = 0;
+    totals.rows.rescale.fill(1.0f);
+    if (!call_.sinks.logits.empty()) add_sinks(panel, totals);
+    alignas(64) PerLane<float> factors;
+    alignas(64) PerLane<float> lse;
+    plan_.simd.finish_softmax(totals.rows, totals.saw_a_key, panel.lanes(), factors.data(),
+                              lse.data());
     const Index batch = task.sequence.batch;
-    const bool has_sinks = !call_.sinks.logits.empty();
-    PerLane<float> factors;
-    Denominator sinks;
-    panel.for_each_lane([&](Index lane, Index head, Index query) {
-      if (has_sinks && query == 0) sinks = Denominator::of(call_.sinks_of(head));
-      Denominator total = denominators[to_size(lane)];
-      if (call_.options.score == nullptr) total = total.or_nan();
-      if (has_sinks) total.merge(sinks);
-      factors[to_size(lane)] = total.share(denominators[to_size(lane)].max);
-      if (call_.lse.empty()) return;
-      const Index row = call_.row_index(batch, head, panel.queries.index + query);
-      call_.lse[row] = total.log();
-      if (call_.key_shard != nullptr) call_.key_shard->lse_remainders[row] = total.log_remainder();
-    });
     plan_.simd.of(call_.out.type)
         .write(sums, factors.data(), 1, PanelRows(call_.out, batch, panel));
+
+    const Index queries = panel.queries.count;
+    for (Index head = panel.heads.begin, lane = 0; !call_.lse.empty() && head < panel.heads.end;
+         ++head, lane += queries) {
+      const Index row = call_.row_index(batch, head, panel.queries.index);
+      std::copy_n(lse.begin() + lane, queries, &call_.lse[row]);
+      for (Index query = 0; call_.key_shard != nullptr && query < queries; ++query) {
+        call_.key_shard->lse_remainders[row + query] =
+            totals[lane + query].log_remainder(call_.lse[row + query]);
+      }
+    }
+  }
+
+  /// A sink may raise a row's maximum, and `rescale` then has the factor for its output.
+  void add_sinks(const Panel& panel, PanelDenominators& totals) const {
+    Denominator sinks;
+    panel.for_each_lane([&](Index lane, Index head, Index query) {
+      if (query == 0) sinks = Denominator::of(call_.sinks_of(head));
+      Denominator total = totals[lane].or_nan();
+      total.merge(sinks);
+      totals.rows.rescale[to_size(lane)] = std::exp(totals[lane].max - total.max);
+      totals.set(lane, total);
+    });
   }
 
   const Plan& plan_;

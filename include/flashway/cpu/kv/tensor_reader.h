@@ -2,25 +2,33 @@
 #pragma once
 
 #include <algorithm>
+#include <span>
 
 #include "flashway/cpu/schedule/plan.h"
 
 namespace flashway::detail {
 
-/// Queues `heads` rows of a tensor for each token. A token's first row lies at start_of(its
-/// number).
-template <class Start>
-void prefetch_rows(const Tensor& tensor, Index tokens, Index heads, const Start& start_of,
-                   PrefetchQueue& to) {
+/// Queues `heads` rows of a tensor for each token of some runs. A run has `tokens` adjacent tokens,
+/// and starts at one of `firsts`.
+inline void prefetch_rows(const Tensor& tensor, std::span<std::byte* const> firsts, Index tokens,
+                          Index heads, PrefetchQueue& to) {
   if (tensor.strides.dim != 1) return;
   const Index row_bytes = format_of(tensor.type).bytes_for(tensor.shape.dim);
   const Index head_bytes = tensor.strides.heads * size_of(tensor.type);
+  const Index token_bytes = tensor.strides.seq * size_of(tensor.type);
   const Index together = head_bytes == row_bytes ? heads : 1;
   for (Index head = 0; head < heads; head += together) {
-    for (Index token = 0; token < tokens; ++token) {
-      to.add(start_of(token) + head * head_bytes, together * row_bytes);
+    for (const std::byte* const first : firsts) {
+      to.add(first + head * head_bytes, together * row_bytes, tokens, token_bytes);
     }
   }
+}
+
+inline void prefetch_rows(const Tensor& tensor, Index batch, const Tokens& tokens, Range heads,
+                          PrefetchQueue& to) {
+  if (tokens.count == 0 || !tensor.given()) return;
+  std::byte* const first = tensor.address(batch, tokens.index, heads.begin);
+  prefetch_rows(tensor, {&first, 1}, tokens.count, heads.size(), to);
 }
 
 class TensorReader {
@@ -39,8 +47,8 @@ class TensorReader {
   bool has_blocks() const { return widen_blocks_ != nullptr; }
   void widen_blocks(const Rows& from, Matrix to) const { widen_blocks_(from, to); }
 
-  /// A row of the task's first KV head for each key, where it lies. What this and the next two
-  /// functions return is valid until one of them is called again.
+  /// A row of the task's first KV head for each key, where it lies. What this and the next
+  /// function return is valid until either is called again.
   Rows stored_rows(const Task& task, const Tokens& keys) const {
     find(task, keys, starts_);
     return {starts_, keys.count, tensor_.shape.dim, tensor_.strides.dim};
@@ -57,28 +65,13 @@ class TensorReader {
     return found;
   }
 
-  /// The same rows again, if has_blocks() or is_float_matrix().
-  Matrix matrix(const Task& task, const Tokens& keys) const {
-    if (has_blocks()) {
-      widen_blocks(stored_rows(task, keys), widened_);
-      return widened_;
-    }
-    std::byte* const first =
-        tensor_.address(task.sequence.batch, keys.index, task.kv_heads(call_).begin);
-    return {reinterpret_cast<float*>(first), tensor_.strides.seq};
-  }
-
   ElementType row_type() const { return has_blocks() ? ElementType::f32 : tensor_.type; }
 
-  bool is_float_matrix() const {
-    return !call_.paged() && tensor_.strides.dim == 1 && tensor_.type == ElementType::f32;
-  }
-
   void prefetch(const Task& task, const Tokens& keys, PrefetchQueue& queue) const {
+    const Range heads = task.kv_heads(call_);
+    if (!call_.paged()) return prefetch_rows(tensor_, task.sequence.batch, keys, heads, queue);
     find(task, keys, starts_ahead_);
-    prefetch_rows(
-        tensor_, keys.count, task.kv_heads(call_).size(),
-        [&](Index key) { return starts_ahead_[key]; }, queue);
+    prefetch_rows(tensor_, {starts_ahead_, to_size(keys.count)}, 1, heads.size(), queue);
   }
 
  private:

@@ -86,6 +86,28 @@ HWY_INLINE void add_products(const Vector (&a)[RowCount], const Vector (&b)[Widt
   }
 }
 
+/// scores[k][r] = scale · the sum of the lanes of sums[r · Width + k], of which there is room for a
+/// multiple of four.
+template <int RowCount, int Width>
+HWY_INLINE void store_scores(const Vector* sums, float scale, float* scores) {
+  HWY_UNROLL(6)
+  for (int n = 0; n < RowCount * Width; n += 4) {
+    if constexpr (RowCount == 4) {  // One key's scores are then a vector.
+      const Vector* const key = sums + n / 4;
+      const Vector rows[] = {key[0], key[Width], key[2 * Width], key[3 * Width]};
+      hn::StoreU(hn::Mul(sum_each(rows), hn::Set(FourFloats(), scale)), FourFloats(),
+                 scores + n / 4 * panel_lanes);
+    } else {
+      alignas(16) float four[4];
+      hn::Store(hn::Mul(sum_each(sums + n), hn::Set(FourFloats(), scale)), FourFloats(), four);
+      HWY_UNROLL(4)
+      for (int j = n; j < n + 4; ++j) {
+        if (j < RowCount * Width) scores[j % Width * panel_lanes + j / Width] = four[j - n];
+      }
+    }
+  }
+}
+
 /// For each KV head, the scores of `RowCount` of its queries, from number `first` on.
 template <class Cell, Storable T, int RowCount>
 HWY_NOINLINE void dot_rows_of_group(const Tile& tile, CacheRows cache, Index first, Matrix queries,
@@ -126,16 +148,7 @@ HWY_NOINLINE void dot_rows_of_group(const Tile& tile, CacheRows cache, Index fir
         }
       }
 
-      HWY_UNROLL(6)
-      for (int n = 0; n < RowCount * width; n += 4) {
-        alignas(16) float four[4];
-        hn::Store(hn::Mul(sum_each(sums + n), hn::Set(FourFloats(), scale)), FourFloats(), four);
-        HWY_UNROLL(4)
-        for (int j = n; j < n + 4; ++j) {
-          if (j < RowCount * width)
-            scores[(key + j % width) * panel_lanes + lane + j / width] = four[j - n];
-        }
-      }
+      store_scores<RowCount, width>(sums, scale, scores + key * panel_lanes + lane);
     }
   }
   shared_queue = queue;

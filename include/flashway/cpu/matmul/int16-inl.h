@@ -115,7 +115,7 @@ class Int16Forward final : public PanelOutputs {
   }
 
   void accumulate(const VisibleTile& at, float* weights, const float* rescale) override {
-    const Matrix out = outputs_[at.panel_number];
+    const Matrix out = outputs_[at.panel_number].numbers;
     int16_sum_over_keys(at.tile, {weights, weight_steps_.data()}, values_.by_rows(at),
                         call_.v_dim(), rescale, out.data);
     for (Index key = 0; !values_.is_finite() && key < at.keys.count; ++key) {
@@ -160,13 +160,7 @@ class Int16Backward final : public QueryGradients {
     queries_.read(task, number, staging_);
     d_out_is_finite_[number] = d_outs_.read(task, number, staging_);
     to_rounded_numbers(staging_, task.panel(number).lanes(), call_.v_dim(), d_outs_[number].steps);
-    begin_panel<FloatCell>(task, number, d_out_dot_out);
-  }
-
-  void begin_block(const Tokens& keys) override {
-    keys_.read(*task_, keys);
-    values_.read(*task_, keys);
-    forget_mean_of_keys();
+    begin_panel<FloatCell>(task, number, staging_, d_out_dot_out);
   }
 
   void scores(const VisibleTile& at, float* tile) override {
@@ -208,9 +202,14 @@ class Int16Backward final : public QueryGradients {
     int16_sum_over_lanes(at.tile, factors_, rows.cells.by_rows, dim, sums.from(at.skip));
   }
 
-  void add_keys(const VisibleTile& at, const float* factors, float* panel) override {
+  void read_block(const Tokens& keys) override {
+    keys_.read(*task_, keys);
+    values_.read(*task_, keys);
+  }
+
+  void add_keys(const VisibleTile& at, const float* factors, const PanelSums& sums) override {
     round_over_keys(at.tile, factors, keys_.tokens(), at.skip, factors_);
-    int16_sum_over_keys(at.tile, factors_, keys_.by_rows(at), call_.dim(), nullptr, panel);
+    int16_sum_over_keys(at.tile, factors_, keys_.by_rows(at), call_.dim(), nullptr, sums.numbers.data);
   }
 
   void find_mean_of_keys(const VisibleTile& at, float* mean) override {

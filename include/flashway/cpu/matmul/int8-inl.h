@@ -250,7 +250,7 @@ class Int8Forward final : public PanelOutputs {
   }
 
   void accumulate(const VisibleTile& at, float* weights, const float* rescale) override {
-    const Matrix out = outputs_[at.panel_number];
+    const Matrix out = outputs_[at.panel_number].numbers;
     // No rescaling makes a NaN or an infinity finite, so those are added before quantising.
     for (Index key = 0; !values_are_finite_ && key < at.keys.count; ++key) {
       add_non_finite_values(

@@ -73,8 +73,13 @@ class PagedForward final : public ForwardMatmul {
 
   /// Reads a panel's queries, transformed and quantised as the keys are.
   void begin(const Task& task, Index number) override {
+    // The splits of some queries follow one another, and rounding them costs as much as a page.
+    const bool has_queries = task_ != nullptr && task_ != &task && task.splits.size() > 1 &&
+                             task_->splits.begin == task.splits.begin && task.panels() == 1;
     task_ = &task;
     const Panel panel = task.panel(number);
+    zero_output(number, panel.lanes());
+    if (has_queries) return;
     const Matrix rows = queries_[number];
     zero(rows, panel.lanes());
     for_keys_.pack(call_.q.type, PanelRows(call_.q, task.sequence.batch, panel),
@@ -86,13 +91,13 @@ class PagedForward final : public ForwardMatmul {
       for_keys_.gemms.quantise_queries(columns_.data, width, panel.lanes(), query_scales_[number]);
       transpose(columns_, width, panel.lanes(), rows);
     }
-    zero_output(number, panel.lanes());
   }
 
   const float* scores(const Task& /*task*/, const KeyBlock& block, const VisibleTile& at,
                       float* scores) override {
     next_keys_ = block.next;
     for_each_slab(cache_->keys, at, [&](const SlabTile& slab) {
+      prefetch_value_scales(slab);
       for_keys_.gemms.dot(slab, queries_[at.panel_number], query_scales_[at.panel_number],
                           plan_.scale, by_lane_);
     });
@@ -143,11 +148,22 @@ class PagedForward final : public ForwardMatmul {
                                        ? cache_->values.slab(page, heads.begin)
                                        : cache_->keys.slab(next_page, heads.begin);
     for (Index head = heads.begin, lane = 0; head < heads.end; ++head, lane += lanes) {
-      visit(SlabTile{layout,
+      visit(SlabTile{layout, page, head,
                      layout.slab(page, head),
                      {first, first + at.keys.count},
                      {lane, lane + lanes},
                      head + 1 < heads.end ? layout.slab(page, head + 1) : after});
+    }
+  }
+
+  /// The weights of all heads are rounded before the first slab of values is read.
+  void prefetch_value_scales(const SlabTile& keys) const {
+    const SlabLayout& values = cache_->values;
+    if (!values.is_quantised() || !plan_.reads_values) return;
+    const auto* const scales =
+        reinterpret_cast<const std::byte*>(&values.scales(values.slab(keys.page, keys.head)));
+    for (std::size_t byte = 0; byte < sizeof(TokenScales); byte += cache_line) {
+      prefetch_line(reinterpret_cast<std::uintptr_t>(scales + byte));
     }
   }
 

@@ -3,6 +3,37 @@
 HWY_BEFORE_NAMESPACE();
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
+/// A task's panels of Q or dO. Each is needed twice: transposed for S and dP, and as rows for dK
+/// and dV.
+template <class Cell>
+class PackedPanels {
+ public:
+  PackedPanels(const MatmulContext& context, const Tensor& tensor)
+      : tensor_(tensor),
+        transposed_(packed_panels<Cell>(context, tensor.shape.dim)),
+        room_(context.arena.matrices(context.plan.panels, panel_lanes / Cell::size, tensor.shape.dim)),
+        rows_(context.arena.take<Matrix>(context.plan.panels)) {}
+
+  void read(const Task& task, Index number, Matrix staging) {
+    const Panel panel = task.panel(number);
+    const PanelRows from(tensor_, task.sequence.batch, panel);
+    const Operand room{.by_channels = staging, .by_rows = room_[number]};
+    const Operand cells = reads_in_place(task) ? in_place_or_packed<Cell>(tensor_.type, from, room)
+                                               : Cell::pack(tensor_.type, from, room);
+    rows_[number] = cells.by_rows;
+    transpose(cells.by_channels, panel.lanes(), ceil_div(tensor_.shape.dim, Cell::size),
+              transposed_[number]);
+  }
+
+  const float* transposed(const VisibleTile& at) const { return transposed_[at.panel_number].data; }
+  Matrix by_rows(const VisibleTile& at) const { return rows_[at.panel_number]; }
+
+ private:
+  const Tensor& tensor_;
+  Matrices transposed_, room_;
+  Matrix* rows_;
+};
+
 template <class Cell>
 class PanelBackward final : public QueryGradients {
  public:
@@ -10,35 +41,25 @@ class PanelBackward final : public QueryGradients {
       : QueryGradients(context, d, ceil_div(context.plan.key_block, Cell::size)),
         keys_(context, context.k, {.over_channels = true, .over_keys = d.q.given()}),
         values_(context, context.v, {.over_channels = true}),
-        q_panels_(packed_panels<Cell>(context, call_.dim())),
-        d_out_panels_(packed_panels<Cell>(context, call_.v_dim())),
-        q_rows_(context.arena.matrices(plan_.panels, panel_lanes / Cell::size, call_.dim())),
-        d_out_rows_(context.arena.matrices(plan_.panels, panel_lanes / Cell::size, call_.v_dim())) {
+        queries_(context, call_.q),
+        d_outs_(context, d.out) {
   }
 
   void begin(const Task& task, Index number, PerLane<float>& d_out_dot_out) override {
-    const Panel panel = task.panel(number);
-    const PanelRows q(call_.q, task.sequence.batch, panel);
-    const PanelRows d_out(d_.out, task.sequence.batch, panel);
-    pack(call_.q.type, q, q_panels_[number], q_rows_[number]);
-    pack(d_.out.type, d_out, d_out_panels_[number], d_out_rows_[number]);
-    read_rows_of(d_.out.type, d_out, staging_);
-    begin_panel<Cell>(task, number, d_out_dot_out);
-  }
-
-  void begin_block(const Tokens& keys) override {
-    keys_.read(*task_, keys);
-    values_.read(*task_, keys);
-    forget_mean_of_keys();
+    queries_.read(task, number, staging_);
+    d_outs_.read(task, number, staging_);
+    const PanelRows d_out(d_.out, task.sequence.batch, task.panel(number));
+    begin_panel<Cell>(task, number, floats_of(d_.out.type, d_out, staging_), d_out_dot_out,
+                      /*by_rows=*/task.fits_one_tile());
   }
 
   void scores(const VisibleTile& at, float* tile) override {
-    dot<Cell>(at.tile, keys_.by_channels(at), call_.dim(), q_panels_[at.panel_number].data,
+    dot<Cell>(at.tile, keys_.by_channels(at), call_.dim(), queries_.transposed(at),
               plan_.scale, tile, nullptr);
   }
 
   void d_weights(const VisibleTile& at, float* tile) override {
-    dot<Cell>(at.tile, values_.by_channels(at), call_.v_dim(), d_out_panels_[at.panel_number].data,
+    dot<Cell>(at.tile, values_.by_channels(at), call_.v_dim(), d_outs_.transposed(at),
               1.0f, tile, nullptr);
   }
 
@@ -48,34 +69,32 @@ class PanelBackward final : public QueryGradients {
   }
 
   void add_d_values(const VisibleTile& at, const float* weights, Matrix sums) override {
-    sum_over_lanes<Cell>(at.tile, weights, d_out_rows_[at.panel_number], call_.v_dim(),
-                         sums.from(at.skip), staging_.data);
+    sum_over_lanes<Cell>(at.tile, weights, d_outs_.by_rows(at), call_.v_dim(),
+                         sums.from(at.skip), staging_);
   }
 
   void add_d_keys(const VisibleTile& at, const float* d_scores, Matrix sums) override {
-    sum_over_lanes<Cell>(at.tile, d_scores, q_rows_[at.panel_number], call_.dim(),
-                         sums.from(at.skip), staging_.data);
+    sum_over_lanes<Cell>(at.tile, d_scores, queries_.by_rows(at), call_.dim(),
+                         sums.from(at.skip), staging_);
   }
 
  private:
-  void add_keys(const VisibleTile& at, const float* factors, float* panel) override {
-    sum_over_keys<Cell>(at.tile, factors, keys_.by_rows(at), call_.dim(), nullptr, panel,
-                        staging_.data);
+  void read_block(const Tokens& keys) override {
+    keys_.read(*task_, keys, reads_in_place(*task_));
+    values_.read(*task_, keys, reads_in_place(*task_));
+  }
+
+  void add_keys(const VisibleTile& at, const float* factors, const PanelSums& sums) override {
+    sum_over_keys<Cell>(at.tile, factors, keys_.by_rows(at), call_.dim(), nullptr, sums,
+                        staging_);
   }
 
   void find_mean_of_keys(const VisibleTile& at, float* mean) override {
     mean_of_keys<Cell>(at.tile, keys_.by_rows(at), call_.dim(), mean);
   }
 
-  /// Q and dO are each needed twice: transposed for S and dP, and as rows for dK and dV.
-  void pack(ElementType type, const Rows& from, Matrix transposed, Matrix rows) const {
-    const Operand packed = Cell::pack(type, from, {.by_channels = staging_, .by_rows = rows});
-    transpose(packed.by_channels, from.count, ceil_div(from.width, Cell::size), transposed);
-  }
-
   PackedBlock<Cell> keys_, values_;
-  Matrices q_panels_, d_out_panels_;
-  Matrices q_rows_, d_out_rows_;
+  PackedPanels<Cell> queries_, d_outs_;
 };
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE

@@ -3,6 +3,9 @@
 HWY_BEFORE_NAMESPACE();
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
+/// A packed copy pays only if several tiles share it.
+inline bool reads_in_place(const Task& task) { return task.fits_one_tile() && task.panels() == 1; }
+
 /// A block of K or V as packed cells.
 template <class Cell>
 class PackedBlock {
@@ -20,8 +23,8 @@ class PackedBlock {
     const TensorReader& tensor = reader_.of_tensor;
     if (reader_.is_cached()) {
       block_ = reader_.of_cache.copy(task, keys, room_);
-    } else if (Cell::size == 1 && (tensor.has_blocks() || (may_stay && tensor.is_float_matrix()))) {
-      block_.by_channels = block_.by_rows = tensor.matrix(task, keys);
+    } else if (may_stay || tensor.has_blocks()) {
+      block_ = in_place_or_packed<Cell>(tensor.row_type(), tensor.rows(task, keys), room_);
     } else {
       block_ = Cell::pack(tensor.row_type(), tensor.rows(task, keys), room_);
     }
@@ -49,19 +52,19 @@ class PanelForward final : public PanelOutputs {
         keys_(context, context.k, {.over_channels = true}),
         values_(context, context.v, {.over_keys = plan_.reads_values}),
         queries_(packed_panels<Cell>(context, call_.dim())),
-        spare_(context.arena.matrix(cells(plan_.key_block), call_.v_dim()).data) {}
+        spare_(context.arena.matrix(cells(plan_.key_block), call_.v_dim())) {}
 
   void begin(const Task& task, Index number) override {
     const Panel panel = task.panel(number);
-    Cell::pack(call_.q.type, PanelRows(call_.q, task.sequence.batch, panel),
-               {.by_channels = staging_});
-    transpose(staging_, panel.lanes(), cells(call_.dim()), queries_[number]);
-    begin_output(task, number);
+    const PanelRows q(call_.q, task.sequence.batch, panel);
+    transpose(in_place_or_packed<Cell>(call_.q.type, q, {.by_channels = staging_}).by_channels,
+              panel.lanes(), cells(call_.dim()), queries_[number]);
+    begin_output(task, number, /*by_rows=*/task.fits_one_tile());
   }
 
   const float* scores(const Task& task, const KeyBlock& block, const VisibleTile& at,
                       float* scores) override {
-    if (is_new(task, block)) read(task, block, at.tile);
+    if (is_new(task, block)) read(task, block);
     row_maxima_.fill(std::numeric_limits<float>::lowest());
     dot<Cell>(at.tile, keys_.by_channels(at), call_.dim(), queries_[at.panel_number].data,
               plan_.scale, scores, row_maxima_.data());
@@ -74,24 +77,21 @@ class PanelForward final : public PanelOutputs {
   }
 
   void accumulate(const VisibleTile& at, float* weights, const float* rescale) override {
-    sum_over_keys<Cell>(at.tile, weights, values_.by_rows(at), call_.v_dim(), rescale,
-                        outputs_[at.panel_number].data, spare_);
+    sum_over_keys<Cell>(at.tile, weights, values_.by_rows(at), call_.v_dim(),
+                        outputs_.by_rows() ? nullptr : rescale, outputs_[at.panel_number], spare_);
   }
 
  private:
   static Index cells(Index numbers) { return ceil_div(numbers, Cell::size); }
 
-  void read(const Task& task, const KeyBlock& block, const Tile& first_tile) {
-    // A copy pays if several panels share it. A partial tile needs one too, to look for NaN.
-    const bool may_stay = task.panels() == 1 && task.keys.count <= tuning::most_keys_in_place &&
-                          first_tile.visible == nullptr;
-    keys_.read(task, block.keys, may_stay);
-    if (plan_.reads_values) values_.read(task, block.keys, may_stay);
+  void read(const Task& task, const KeyBlock& block) {
+    keys_.read(task, block.keys, reads_in_place(task));
+    if (plan_.reads_values) values_.read(task, block.keys, reads_in_place(task));
   }
 
   PackedBlock<Cell> keys_, values_;
   Matrices queries_;
-  float* spare_;
+  Matrix spare_;
   alignas(64) PerLane<float> row_maxima_{};
 };
 

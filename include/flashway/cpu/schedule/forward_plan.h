@@ -70,6 +70,21 @@ inline const Index* turns_by_page(const Plan& plan, Arena& arena) {
   return turns.data();
 }
 
+/// A thread that takes several splits in a row prefetches each during the one before. The runs
+/// shrink towards the end of the call, so that the threads finish together.
+inline void claim_runs_of_splits(Plan& plan) {
+  const Index count = std::ssize(plan.tasks);
+  for (Index first = 0, end = 0; first < count; first = end) {
+    const Index run = plan.task(first).tiling.decode ? (count - first) / (2 * plan.workers) : 1;
+    end = std::clamp(first + run, first + 1, plan.task(first).splits.end);
+    for (Index number = first; number + 1 < end; ++number) {
+      Task& task = plan.tasks[to_size(number)];
+      task.ends_a_claim = false;
+      task.next_keys = plan.task(number + 1).keys;
+    }
+  }
+}
+
 inline Plan plan_forward(const Call& call, const ErasedMask& mask, const MatmulTraits& matmul,
                          Arena& arena) {
   Plan plan{call, mask, matmul};
@@ -89,6 +104,7 @@ inline Plan plan_forward(const Call& call, const ErasedMask& mask, const MatmulT
     if (task.splits.size() > 1) plan.split_rows += task.rows();
   }
   if (call.cache != nullptr && call.sequences() > 1) plan.turns = turns_by_page(plan, arena);
+  if (plan.turns == nullptr && plan.split_rows > 0) claim_runs_of_splits(plan);
   return plan;
 }
 

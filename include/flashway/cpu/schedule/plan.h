@@ -26,7 +26,7 @@ struct Plan {
   Index workers = 1;
   std::span<Task> tasks{};
   const Index* turns = nullptr;  ///< Forward's tasks by number, if they run out of their order.
-  Index tasks_per_sequence = 1;  ///< More if sequences are so short that each is prefetched whole.
+  Index tasks_per_sequence = 1;  ///< More if sequences are so short that a thread takes each whole.
   Index tasks_per_run = 1;       ///< Those of as many such sequences as a thread claims at a time.
   Index split_rows = 0;          ///< Of all forward tasks that have only a split of their keys.
 

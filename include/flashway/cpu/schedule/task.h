@@ -62,12 +62,16 @@ struct Task {
   Range splits{};        ///< The tasks that have these queries, each with a part of their keys.
   Index first_part = 0;  ///< Where its rows wait for those of the other splits.
 
+  Tokens next_keys{};  ///< Those of the next split, if the same thread goes on with it.
+
   // Backward
   Range kv_head_tasks{};  ///< The tasks that add to the same dK and dV.
 
   Range kv_heads(const Call& call) const {
     return {heads.begin / call.group(), ceil_div(heads.end, call.group())};
   }
+  /// Whether each panel meets all of its keys in one tile.
+  bool fits_one_tile() const { return keys.count <= tiling.key_block; }
   Index rows() const { return heads.size() * queries.count; }
   Index panels_across() const { return ceil_div(heads.size(), tiling.panel_heads); }
   Index panels() const { return panels_across() * ceil_div(queries.count, tiling.panel_queries); }

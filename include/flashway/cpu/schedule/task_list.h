@@ -50,16 +50,13 @@ void find_sharers(std::span<Task> tasks, Range Task::* sharers, const Alike& ali
   }
 }
 
-/// Short sequences wait for memory more than they compute, and memory arrives faster for whole
-/// sequences in order than head by head. Two sequences have to fit the second-level cache.
+/// The heads of a short sequence share memory pages, and often cache lines and a bias. So a thread
+/// takes all of them, if there are enough sequences.
 inline bool has_many_short_sequences(const Plan& plan) {
   const Call& call = plan.call;
-  const Index head_bytes = (call.dim() + call.v_dim()) * size_of(call.q.type);
   const auto is_short = [&](const Task& task) {
-    const Index keys = task.sequence.keys.count;
     return !task.tiling.decode && task.rows() == task.sequence.queries.count * call.group() &&
-           keys <= task.tiling.key_block &&
-           task.rows() + keys <= tuning::cache_bytes().level2 / 2 / head_bytes / call.k.shape.heads;
+           task.sequence.keys.count <= task.tiling.key_block;
   };
   return plan.any_panels && call.cache == nullptr &&
          std::ssize(plan.tasks) / call.k.shape.heads >=

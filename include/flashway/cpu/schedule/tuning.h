@@ -44,9 +44,6 @@ inline constexpr Index least_key_block = 32;
 /// pass.
 inline constexpr Index usual_group = 8;
 
-/// Up to this many keys cannot crowd a cache set, so one panel may use them where they lie.
-inline constexpr Index most_keys_in_place = 32;
-
 // Decoding
 
 /// Up to this many rows for each KV head, channels along the lanes are faster than queries.
@@ -104,8 +101,8 @@ inline constexpr Index least_summing_tasks = 64;
 
 /// So few lines that no prefetch has to wait for a free miss buffer.
 inline constexpr Index usual_pace = 10;
-/// Enough lines to fetch the next short sequence during this one.
-inline constexpr Index hurried_pace = 32;
+/// The most lines, for a short task that has to fetch all of the next one.
+inline constexpr Index hurried_pace = 64;
 
 // Scratch
 

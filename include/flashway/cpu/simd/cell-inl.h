@@ -12,7 +12,7 @@ struct PlainCell {
   static constexpr bool streams = false;
   static constexpr bool has_own_epilogue = false;
 
-  static HWY_INLINE Vector part_of(const float* words, int /*part*/) { return load(words); }
+  static HWY_INLINE Vector part_of(const float* words, int /*part*/) { return load_unaligned(words); }
   static HWY_INLINE Vector as_float(Vector sum) { return sum; }
 };
 
@@ -41,6 +41,21 @@ struct FloatCell : PlainCell {
 
   static float number_at(const float* cell, Index /*place*/) { return *cell; }
 };
+
+/// As Cell::pack, but evenly spaced rows of whole vectors of floats are used where they lie.
+template <class Cell>
+Operand in_place_or_packed(ElementType type, const Rows& from, const Operand& room) {
+  if (Cell::size > 1 || type != ElementType::f32 || whole_vector_width(from) != from.width) {
+    return Cell::pack(type, from, room);
+  }
+  const auto step = [&](Index row) { return from.starts[row] - from.starts[row - 1]; };
+  for (Index row = 2; row < from.count; ++row) {
+    if (step(row) != step(1)) return Cell::pack(type, from, room);
+  }
+  const Matrix rows{reinterpret_cast<float*>(from.starts[0]),
+                    from.count > 1 ? step(1) / Index{sizeof(float)} : 0};
+  return {rows, rows};
+}
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

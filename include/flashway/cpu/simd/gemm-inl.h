@@ -134,7 +134,10 @@ HWY_INLINE void column_strip(const Gemm& p, Index column) {
     if (p.prefetch != nullptr) p.prefetch->burst();
     register_tile<Cell, tile_rows, VectorCount>(p, row, column);
   }
-  for (; p.rows - row >= 4; row += 4) register_tile<Cell, 4, VectorCount>(p, row, column);
+  for (; p.rows - row >= 4; row += 4) {
+    if (p.prefetch != nullptr) p.prefetch->burst();
+    register_tile<Cell, 4, VectorCount>(p, row, column);
+  }
   for (; row < p.rows; ++row) register_tile<Cell, 1, VectorCount>(p, row, column);
 }
 

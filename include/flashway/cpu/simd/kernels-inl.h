@@ -28,6 +28,7 @@ inline const Kernels& kernels_of(Target /*target*/) {
       .draw_dropout = &draw_dropout,
       .raise_max = &raise_max,
       .exp_and_sum = &exp_and_sum_as<FloatCell>,
+      .finish_softmax = &finish_softmax,
       .normalise = &normalise,
   };
   return kernels;

@@ -47,6 +47,16 @@ struct Matrix {
   Matrix from(Index first_row) const { return {row(first_row), pitch}; }
 };
 
+/// A sum over the keys for each lane and channel, such as O or dQ.
+struct PanelSums {
+  Matrix numbers;
+  bool by_rows;  ///< Whether that is [lane][channel], or else a panel.
+
+  float& operator()(Index lane, Index channel) const {
+    return by_rows ? numbers.row(lane)[channel] : numbers.row(channel)[lane];
+  }
+};
+
 /// Rows packed for the matmuls, in cells along either axis. A part that is not needed is null.
 struct Operand {
   Matrix by_channels{};  ///< [row][cell], for a sum over the channels.
@@ -185,6 +195,10 @@ struct Kernels {
   /// After raise_max, replaces the logits by exp(logit - max) · keep, and brings `sum` up to date.
   /// `keep` may be null.
   void (*exp_and_sum)(const Tile& tile, const float* keep, SoftmaxState& state, float* logits);
+  /// Gives each lane's rescale / (sum + rounding), or 0 if its sum is 0, and its max + log(sum). In
+  /// the lanes of `must_weigh`, a sum of 0 counts as NaN.
+  void (*finish_softmax)(const SoftmaxState& state, std::uint64_t must_weigh, Index lanes,
+                         float* factors, float* lse);
   /// Replaces the logits by exp(logit - shift - log_sum), and the hidden ones by 0.
   void (*normalise)(const Tile& tile, const GradientState& state, float* logits);
 

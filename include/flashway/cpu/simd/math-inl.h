@@ -1,4 +1,4 @@
-// exp and tanh, each as accurate as attention needs and no more.
+// exp, log and tanh, each as accurate as attention needs and no more.
 
 HWY_BEFORE_NAMESPACE();
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
@@ -63,6 +63,27 @@ HWY_INLINE Vector exponential(Vector x) {
   Vector one[] = {x};
   exponentiate<5>(one);
   return one[0];
+}
+
+/// log(x) for an x that is 0, normal and positive, or NaN. log(1) is exactly 0, and the relative
+/// error is below 3e-7.
+HWY_INLINE Vector logarithm(Vector x) {
+  // x = 2^whole · m, with m between √½ and √2.
+  const hn::RebindToSigned<Floats> integers;
+  const auto bits = hn::BitCast(integers, x);
+  const auto whole = hn::ShiftRight<23>(hn::Sub(bits, hn::BitCast(integers, splat(0.70710678f))));
+  const Vector m = hn::BitCast(df, hn::Sub(bits, hn::ShiftLeft<23>(whole)));
+
+  // log m = 2 (s + s³/3 + s⁵/5 + …)
+  const Vector s = hn::Div(hn::Sub(m, splat(1)), hn::Add(m, splat(1)));
+  const Vector square = hn::Mul(s, s);
+  Vector series = hn::MulAdd(square, splat(2.0f / 9), splat(2.0f / 7));
+  series = hn::MulAdd(square, series, splat(2.0f / 5));
+  series = hn::MulAdd(square, series, splat(2.0f / 3));
+  const Vector log_m = hn::MulAdd(hn::Mul(square, s), series, hn::Add(s, s));
+  const Vector log_x = hn::MulAdd(hn::ConvertTo(df, whole), splat(0.693147181f), log_m);
+  return hn::IfThenElse(hn::Eq(x, hn::Zero(df)), splat(-infinity),
+                        hn::IfThenElse(hn::IsFinite(x), log_x, x));
 }
 
 struct Tangent {

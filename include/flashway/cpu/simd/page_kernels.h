@@ -14,6 +14,8 @@ struct alignas(64) LaneScales {
 /// One KV head's part of a tile: some lanes against some tokens of a slab.
 struct SlabTile {
   const SlabLayout& layout;
+  std::byte* page;
+  Index head;
   std::byte* slab;
   Range tokens;
   Range lanes;

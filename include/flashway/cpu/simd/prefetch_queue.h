@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <utility>
 
 #include "flashway/index.h"
 
@@ -12,49 +11,70 @@ namespace flashway::detail {
 
 class PrefetchQueue {
  public:
-  /// Integers, because a prefetch may pass a tensor's end, where a pointer may not point.
+  /// Evenly spaced rows. The addresses are integers, because a prefetch may pass a tensor's end,
+  /// where a pointer may not point.
   struct Region {
-    std::uintptr_t begin;
-    std::uintptr_t end;
+    std::uintptr_t begin;  ///< Of the first row that is left.
+    std::uintptr_t bytes;
+    std::uintptr_t pitch;
+    Index rows;
   };
 
   PrefetchQueue(Region* storage, Index capacity, Index pace)
       : regions_(storage), capacity_(capacity), pace_(pace) {}
 
   void clear() { *this = {regions_, capacity_, pace_}; }
-  bool empty() const { return current_.begin >= current_.end && next_ == count_; }
+  bool empty() const { return at_ >= end_ && next_ == count_; }
 
   /// A full queue drops the request.
-  void add(const void* start, Index bytes) {
+  void add(const void* start, Index bytes, Index rows = 1, Index pitch = 0) {
+    if (rows == 0) return;
     const auto begin = reinterpret_cast<std::uintptr_t>(start);
-    const std::uintptr_t end = begin + to_size(bytes);
-    if (count_ > next_ && regions_[count_ - 1].end == begin) {
-      regions_[count_ - 1].end = end;
+    const Region region = pitch == bytes ? Region{begin, to_size(rows * bytes), 0, 1}
+                                         : Region{begin, to_size(bytes), static_cast<std::uintptr_t>(pitch), rows};
+    lines_ += rows * ceil_div(bytes, Index{line});
+    if (Region* const last = count_ > next_ ? regions_ + count_ - 1 : nullptr;
+        last != nullptr && last->rows + region.rows == 2 && last->begin + last->bytes == begin) {
+      last->bytes += region.bytes;
     } else if (count_ < capacity_) {
-      regions_[count_++] = {begin / line * line, end};
+      regions_[count_++] = region;
     }
+  }
+
+  /// How often burst() has been called since clear().
+  Index bursts() const { return bursts_; }
+
+  /// Sets the pace, within bounds, at which all has arrived a little before this many bursts.
+  void spread_over(Index bursts, Index least_pace, Index most_pace) {
+    pace_ = std::clamp(ceil_div(lines_ + lines_ / 4, std::max<Index>(1, bursts)), least_pace, most_pace);
   }
 
   /// Requests a line of each memory page at once, so that their address translations overlap.
   void touch_pages() const {
     for (const Region* region = regions_ + next_; region != regions_ + count_; ++region) {
-      for (std::uintptr_t at = region->begin; at < region->end; at += page) fetch(at);
+      for (std::uintptr_t row = 0; row < to_size(region->rows); ++row) {
+        for (std::uintptr_t byte = 0; byte < region->bytes; byte += page) {
+          fetch(region->begin + row * region->pitch + byte);
+        }
+      }
     }
   }
 
-  /// Requests exactly this many lines, if any are left, whether or not the region ends before.
+  /// Requests exactly this many lines, if any are left, whether or not the row ends before.
   template <int Lines>
   [[gnu::always_inline]] void step() {
-    if (!find_region()) return;
+    if (at_ >= end_ && !begin_row()) return;
 #pragma GCC unroll 4
-    for (int i = 0; i < Lines; ++i, current_.begin += line) fetch(current_.begin);
+    for (int i = 0; i < Lines; ++i, at_ += line) fetch(at_);
   }
 
-  /// Requests up to `pace` lines of one region.
-  [[gnu::always_inline]] void burst() {
-    if (!find_region()) return;
-    const std::uintptr_t end = std::min(current_.end, current_.begin + to_size(pace_) * line);
-    for (std::uintptr_t at = std::exchange(current_.begin, end); at < end; at += line) fetch(at);
+  /// Requests about `pace` lines.
+  void burst() {
+    ++bursts_;
+    if (empty()) return;
+    PrefetchQueue local = *this;  // The stores to the regions cannot alias a copy.
+    for (Index lines = 0; lines < pace_; lines += 2) local.step<2>();
+    *this = local;
   }
 
  private:
@@ -64,10 +84,13 @@ class PrefetchQueue {
     __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
   }
 
-  [[gnu::always_inline]] bool find_region() {
-    if (current_.begin < current_.end) return true;
+  [[gnu::always_inline]] bool begin_row() {
     if (next_ == count_) return false;
-    current_ = regions_[next_++];
+    Region& region = regions_[next_];
+    at_ = region.begin / line * line;
+    end_ = region.begin + region.bytes;
+    region.begin += region.pitch;
+    if (--region.rows == 0) ++next_;
     return true;
   }
 
@@ -79,7 +102,10 @@ class PrefetchQueue {
   Index pace_ = 0;
   Index count_ = 0;
   Index next_ = 0;
-  Region current_{};
+  Index lines_ = 0;
+  Index bursts_ = 0;
+  std::uintptr_t at_ = 0;  ///< What is left of the row at hand.
+  std::uintptr_t end_ = 0;
 };
 
 }  // namespace flashway::detail

@@ -10,7 +10,7 @@ inline HWY_NOINLINE void transpose(Matrix from, Index rows, Index columns, Matri
       Vector square[n];
       HWY_UNROLL(16)
       for (Index i = 0; i < n; ++i) {
-        square[i] = row + i < rows ? load(from.row(row + i) + column) : hn::Zero(df);
+        square[i] = row + i < rows ? load_unaligned(from.row(row + i) + column) : hn::Zero(df);
       }
       // A perfect shuffle rotates the bits of an element's (row, column) number by one, so log2(n)
       // of them swap the two halves of that number.
@@ -55,8 +55,8 @@ void dot_rows(Matrix a, Matrix b, Index rows, Index width, float* sums) {
   for (Index row = 0; row < rows; ++row) {
     Vector sum = hn::Zero(df);
     for (Index i = 0; i < width; i += vector_lanes) {
-      const Vector right = load(b.row(row) + i);
-      const Vector left = hn::IfThenZeroElse(hn::Eq(right, hn::Zero(df)), load(a.row(row) + i));
+      const Vector right = load_unaligned(b.row(row) + i);
+      const Vector left = hn::IfThenZeroElse(hn::Eq(right, hn::Zero(df)), load_unaligned(a.row(row) + i));
       sum = hn::MulAdd(Cell::rounded(left), right, sum);
     }
     sums[row] = hn::ReduceSum(df, sum);

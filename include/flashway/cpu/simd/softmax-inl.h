@@ -89,6 +89,19 @@ HWY_NOINLINE void exp_and_sum_as(const Tile& whole_tile, const float* keep, Soft
   }
 }
 
+inline void finish_softmax(const SoftmaxState& state, std::uint64_t must_weigh, Index lanes,
+                           float* factors, float* lse) {
+  for (Index lane = 0; lane < lanes; lane += vector_lanes) {
+    Vector sum = load(state.sum.data() + lane);
+    sum = hn::IfThenElse(hn::And(lanes_of(must_weigh, lane), hn::Eq(sum, hn::Zero(df))),
+                         hn::NaN(df), sum);
+    const Vector factor = hn::Div(load(state.rescale.data() + lane),
+                                  hn::Add(sum, load(state.rounding.data() + lane)));
+    store(hn::IfThenZeroElse(hn::Eq(sum, hn::Zero(df)), factor), factors + lane);
+    store(hn::Add(load(state.max.data() + lane), logarithm(sum)), lse + lane);
+  }
+}
+
 /// exp(logit - shift - log_sum) for a group of keys. Past the tile's end, its last key repeats.
 template <int Degree>
 HWY_INLINE void recompute_weights(Index keys, Index first, const float* column, Vector shift,

@@ -31,24 +31,24 @@ void dot(const Tile& tile, Matrix keys, Index channels, const float* panel, floa
 
 /// If any of the cells holds a NaN or an infinity, copies them all with zeros for those.
 template <class Cell>
-bool copy_if_not_finite(Matrix cells, Index rows, Index width, float* copy) {
+bool copy_if_not_finite(Matrix cells, Index rows, Index width, Matrix copy) {
   const hn::Repartition<typename Cell::Bits, Floats> tag;
   const auto exponent_bits = hn::Set(tag, Cell::exponent_bits);
   auto largest = hn::Zero(tag);
   for (Index row = 0; row < rows; ++row) {
     for (Index i = 0; i < width; i += vector_lanes) {
       largest =
-          hn::Max(largest, hn::And(hn::BitCast(tag, load(cells.row(row) + i)), exponent_bits));
+          hn::Max(largest, hn::And(hn::BitCast(tag, load_unaligned(cells.row(row) + i)), exponent_bits));
     }
   }
   if (hn::AllFalse(tag, hn::Eq(largest, exponent_bits))) return false;
 
   for (Index row = 0; row < rows; ++row) {
     for (Index i = 0; i < width; i += vector_lanes) {
-      const auto bits = hn::BitCast(tag, load(cells.row(row) + i));
+      const auto bits = hn::BitCast(tag, load_unaligned(cells.row(row) + i));
       const auto finite =
           hn::IfThenZeroElse(hn::Eq(hn::And(bits, exponent_bits), exponent_bits), bits);
-      store(hn::BitCast(df, finite), copy + row * cells.pitch + i);
+      store(hn::BitCast(df, finite), copy.row(row) + i);
     }
   }
   return true;
@@ -86,23 +86,26 @@ void add_non_finite_row(const Tile& tile, Index lane, Index channels, const Valu
   }
 }
 
-/// panel[channel][lane] = rescale[lane] · itself + Σ terms[key][channel] · weights[key][lane].
-/// `rescale` may be null. `spare` has room for a copy of `terms`.
+/// sums(lane, channel) = rescale[lane] · itself + Σ terms[key][channel] · weights[key][lane], with
+/// the same bits in either layout. `rescale` may be null, and sums by rows take none. `spare` has
+/// room for a copy of `terms`.
 template <class Cell>
 void sum_over_keys(const Tile& tile, const float* weights, Matrix terms, Index channels,
-                   const float* rescale, float* panel, float* spare) {
+                   const float* rescale, const PanelSums& sums, Matrix spare) {
   const Index steps = ceil_div(tile.keys, Cell::size);
   const bool isolate =
       tile.visible != nullptr && copy_if_not_finite<Cell>(terms, steps, channels, spare);
-  run_gemm<Cell>({.rows = channels,
-                  .columns = tile.lanes,
+  const Matrix finite = isolate ? spare : terms;
+  const bool by_rows = sums.by_rows;
+  run_gemm<Cell>({.rows = by_rows ? tile.lanes : channels,
+                  .columns = by_rows ? channels : tile.lanes,
                   .steps = steps,
-                  .a = isolate ? spare : terms.data,
+                  .a = by_rows ? weights : finite.data,
                   .a_row = 1,
-                  .a_step = terms.pitch,
-                  .b = weights,
-                  .b_pitch = panel_lanes,
-                  .c = {panel, panel_lanes},
+                  .a_step = by_rows ? panel_lanes : finite.pitch,
+                  .b = by_rows ? finite.data : weights,
+                  .b_pitch = by_rows ? finite.pitch : panel_lanes,
+                  .c = sums.numbers,
                   .prefetch = tile.prefetch,
                   .rescale = rescale});
   if (!isolate) return;
@@ -111,25 +114,26 @@ void sum_over_keys(const Tile& tile, const float* weights, Matrix terms, Index c
         tile.visible[key], channels,
         [&](Index channel) { return number_at<Cell>(terms.data + channel, terms.pitch, key); },
         [&](Index lane) { return number_at<Cell>(weights + lane, panel_lanes, key); },
-        [&](Index lane, Index channel) -> float& { return panel[channel * panel_lanes + lane]; });
+        [&](Index lane, Index channel) -> float& { return sums(lane, channel); });
   }
 }
 
 /// out[key][channel] += Σ weights[key][lane] · terms[lane][channel]
 template <class Cell>
 void sum_over_lanes(const Tile& tile, const float* weights, Matrix terms, Index channels,
-                    Matrix out, float* spare) {
+                    Matrix out, Matrix spare) {
   const Index steps = ceil_div(tile.lanes, Cell::size);
   const bool isolate =
       tile.visible != nullptr && copy_if_not_finite<Cell>(terms, steps, channels, spare);
+  const Matrix finite = isolate ? spare : terms;
   run_gemm<Cell>({.rows = tile.keys,
                   .columns = channels,
                   .steps = steps,
                   .a = weights,
                   .a_row = panel_lanes,
                   .a_step = 1,
-                  .b = isolate ? spare : terms.data,
-                  .b_pitch = terms.pitch,
+                  .b = finite.data,
+                  .b_pitch = finite.pitch,
                   .c = out,
                   .prefetch = tile.prefetch});
   if (!isolate) return;
@@ -148,20 +152,23 @@ void mean_of_keys(const Tile& tile, Matrix terms, Index channels, float* mean) {
   for (Index i = 0; i < channels; i += vector_lanes) {
     Vector sum = hn::Zero(df);
     for (Index step = 0; step < steps; ++step) {
-      sum = Cell::add_numbers(load(terms.row(step) + i), sum);
+      sum = Cell::add_numbers(load_unaligned(terms.row(step) + i), sum);
     }
     store(hn::Mul(sum, splat(1.0f / static_cast<float>(tile.keys))), mean + i);
   }
 }
 
-/// panel[channel][lane] += weights[lane] · mean[channel]
+/// sums(lane, channel) += weights[lane] · mean[channel]
 inline void add_outer_product(const Tile& tile, const float* weights, const float* mean,
-                              Index channels, float* panel) {
-  const Index lanes = tile.lanes;
-  for (Index channel = 0; channel < channels; ++channel, panel += panel_lanes) {
-    const Vector term = splat(mean[channel]);
-    for (Index lane = 0; lane < lanes; lane += vector_lanes) {
-      store(hn::MulAdd(term, load(weights + lane), load(panel + lane)), panel + lane);
+                              Index channels, const PanelSums& sums) {
+  const auto [down, across] = sums.by_rows ? std::pair(weights, mean) : std::pair(mean, weights);
+  const auto [rows, columns] =
+      sums.by_rows ? std::pair(tile.lanes, channels) : std::pair(channels, tile.lanes);
+  for (Index row = 0; row < rows; ++row) {
+    const Vector factor = splat(down[row]);
+    float* const to = sums.numbers.row(row);
+    for (Index i = 0; i < columns; i += vector_lanes) {
+      store(hn::MulAdd(factor, load(across + i), load(to + i)), to + i);
     }
   }
 }

@@ -32,6 +32,8 @@ inline constexpr float infinity = std::numeric_limits<float>::infinity();
 
 HWY_INLINE Vector splat(float value) { return hn::Set(df, value); }
 HWY_INLINE Vector load(const float* aligned) { return hn::Load(df, aligned); }
+/// For rows that may lie in a caller's tensor.
+HWY_INLINE Vector load_unaligned(const float* numbers) { return hn::LoadU(df, numbers); }
 HWY_INLINE void store(Vector value, float* aligned) { hn::Store(value, df, aligned); }
 
 /// The lanes of one vector of a tile's row that see its key.
@@ -52,6 +54,18 @@ template <Element T>
 HWY_INLINE Vector widen(const T* elements) {
   if constexpr (std::same_as<T, float>) {
     return hn::LoadU(df, elements);
+  } else if constexpr (std::same_as<T, bf16> && HWY_TARGET == HWY_AVX2) {
+    // The load fills both halves at no cost, so this takes one instruction for Highway's two.
+    alignas(32) static constexpr auto places = [] {
+      std::array<std::int8_t, 32> bytes{};
+      for (std::size_t i = 0; i < bytes.size(); ++i) {
+        bytes[i] = i % 4 < 2 ? std::int8_t{-128} : static_cast<std::int8_t>(i / 4 * 2 + i % 2);
+      }
+      return bytes;
+    }();
+    const hn::Repartition<std::int8_t, Floats> tag;
+    const auto bytes = hn::LoadDup128(tag, reinterpret_cast<const std::int8_t*>(elements));
+    return hn::BitCast(df, hn::TableLookupBytesOr0(bytes, hn::Load(tag, places.data())));
   } else {
     const Vector wide = hn::PromoteTo(df, hn::LoadU(hn::Rebind<T, Floats>(), elements));
     if constexpr (std::same_as<T, bf16> || converts_f16) return wide;

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <limits>
 
+#include "flashway/cpu/simd/kernels.h"
 #include "flashway/detail/arithmetic.h"
 #include "flashway/span.h"
 
@@ -56,8 +57,30 @@ struct Denominator {
 
   float log() const { return max + std::log(sum); }
 
-  /// What rounding log() to float has lost.
-  float log_remainder() const { return std::isfinite(log()) ? (max - log()) + std::log(sum) : 0; }
+  /// What `rounded_log` lacks of the exact logarithm.
+  float log_remainder(float rounded_log) const {
+    return std::isfinite(rounded_log) ? (max - rounded_log) + std::log(sum) : 0;
+  }
+};
+
+/// The denominators of a panel's rows, laid out for vectors.
+struct PanelDenominators {
+  SoftmaxState rows;
+  std::uint64_t saw_a_key;
+
+  Denominator operator[](Index lane) const {
+    const std::size_t at = to_size(lane);
+    return {rows.max[at], rows.sum[at], rows.rounding[at],
+            static_cast<std::uint32_t>(saw_a_key >> lane & 1)};
+  }
+
+  void set(Index lane, const Denominator& to) {
+    const std::size_t at = to_size(lane);
+    rows.max[at] = to.max;
+    rows.sum[at] = to.sum;
+    rows.rounding[at] = to.rounding;
+    saw_a_key = (saw_a_key & ~(std::uint64_t{1} << lane)) | std::uint64_t{to.saw_a_key} << lane;
+  }
 };
 
 }  // namespace flashway::detail

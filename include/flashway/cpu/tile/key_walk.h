@@ -34,7 +34,7 @@ void for_each_key_block(const Plan& plan, const Task& task, const Tokens& keys,
       move_on(run.slice(skip, std::min(size, run.count - skip)), all_visible);
     }
   });
-  move_on({}, false);
+  move_on(task.next_keys.slice(0, std::min(size, task.next_keys.count)), false);
 }
 
 }  // namespace flashway::detail

@@ -10,17 +10,21 @@
 
 namespace flashway::detail {
 
+/// What a task writes: a row for each query, and in backward two for each key.
+struct Results {
+  const Tensor* of_queries;
+  const Tensor* d_keys = nullptr;
+  const Tensor* d_values = nullptr;
+};
+
 class Lookahead {
  public:
   Lookahead(const Plan& plan, Arena& arena, const KvReader& k, const KvReader& v)
       : plan_(plan),
         k_(k),
         v_(v),
-        soon_(make_queue(arena, plan.key_block * std::max<Index>(2, plan.decode_heads),
-                         tuning::usual_pace)),
-        later_(make_queue(
-            arena, plan.any_panels ? 4 * plan.panels * panel_lanes + 2 * plan.key_block : 0,
-            plan.tasks_per_sequence > 1 ? tuning::hurried_pace : tuning::usual_pace)) {}
+        soon_(make_queue(arena, plan.key_block * std::max<Index>(2, plan.decode_heads))),
+        later_(make_queue(arena, plan.any_panels ? 4 * plan.call.group() + 2 * plan.key_block + 2 : 0)) {}
 
   /// What the next matmul should prefetch.
   PrefetchQueue* queue() { return soon_.empty() ? &later_ : &soon_; }
@@ -37,44 +41,42 @@ class Lookahead {
     if (plan_.reads_values) v_.prefetch(task, block.next, soon_);
   }
 
-  /// Asks, at a lower priority, for a task's rows of `result`, and then for what the thread's next
-  /// task starts with. Which task comes next is a guess, which is right while the threads keep in
-  /// step. Where a thread claims whole sequences, it asks for all of the next sequence instead.
-  void expect_task_end(const Task& task, const Tensor& result,
+  /// Asks, at a lower priority, for a task's results, and then for what the thread's next task
+  /// starts with. A short task has few matmuls to spread that over, so the pace follows the last.
+  void expect_task_end(const Task& task, const Results& results,
                        std::initializer_list<const Tensor*> next_inputs) {
-    const Index number = &task - plan_.tasks.data();
-    const Index unit = plan_.tasks_per_sequence;
-    if (number % unit != 0) return;
+    const Index bursts = later_.bursts();
     later_.clear();
-    if (unit == 1) add_queries(task, result);
-    Index next = number + unit;
-    if (plan_.task(next - 1).ends_a_claim) next += (plan_.workers - 1) * plan_.tasks_per_run;
-    if (next >= std::ssize(plan_.tasks)) return;
-    Task guess = plan_.task(next);
-    if (guess.tiling.decode) return;
-    if (unit > 1) {
-      guess.heads.end = plan_.call.heads();
-      add_queries(guess, result);
+    add_queries(task, *results.of_queries);
+    for (const Tensor* tensor : {results.d_keys, results.d_values}) {
+      if (tensor == nullptr || !task.fits_one_tile()) continue;
+      prefetch_rows(*tensor, task.sequence.batch, task.keys, task.kv_heads(plan_.call), later_);
     }
-    for (const Tensor* tensor : next_inputs) add_queries(guess, *tensor);
-    const Tokens first_block =
-        guess.keys.slice(0, std::min(guess.keys.count, guess.tiling.key_block));
-    if (first_block.count == 0 ||
-        viewers_of(plan_, guess).classify(first_block) == Visibility::hidden)
-      return;
-    for (const KvReader* reader : {&k_, &v_}) reader->prefetch(guess, first_block, later_);
+    expect_task_after(task, next_inputs);
+    later_.spread_over(bursts, tuning::usual_pace, tuning::hurried_pace);
   }
 
  private:
-  static PrefetchQueue make_queue(Arena& arena, Index capacity, Index pace) {
-    return {arena.take<PrefetchQueue::Region>(capacity), capacity, pace};
+  static PrefetchQueue make_queue(Arena& arena, Index capacity) {
+    return {arena.take<PrefetchQueue::Region>(capacity), capacity, tuning::usual_pace};
+  }
+
+  /// Which task comes next is a guess, which is right while the threads keep in step.
+  void expect_task_after(const Task& task, std::initializer_list<const Tensor*> inputs) {
+    const Index others = task.ends_a_claim ? (plan_.workers - 1) * plan_.tasks_per_run : 0;
+    const Index number = &task - plan_.tasks.data() + 1 + others;
+    if (number >= std::ssize(plan_.tasks) || plan_.task(number).tiling.decode) return;
+    const Task& next = plan_.task(number);
+    for (const Tensor* tensor : inputs) add_queries(next, *tensor);
+    const Tokens first_block = next.keys.slice(0, std::min(next.keys.count, next.tiling.key_block));
+    if (first_block.count == 0 ||
+        viewers_of(plan_, next).classify(first_block) == Visibility::hidden)
+      return;
+    for (const KvReader* reader : {&k_, &v_}) reader->prefetch(next, first_block, later_);
   }
 
   void add_queries(const Task& task, const Tensor& tensor) {
-    const auto start_of = [&](Index query) {
-      return tensor.address(task.sequence.batch, task.queries.index + query, task.heads.begin);
-    };
-    prefetch_rows(tensor, task.queries.count, task.heads.size(), start_of, later_);
+    prefetch_rows(tensor, task.sequence.batch, task.queries, task.heads, later_);
   }
 
   const Plan& plan_;

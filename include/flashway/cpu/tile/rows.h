@@ -14,9 +14,13 @@ class PanelRows {
  public:
   PanelRows(const Tensor& tensor, Index batch, const Panel& panel)
       : rows_{starts_.data(), panel.lanes(), tensor.shape.dim, tensor.strides.dim} {
-    panel.for_each_lane([&](Index lane, Index head, Index query) {
-      starts_[to_size(lane)] = tensor.address(batch, panel.queries.index + query, head);
-    });
+    const Index pitch = tensor.strides.seq * size_of(tensor.type);
+    const Index queries = panel.queries.count;
+    std::byte** next = starts_.data();
+    for (Index head = panel.heads.begin; head < panel.heads.end; ++head) {
+      std::byte* const first = tensor.address(batch, panel.queries.index, head);
+      for (Index query = 0; query < queries; ++query) *next++ = first + query * pitch;
+    }
   }
 
   /// The rows run along `keys`.

@@ -65,9 +65,11 @@ class RunningSoftmax {
             static_cast<std::uint32_t>(saw_a_key_ >> lane & 1)};
   }
 
-  PerLane<Denominator> denominators(Index lanes) const {
-    PerLane<Denominator> all;
-    for (std::size_t lane = 0; lane < to_size(lanes); ++lane) all[lane] = denominator(lane);
+  PanelDenominators denominators(Index lanes) const {
+    PanelDenominators all{state_, saw_a_key_};
+    for (Index lane = 0; flushes_ > 0 && lane < lanes; ++lane) {
+      all.set(lane, denominator(to_size(lane)));
+    }
     return all;
   }
 
