@@ -64,6 +64,26 @@ TEST_P(Math, TheExpOfBackwardInBf16HasItsStatedError) {
   }
 }
 
+TEST_P(Math, LogHasItsStatedError) {
+  Row log;
+  Row inverse;
+  const auto compute = [&](const Row& x) {
+    detail::SoftmaxState state{};
+    std::copy_n(x.values.begin(), panel_lanes, state.sum.begin());
+    detail::select_kernels().finish_softmax(state, 0, panel_lanes, inverse.values.data(),
+                                            log.values.data());
+  };
+  for (const auto& [lowest, highest] :
+       {std::pair{1e-37, 1e-30}, {0.5, 1.0}, {1.0, 3.0}, {1.0, 1e9}}) {
+    sweep(lowest, highest, compute, [&](double x, std::size_t lane) {
+      ASSERT_NEAR(log.values[lane], std::log(x), 3e-7 * std::abs(std::log(x))) << x;
+    });
+  }
+  compute({{0, NAN}});
+  EXPECT_EQ(log.values[0], -INFINITY);
+  EXPECT_TRUE(std::isnan(log.values[1]));
+}
+
 TEST_P(Math, TanhHasItsStatedError) {
   Row tanh;
   Row slope;

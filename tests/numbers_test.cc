@@ -48,6 +48,41 @@ TEST_P(Numbers, BackwardAgreesWithAForwardThatDecoded) {
   }
 }
 
+// In bf16 the whole tiles round their weights, and the odd last one, which outweighs them, does
+// not.
+TEST_P(Numbers, AStrongLastKeyLeavesNothingOfTheEarlierRounding) {
+  constexpr Index keys = 257;
+  Dense<bf16> p({.queries = 1, .keys = keys, .heads = 4, .kv_heads = 1, .dim = 32, .v_dim = 32});
+  std::vector<float> bias(keys);
+  bias.back() = 60;
+  p.in.bias = bhqk(bias.data(), 1, 1, 1, keys);
+  p.run();
+  for (std::size_t i = 0; i < p.out.size(); ++i) {
+    ASSERT_EQ(hwy::F32FromBF16(p.out[i]), hwy::F32FromBF16(p.v[(keys - 1) * 32 + i % 32])) << i;
+  }
+}
+
+// Rows of floats are then multiplied where they lie, and rows with gaps are copied first.
+TEST_P(Numbers, OneTileHasTheSameBitsInPlaceAndCopied) {
+  const Sizes sizes{.batch = 9, .queries = 49, .keys = 49, .heads = 3, .kv_heads = 3, .v_dim = 48};
+  Dense in_place(sizes);
+  Dense copied(sizes);
+  std::vector<std::vector<float>> spread;
+  for (View<const float>* view : {&copied.in.q, &copied.in.k, &copied.in.v, &copied.d.out}) {
+    const Axes shape = view->shape();
+    const Axes strides = view->strides();
+    auto& numbers = spread.emplace_back(poisoned(2 * shape.batch * strides.batch));
+    for (std::size_t i = 0; i < numbers.size(); i += 2) numbers[i] = view->data()[i / 2];
+    *view = {numbers.data(), shape, {2 * strides.batch, 2 * strides.seq, 2 * strides.heads, 2}};
+  }
+  for (const AnyMask& mask : {AnyMask(), AnyMask(Causal{})}) {
+    EXPECT_TRUE(in_place.is_right(mask));
+    copied.run(mask);
+    EXPECT_TRUE(same_bits(in_place.out, copied.out) && same_bits(in_place.d_q, copied.d_q) &&
+                same_bits(in_place.d_k, copied.d_k) && same_bits(in_place.d_v, copied.d_v));
+  }
+}
+
 TEST_P(Numbers, AWholeRowBiasedFarDown) {
   // With q = 0 the weights are exactly even, however much of the sum a float lse has lost.
   for (const float level : {-1e9f, 1e9f, 3000.0f}) {

@@ -34,7 +34,8 @@ FLASHWAY_ENTRY void run_merge(const PartialResult& total, const PartialResult& p
       for (const int side : {0, 1})
         shares[side][to_size(lane)] = sums[side] * both.share(logs[side]);
       lse[to_size(lane)] = both.log();
-      if (!total.lse_remainders.empty()) total.lse_remainders[first + lane] = both.log_remainder(both.log());
+      if (!total.lse_remainders.empty())
+        total.lse_remainders[first + lane] = both.log_remainder(both.log());
     }
 
     for_each_strip(batch, panel, shape.dim, [&](Strip& strip) {

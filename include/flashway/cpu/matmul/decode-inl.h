@@ -7,6 +7,29 @@ namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 // A pass takes its rows against 4 keys, or 4 vectors of channels. 6 × 4 sums fit 32 registers. 16
 // fit 3 × 4, or 4 × 2, which still beats two passes for that common group.
 inline constexpr int decode_rows = vector_registers == 16 ? 4 : 6;
+/// The second matmul broadcasts its rows one at a time, so there 6 × 2 sums fit 16 registers.
+template <class T>
+inline constexpr int decode_sum_rows = BlockFormat<T> ? decode_rows : 6;
+
+/// One of the passes that a group of many rows takes over the same keys.
+struct DecodePass {
+  Index first_row;
+  Index number;
+  Index count;
+
+  /// The passes take turns to prefetch, which keeps the requests even over all of them.
+  bool prefetches(Index step) const { return count == 1 || step % count == number; }
+};
+
+/// Calls visit(its rows, DecodePass) for the fewest passes of at most `most` rows.
+template <class Visit>
+HWY_INLINE void for_each_pass(Index rows, Index most, const Visit& visit) {
+  for (DecodePass pass{0, 0, ceil_div(rows, most)}; pass.number < pass.count; ++pass.number) {
+    const Index taken = next_pass(rows - pass.first_row, most);
+    visit(taken, pass);
+    pass.first_row += taken;
+  }
+}
 
 /// The scales of blocks take registers too.
 template <class T>
@@ -72,17 +95,22 @@ HWY_INLINE auto numbers_at(const T* address) {
   }
 }
 
-/// sums[r · Width + k] += a[r] · b[k], but for the rows that have a bit in `skipped`. The shorter
-/// list is the inner loop, so that only it has to stay in registers.
-template <class Cell, std::size_t RowCount, std::size_t Width>
-HWY_INLINE void add_products(const Vector (&a)[RowCount], const Vector (&b)[Width],
-                             std::uint64_t skipped, Vector* sums) {
+/// sums[r · Width + k] += a(r) · b(k), but for the rows that have a bit in `skipped`. Each operand
+/// is loaded at its first use, so that only the shorter list has to stay in registers.
+template <class Cell, int RowCount, int Width, class A, class B>
+HWY_INLINE void add_products(const A& a, const B& b, std::uint64_t skipped, Vector* sums) {
+  constexpr bool keeps_a = RowCount < Width;
+  Vector rows[RowCount];
+  Vector columns[Width];
   HWY_UNROLL(24)
-  for (std::size_t n = 0; n < RowCount * Width; ++n) {
-    const std::size_t r = RowCount < Width ? n % RowCount : n / Width;
-    const std::size_t k = RowCount < Width ? n / RowCount : n % Width;
-    if ((skipped >> r & 1) == 0)
-      sums[r * Width + k] = Cell::multiply_add(a[r], b[k], sums[r * Width + k]);
+  for (int n = 0; n < RowCount * Width; ++n) {
+    const int r = keeps_a ? n % RowCount : n / Width;
+    const int k = keeps_a ? n / RowCount : n % Width;
+    if (r == 0) columns[k] = b(k);
+    if (k == 0) rows[r] = keeps_a ? a(r) : opaque(a(r));
+    if ((skipped >> r & 1) == 0) {
+      sums[r * Width + k] = Cell::multiply_add(rows[r], columns[k], sums[r * Width + k]);
+    }
   }
 }
 
@@ -108,10 +136,11 @@ HWY_INLINE void store_scores(const Vector* sums, float scale, float* scores) {
   }
 }
 
-/// For each KV head, the scores of `RowCount` of its queries, from number `first` on.
+/// For each KV head, the scores of `RowCount` of its queries.
 template <class Cell, Storable T, int RowCount>
-HWY_NOINLINE void dot_rows_of_group(const Tile& tile, CacheRows cache, Index first, Matrix queries,
-                                    float scale, float* scores, PrefetchQueue& shared_queue) {
+HWY_NOINLINE void dot_rows_of_group(const Tile& tile, CacheRows cache, DecodePass pass,
+                                    Matrix queries, float scale, float* scores,
+                                    PrefetchQueue& shared_queue) {
   constexpr int width = decode_width<T>(RowCount);
   constexpr Index step = std::max(Cell::size * vector_lanes, numbers_in<T>);
   PrefetchQueue queue = shared_queue;  // A local copy, which the stores cannot alias.
@@ -119,8 +148,9 @@ HWY_NOINLINE void dot_rows_of_group(const Tile& tile, CacheRows cache, Index fir
   const Index group = tile.lanes / cache.heads;
   // Keys outermost: in a token-major cache the heads of a key are adjacent.
   for (Index key = 0; key < keys; key += width) {
+    const bool prefetches = pass.prefetches(key / width);
     for (Index head = 0; head < cache.heads; ++head) {
-      const Index lane = head * group + first;
+      const Index lane = head * group + pass.first_row;
       Vector sums[round_up(Index{RowCount} * width, 4)];
       const T* rows[width];
       HWY_UNROLL(24)
@@ -130,21 +160,17 @@ HWY_NOINLINE void dot_rows_of_group(const Tile& tile, CacheRows cache, Index fir
       for (int k = 0; k < width; ++k) rows[k] = row_of<T>(cache, std::min(key + k, keys - 1), head);
 
       for (Index i = 0, at = 0; i < cache.width; i += step, at += step / numbers_in<T>) {
-        keep_pace<T, step * width>(queue);
+        if (prefetches) keep_pace<T, step * width>(queue);
         decltype(numbers_at<Cell>(rows[0])) numbers[width];
         HWY_UNROLL(4)
         for (int k = 0; k < width; ++k) numbers[k] = numbers_at<Cell>(rows[k] + at);
         HWY_UNROLL(8)
         for (Index j = 0; j < step; j += Cell::size * vector_lanes) {
-          Vector channels[width];
-          Vector query[RowCount];
-          HWY_UNROLL(4)
-          for (int k = 0; k < width; ++k) channels[k] = numbers[k].from(j);
-          HWY_UNROLL(6)
-          for (int r = 0; r < RowCount; ++r) {
-            query[r] = load(queries.row(lane + r) + (i + j) / Cell::size);
-          }
-          add_products<Cell>(query, channels, 0, sums);
+          const auto channels = [&](int k) HWY_ATTR { return numbers[k].from(j); };
+          const auto query = [&](int r) HWY_ATTR {
+            return load(queries.row(lane + r) + (i + j) / Cell::size);
+          };
+          add_products<Cell, RowCount, width>(query, channels, 0, sums);
         }
       }
 
@@ -169,12 +195,10 @@ void decode_dot(const Tile& tile, const CacheRows& keys, Matrix queries, float s
   for (Index key = 0; key < tile.keys; ++key) {
     store(hn::Zero(df), scores + key * panel_lanes + last_vector);
   }
-  const Index group = tile.lanes / keys.heads;
-  for (Index first = 0; first < group; first += next_pass(group - first, decode_rows)) {
-    dot_pass<Cell, T>(std::make_integer_sequence<int, decode_rows>(),
-                      next_pass(group - first, decode_rows))(tile, keys, first, queries, scale,
-                                                             scores, queue);
-  }
+  for_each_pass(tile.lanes / keys.heads, decode_rows, [&](Index rows, const DecodePass& pass) {
+    dot_pass<Cell, T>(std::make_integer_sequence<int, decode_rows>(), rows)(
+        tile, keys, pass, queries, scale, scores, queue);
+  });
 }
 
 /// The arguments of decode_sum().
@@ -187,9 +211,25 @@ struct DecodeSum {
   PrefetchQueue& queue;
 };
 
+/// Vector `v` of the channels from `skip` on: those of one key, or as pairs with the next key's.
+template <class Cell, Storable T>
+HWY_INLINE Vector value_cells(const T* row, const T* next_row, Index skip, int v) {
+  const Index i = v / Cell::size * Cell::size * vector_lanes;
+  const Vector first = numbers_at<Cell>(row + i / numbers_in<T>).from(skip + i % numbers_in<T>);
+  if constexpr (Cell::size == 1) {
+    return first;
+  } else {
+    const auto own = hn::BitCast(d_shorts, first);
+    const auto next = hn::BitCast(d_shorts, numbers_at<Cell>(next_row).from(i));
+    return hn::BitCast(df, v % 2 == 0 ? hn::InterleaveWholeLower(d_shorts, own, next)
+                                      : hn::InterleaveWholeUpper(d_shorts, own, next));
+  }
+}
+
 /// `RowCount` lanes of one KV head, in `VectorCount` vectors of channels from `channel` on.
-template <Storable T, int RowCount, int VectorCount, bool IsPartial>
-HWY_NOINLINE void sum_strip(const DecodeSum& all, Index head, Index lane, Index channel) {
+template <class Cell, Storable T, int RowCount, int VectorCount, bool IsPartial>
+HWY_NOINLINE void sum_strip(const DecodeSum& all, Index head, Index lane, Index channel,
+                            bool prefetches) {
   PrefetchQueue queue = all.queue;
   Vector sums[RowCount * VectorCount];
   HWY_UNROLL(24)
@@ -200,20 +240,15 @@ HWY_NOINLINE void sum_strip(const DecodeSum& all, Index head, Index lane, Index 
   const float* weights = all.weights + lane;
   // A strip that is narrower than a block may start inside one.
   const Index skip = VectorCount * vector_lanes < numbers_in<T> ? channel & (numbers_in<T> - 1) : 0;
-  for (Index key = 0; key < tile.keys; ++key, weights += panel_lanes) {
-    keep_pace<T, VectorCount * vector_lanes>(queue);
-    Vector values[VectorCount];
-    Vector weight[RowCount];
-    HWY_UNROLL(4)
-    for (int v = 0; v < VectorCount; ++v) {
-      const Index i = v * vector_lanes;
-      const T* const address = row_of<T>(cache, key, head, channel) + i / numbers_in<T>;
-      values[v] = numbers_at<FloatCell>(address).from(skip + i % numbers_in<T>);
-    }
-    HWY_UNROLL(6)
-    for (int r = 0; r < RowCount; ++r) weight[r] = splat(weights[r]);
+  for (Index key = 0; key < tile.keys; key += Cell::size, weights += panel_lanes) {
+    if (prefetches) keep_pace<T, Cell::size * VectorCount * vector_lanes>(queue);
+    const T* const row = row_of<T>(cache, key, head, channel);
+    const T* const last_row = row_of<T>(cache, key + Cell::size - 1, head, channel);
+    const auto values = [&](int v) HWY_ATTR { return value_cells<Cell>(row, last_row, skip, v); };
+    const auto weight = [&](int r) HWY_ATTR { return splat(weights[r]); };
     // A hidden value may be NaN.
-    add_products<FloatCell>(weight, values, IsPartial ? ~tile.visible[key] >> lane : 0, sums);
+    add_products<Cell, RowCount, VectorCount>(weight, values,
+                                              IsPartial ? ~tile.visible[key] >> lane : 0, sums);
   }
   all.queue = queue;
 
@@ -229,42 +264,42 @@ HWY_NOINLINE void sum_strip(const DecodeSum& all, Index head, Index lane, Index 
   }
 }
 
-template <Storable T, int RowCount = decode_rows>
-HWY_INLINE void sum_all_channels(Index rows, const DecodeSum& all, Index head, Index lane) {
+template <class Cell, Storable T, int RowCount = decode_sum_rows<T>>
+HWY_INLINE void sum_all_channels(Index rows, const DecodeSum& all, Index head,
+                                 const DecodePass& pass) {
   if constexpr (RowCount > 1) {
-    if (rows < RowCount) return sum_all_channels<T, RowCount - 1>(rows, all, head, lane);
+    if (rows < RowCount) return sum_all_channels<Cell, T, RowCount - 1>(rows, all, head, pass);
   }
-  constexpr Index strip = decode_width<T>(RowCount) * vector_lanes;
-  Index channel = 0;
-  for (; all.tile.visible == nullptr && channel + strip <= all.values.width; channel += strip) {
-    sum_strip<T, RowCount, decode_width<T>(RowCount), false>(all, head, lane, channel);
-  }
-  for (; channel < all.values.width; channel += widest_vector) {
-    if (all.tile.visible == nullptr) {
-      sum_strip<T, RowCount, widest_vector / vector_lanes, false>(all, head, lane, channel);
-    } else {
-      sum_strip<T, RowCount, widest_vector / vector_lanes, true>(all, head, lane, channel);
-    }
+  constexpr int wide = decode_width<T>(RowCount);
+  constexpr int narrow = Cell::size * widest_vector / vector_lanes;
+  const Index lane = head * (all.tile.lanes / all.values.heads) + pass.first_row;
+  for (Index channel = 0, strip = 0; channel < all.values.width; ++strip) {
+    const bool is_whole = all.tile.visible == nullptr;
+    const bool is_wide = is_whole && channel + wide * vector_lanes <= all.values.width;
+    const auto sum = is_wide    ? &sum_strip<Cell, T, RowCount, wide, false>
+                     : is_whole ? &sum_strip<Cell, T, RowCount, narrow, false>
+                                : &sum_strip<Cell, T, RowCount, narrow, Cell::size == 1>;
+    sum(all, head, lane, channel, pass.prefetches(strip));
+    channel += (is_wide ? wide : narrow) * vector_lanes;
   }
 }
 
-/// out[lane] = rescale[lane] · out[lane] + Σ weights[key][lane] · values[key]
-template <Storable T>
+/// out[lane] = rescale[lane] · out[lane] + Σ weights[key][lane] · values[key]. Pairs of bf16 need
+/// an even number of keys, which all lanes see.
+template <class Cell, Storable T>
 void decode_sum(const Tile& tile, const float* weights, const CacheRows& values,
                 const float* rescale, Matrix out, PrefetchQueue& queue) {
   const DecodeSum all{tile, weights, values, rescale, out, queue};
-  const Index group = tile.lanes / values.heads;
   for (Index head = 0; head < values.heads; ++head) {
-    for (Index first = 0; first < group; first += next_pass(group - first, decode_rows)) {
-      sum_all_channels<T>(next_pass(group - first, decode_rows), all, head, head * group + first);
-    }
+    for_each_pass(tile.lanes / values.heads, decode_sum_rows<T>,
+                  [&](Index rows, const DecodePass& pass)
+                      HWY_ATTR { sum_all_channels<Cell, T>(rows, all, head, pass); });
   }
 }
 
-/// Whether the first matmul takes bf16 pairs. The second's pairs would be those of two keys, which
-/// lie apart, and joining them costs what widening does.
-inline bool decodes_in_pairs(const Call& call) {
-  return call.k.type == ElementType::bf16 && call.dim() % (2 * widest_vector) == 0 &&
+/// Whether the matmul with K or V takes bf16 pairs.
+inline bool decodes_in_pairs(const Call& call, const Tensor& side) {
+  return side.type == ElementType::bf16 && side.shape.dim % (2 * widest_vector) == 0 &&
          Bf16Matmul::serves(call, false);
 }
 
@@ -289,7 +324,8 @@ class DecodeForward final : public ForwardMatmul {
         sum_(visit_stored<KV>(call_.v.type, []<class T>(T) { return sum_for<T>(); })) {
     dot_ = visit_stored<KV>(call_.k.type, []<class T>(T) { return dot_for<T>(); });
     if constexpr (may_take_pairs) {
-      if (!decodes_in_pairs(call_)) return;
+      has_value_pairs_ = decodes_in_pairs(call_, call_.v);
+      if (!decodes_in_pairs(call_, call_.k)) return;
       pack_queries_ = &Bf16Cell::pack;
       dot_ = &decode_dot<Bf16Cell, bf16>;
     }
@@ -318,13 +354,20 @@ class DecodeForward final : public ForwardMatmul {
 
   void exp_and_sum(const Tile& tile, const float* keep, SoftmaxState& state,
                    float* logits) override {
-    exp_and_sum_as<FloatCell>(tile, keep, state, logits);
+    if constexpr (may_take_pairs) {
+      if (sums_pairs(tile)) return exp_and_sum_as<Bf16Cell>(tile, keep, state, logits);
+    }
+    without_bf16::exp_and_sum_as<without_bf16::FloatCell>(tile, keep, state, logits);
   }
 
   /// The next keys arrive while the values are read.
   void accumulate(const VisibleTile& at, float* weights, const float* rescale) override {
     expect(k_, next_keys_);
-    sum_(at.tile, weights, values_.read(*task_, at.keys), rescale, output_, *lookahead_.queue());
+    auto sum = sum_;
+    if constexpr (may_take_pairs) {
+      if (sums_pairs(at.tile)) sum = &decode_sum<Bf16Cell, bf16>;
+    }
+    sum(at.tile, weights, values_.read(*task_, at.keys), rescale, output_, *lookahead_.queue());
   }
 
   Matrix output(Index /*number*/, Index /*lanes*/) override { return output_; }
@@ -340,7 +383,12 @@ class DecodeForward final : public ForwardMatmul {
 
   template <class T>
   static auto sum_for() {
-    return &without_bf16::decode_sum<DecodedAs<T>>;
+    return &without_bf16::decode_sum<without_bf16::FloatCell, DecodedAs<T>>;
+  }
+
+  /// A pair must not hold a hidden value, which may be NaN.
+  bool sums_pairs(const Tile& tile) const {
+    return has_value_pairs_ && tile.visible == nullptr && tile.keys % 2 == 0;
   }
 
   void expect(const KvReader& reader, const Tokens& keys) {
@@ -359,6 +407,7 @@ class DecodeForward final : public ForwardMatmul {
   decltype(&FloatCell::pack) pack_queries_ = &FloatCell::pack;
   void (*dot_)(const Tile&, const CacheRows&, Matrix, float, float*, PrefetchQueue&) = nullptr;
   void (*sum_)(const Tile&, const float*, const CacheRows&, const float*, Matrix, PrefetchQueue&);
+  bool has_value_pairs_ = false;
   bool prefetches_ = false;
   const Task* task_ = nullptr;
   Tokens next_keys_{};
@@ -373,7 +422,10 @@ struct DecodeMatmul {
   static bool serves(const Call& /*call*/, bool decodes) { return decodes; }
 
   static MatmulTraits traits(const Call& call) {
-    return {.arithmetic = {.queries = decodes_in_pairs(call) ? Rounding::bf16 : Rounding::none}};
+    const auto rounding = [&](const Tensor& side) {
+      return decodes_in_pairs(call, side) ? Rounding::bf16 : Rounding::none;
+    };
+    return {.arithmetic = {.queries = rounding(call.k), .weights = rounding(call.v)}};
   }
 };
 

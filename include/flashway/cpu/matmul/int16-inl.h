@@ -209,7 +209,8 @@ class Int16Backward final : public QueryGradients {
 
   void add_keys(const VisibleTile& at, const float* factors, const PanelSums& sums) override {
     round_over_keys(at.tile, factors, keys_.tokens(), at.skip, factors_);
-    int16_sum_over_keys(at.tile, factors_, keys_.by_rows(at), call_.dim(), nullptr, sums.numbers.data);
+    int16_sum_over_keys(at.tile, factors_, keys_.by_rows(at), call_.dim(), nullptr,
+                        sums.numbers.data);
   }
 
   void find_mean_of_keys(const VisibleTile& at, float* mean) override {

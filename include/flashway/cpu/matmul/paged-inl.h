@@ -148,7 +148,9 @@ class PagedForward final : public ForwardMatmul {
                                        ? cache_->values.slab(page, heads.begin)
                                        : cache_->keys.slab(next_page, heads.begin);
     for (Index head = heads.begin, lane = 0; head < heads.end; ++head, lane += lanes) {
-      visit(SlabTile{layout, page, head,
+      visit(SlabTile{layout,
+                     page,
+                     head,
                      layout.slab(page, head),
                      {first, first + at.keys.count},
                      {lane, lane + lanes},

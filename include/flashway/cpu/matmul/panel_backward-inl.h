@@ -11,7 +11,8 @@ class PackedPanels {
   PackedPanels(const MatmulContext& context, const Tensor& tensor)
       : tensor_(tensor),
         transposed_(packed_panels<Cell>(context, tensor.shape.dim)),
-        room_(context.arena.matrices(context.plan.panels, panel_lanes / Cell::size, tensor.shape.dim)),
+        room_(context.arena.matrices(context.plan.panels, panel_lanes / Cell::size,
+                                     tensor.shape.dim)),
         rows_(context.arena.take<Matrix>(context.plan.panels)) {}
 
   void read(const Task& task, Index number, Matrix staging) {
@@ -42,8 +43,7 @@ class PanelBackward final : public QueryGradients {
         keys_(context, context.k, {.over_channels = true, .over_keys = d.q.given()}),
         values_(context, context.v, {.over_channels = true}),
         queries_(context, call_.q),
-        d_outs_(context, d.out) {
-  }
+        d_outs_(context, d.out) {}
 
   void begin(const Task& task, Index number, PerLane<float>& d_out_dot_out) override {
     queries_.read(task, number, staging_);
@@ -54,13 +54,13 @@ class PanelBackward final : public QueryGradients {
   }
 
   void scores(const VisibleTile& at, float* tile) override {
-    dot<Cell>(at.tile, keys_.by_channels(at), call_.dim(), queries_.transposed(at),
-              plan_.scale, tile, nullptr);
+    dot<Cell>(at.tile, keys_.by_channels(at), call_.dim(), queries_.transposed(at), plan_.scale,
+              tile, nullptr);
   }
 
   void d_weights(const VisibleTile& at, float* tile) override {
-    dot<Cell>(at.tile, values_.by_channels(at), call_.v_dim(), d_outs_.transposed(at),
-              1.0f, tile, nullptr);
+    dot<Cell>(at.tile, values_.by_channels(at), call_.v_dim(), d_outs_.transposed(at), 1.0f, tile,
+              nullptr);
   }
 
   const float* softmax_gradient(const Tile& tile, const GradientState& state,
@@ -69,13 +69,13 @@ class PanelBackward final : public QueryGradients {
   }
 
   void add_d_values(const VisibleTile& at, const float* weights, Matrix sums) override {
-    sum_over_lanes<Cell>(at.tile, weights, d_outs_.by_rows(at), call_.v_dim(),
-                         sums.from(at.skip), staging_);
+    sum_over_lanes<Cell>(at.tile, weights, d_outs_.by_rows(at), call_.v_dim(), sums.from(at.skip),
+                         staging_);
   }
 
   void add_d_keys(const VisibleTile& at, const float* d_scores, Matrix sums) override {
-    sum_over_lanes<Cell>(at.tile, d_scores, queries_.by_rows(at), call_.dim(),
-                         sums.from(at.skip), staging_);
+    sum_over_lanes<Cell>(at.tile, d_scores, queries_.by_rows(at), call_.dim(), sums.from(at.skip),
+                         staging_);
   }
 
  private:
@@ -85,8 +85,7 @@ class PanelBackward final : public QueryGradients {
   }
 
   void add_keys(const VisibleTile& at, const float* factors, const PanelSums& sums) override {
-    sum_over_keys<Cell>(at.tile, factors, keys_.by_rows(at), call_.dim(), nullptr, sums,
-                        staging_);
+    sum_over_keys<Cell>(at.tile, factors, keys_.by_rows(at), call_.dim(), nullptr, sums, staging_);
   }
 
   void find_mean_of_keys(const VisibleTile& at, float* mean) override {

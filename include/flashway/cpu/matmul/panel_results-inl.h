@@ -40,11 +40,11 @@ class TaskSums {
 /// Forward's output, and which block of keys is at hand.
 class PanelOutputs : public ForwardMatmul {
  public:
-  Matrix output(Index number, Index lanes) final {
-    return outputs_.rows(number, lanes, staging_);
-  }
+  Matrix output(Index number, Index lanes) final { return outputs_.rows(number, lanes, staging_); }
 
-  void zero_output(Index number, Index lanes) final { outputs_.begin(number, lanes, outputs_.by_rows()); }
+  void zero_output(Index number, Index lanes) final {
+    outputs_.begin(number, lanes, outputs_.by_rows());
+  }
 
  protected:
   /// `staging_` also has room for a panel's rows of this width.
@@ -59,7 +59,8 @@ class PanelOutputs : public ForwardMatmul {
   void begin_output(const Task& task, Index number, bool by_rows = false) {
     outputs_.begin(number, task.panel(number).lanes(), by_rows);
     first_key_read_ = -1;
-    if (number == 0 && plan_.reads_values) lookahead_.expect_task_end(task, {&call_.out}, {&call_.q});
+    if (number == 0 && plan_.reads_values)
+      lookahead_.expect_task_end(task, {&call_.out}, {&call_.q});
   }
 
   /// True once for each block, when the first panel sees it. The next block is then asked for.
@@ -118,9 +119,12 @@ class QueryGradients : public BackwardMatmul {
  protected:
   /// `staging_` has room for a panel's rows of Q or dO, and for at least `staged_rows` such rows.
   QueryGradients(const MatmulContext& context, const GradientCall& d, Index staged_rows = 0)
-      : plan_(context.plan), call_(plan_.call), d_(d), corrects_(corrects_d_queries(plan_, d)),
- d_queries_(context.arena, d.q.given() ? plan_.panels : 0, call_.dim()),
- weighted_keys_(context.arena, corrects_ ? plan_.panels : 0, call_.dim()) {
+      : plan_(context.plan),
+        call_(plan_.call),
+        d_(d),
+        corrects_(corrects_d_queries(plan_, d)),
+        d_queries_(context.arena, d.q.given() ? plan_.panels : 0, call_.dim()),
+        weighted_keys_(context.arena, corrects_ ? plan_.panels : 0, call_.dim()) {
     Arena& arena = context.arena;
     const Index widest = std::max(call_.dim(), call_.v_dim());
     staging_ = arena.matrix(std::max(panel_lanes, staged_rows), widest);

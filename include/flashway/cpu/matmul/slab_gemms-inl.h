@@ -192,7 +192,8 @@ void slab_sum(const SlabTile& at, const float* weights, const float* rescale, Ma
   const auto& [scales, means, cells] = room.rounded;
   if (const Index floats = at.layout.word_bytes() / 4;
       !Cell::is_integer && at.layout.not_finite(at.slab) != 0 &&
-      copy_if_not_finite<Cell>({reinterpret_cast<float*>(at.slab), floats}, 1, floats, {room.slab, floats})) {
+      copy_if_not_finite<Cell>({reinterpret_cast<float*>(at.slab), floats}, 1, floats,
+                               {room.slab, floats})) {
     values = reinterpret_cast<const typename Cell::Word*>(room.slab);
   }
   slab_gemm<Cell>(at, {.rows = at.lanes.size(),

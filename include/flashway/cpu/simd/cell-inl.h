@@ -12,7 +12,9 @@ struct PlainCell {
   static constexpr bool streams = false;
   static constexpr bool has_own_epilogue = false;
 
-  static HWY_INLINE Vector part_of(const float* words, int /*part*/) { return load_unaligned(words); }
+  static HWY_INLINE Vector part_of(const float* words, int /*part*/) {
+    return load_unaligned(words);
+  }
   static HWY_INLINE Vector as_float(Vector sum) { return sum; }
 };
 

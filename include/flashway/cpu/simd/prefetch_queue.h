@@ -23,15 +23,20 @@ class PrefetchQueue {
   PrefetchQueue(Region* storage, Index capacity, Index pace)
       : regions_(storage), capacity_(capacity), pace_(pace) {}
 
-  void clear() { *this = {regions_, capacity_, pace_}; }
+  void clear() {
+    count_ = next_ = lines_ = 0;
+    at_ = end_;
+  }
+
   bool empty() const { return at_ >= end_ && next_ == count_; }
 
   /// A full queue drops the request.
   void add(const void* start, Index bytes, Index rows = 1, Index pitch = 0) {
     if (rows == 0) return;
     const auto begin = reinterpret_cast<std::uintptr_t>(start);
-    const Region region = pitch == bytes ? Region{begin, to_size(rows * bytes), 0, 1}
-                                         : Region{begin, to_size(bytes), static_cast<std::uintptr_t>(pitch), rows};
+    const Region region =
+        pitch == bytes ? Region{begin, to_size(rows * bytes), 0, 1}
+                       : Region{begin, to_size(bytes), static_cast<std::uintptr_t>(pitch), rows};
     lines_ += rows * ceil_div(bytes, Index{line});
     if (Region* const last = count_ > next_ ? regions_ + count_ - 1 : nullptr;
         last != nullptr && last->rows + region.rows == 2 && last->begin + last->bytes == begin) {
@@ -41,12 +46,13 @@ class PrefetchQueue {
     }
   }
 
-  /// How often burst() has been called since clear().
+  /// How often burst() has ever been called.
   Index bursts() const { return bursts_; }
 
   /// Sets the pace, within bounds, at which all has arrived a little before this many bursts.
   void spread_over(Index bursts, Index least_pace, Index most_pace) {
-    pace_ = std::clamp(ceil_div(lines_ + lines_ / 4, std::max<Index>(1, bursts)), least_pace, most_pace);
+    pace_ = std::clamp(ceil_div(lines_ + lines_ / 4, std::max<Index>(1, bursts)), least_pace,
+                       most_pace);
   }
 
   /// Requests a line of each memory page at once, so that their address translations overlap.

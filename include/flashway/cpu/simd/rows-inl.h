@@ -56,7 +56,8 @@ void dot_rows(Matrix a, Matrix b, Index rows, Index width, float* sums) {
     Vector sum = hn::Zero(df);
     for (Index i = 0; i < width; i += vector_lanes) {
       const Vector right = load_unaligned(b.row(row) + i);
-      const Vector left = hn::IfThenZeroElse(hn::Eq(right, hn::Zero(df)), load_unaligned(a.row(row) + i));
+      const Vector left =
+          hn::IfThenZeroElse(hn::Eq(right, hn::Zero(df)), load_unaligned(a.row(row) + i));
       sum = hn::MulAdd(Cell::rounded(left), right, sum);
     }
     sums[row] = hn::ReduceSum(df, sum);

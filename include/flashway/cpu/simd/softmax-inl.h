@@ -82,10 +82,11 @@ HWY_NOINLINE void exp_and_sum_as(const Tile& whole_tile, const float* keep, Soft
 
     const Vector rescale = load(state.rescale.data() + lane);
     store(hn::MulAdd(load(state.sum.data() + lane), rescale, sum), state.sum.data() + lane);
-    if (Cell::size > 1 && keep == nullptr) {
-      float* const rounding = state.rounding.data() + lane;
-      store(hn::MulAdd(load(rounding), rescale, hn::Sub(rounded_sum, sum)), rounding);
-    }
+    // A row's earlier tiles may have been rounded, even if this one is not.
+    const Vector gain =
+        Cell::size > 1 && keep == nullptr ? hn::Sub(rounded_sum, sum) : hn::Zero(df);
+    float* const rounding = state.rounding.data() + lane;
+    store(hn::MulAdd(load(rounding), rescale, gain), rounding);
   }
 }
 

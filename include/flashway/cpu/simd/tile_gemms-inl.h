@@ -37,8 +37,8 @@ bool copy_if_not_finite(Matrix cells, Index rows, Index width, Matrix copy) {
   auto largest = hn::Zero(tag);
   for (Index row = 0; row < rows; ++row) {
     for (Index i = 0; i < width; i += vector_lanes) {
-      largest =
-          hn::Max(largest, hn::And(hn::BitCast(tag, load_unaligned(cells.row(row) + i)), exponent_bits));
+      largest = hn::Max(
+          largest, hn::And(hn::BitCast(tag, load_unaligned(cells.row(row) + i)), exponent_bits));
     }
   }
   if (hn::AllFalse(tag, hn::Eq(largest, exponent_bits))) return false;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <initializer_list>
+#include <utility>
 
 #include "flashway/cpu/kv/reader.h"
 #include "flashway/cpu/tile/key_walk.h"
@@ -24,7 +25,8 @@ class Lookahead {
         k_(k),
         v_(v),
         soon_(make_queue(arena, plan.key_block * std::max<Index>(2, plan.decode_heads))),
-        later_(make_queue(arena, plan.any_panels ? 4 * plan.call.group() + 2 * plan.key_block + 2 : 0)) {}
+        later_(make_queue(arena,
+                          plan.any_panels ? 4 * plan.call.group() + 2 * plan.key_block + 2 : 0)) {}
 
   /// What the next matmul should prefetch.
   PrefetchQueue* queue() { return soon_.empty() ? &later_ : &soon_; }
@@ -36,16 +38,19 @@ class Lookahead {
     for (const KvReader* reader : readers) reader->prefetch(task, keys, soon_);
   }
 
+  /// Few rows have few matmuls to spread the requests over, so the pace follows the last block.
   void expect_block_after(const Task& task, const KeyBlock& block) {
+    const Index bursts = this->bursts() - std::exchange(bursts_before_block_, this->bursts());
     expect_keys(task, block.next, {&k_});
     if (plan_.reads_values) v_.prefetch(task, block.next, soon_);
+    soon_.spread_over(bursts, tuning::usual_pace, tuning::hurried_pace);
   }
 
   /// Asks, at a lower priority, for a task's results, and then for what the thread's next task
-  /// starts with. A short task has few matmuls to spread that over, so the pace follows the last.
+  /// starts with. The pace follows the last task.
   void expect_task_end(const Task& task, const Results& results,
                        std::initializer_list<const Tensor*> next_inputs) {
-    const Index bursts = later_.bursts();
+    const Index bursts = this->bursts() - std::exchange(bursts_before_task_, this->bursts());
     later_.clear();
     add_queries(task, *results.of_queries);
     for (const Tensor* tensor : {results.d_keys, results.d_values}) {
@@ -60,6 +65,8 @@ class Lookahead {
   static PrefetchQueue make_queue(Arena& arena, Index capacity) {
     return {arena.take<PrefetchQueue::Region>(capacity), capacity, tuning::usual_pace};
   }
+
+  Index bursts() const { return soon_.bursts() + later_.bursts(); }
 
   /// Which task comes next is a guess, which is right while the threads keep in step.
   void expect_task_after(const Task& task, std::initializer_list<const Tensor*> inputs) {
@@ -84,6 +91,8 @@ class Lookahead {
   const KvReader& v_;
   PrefetchQueue soon_;
   PrefetchQueue later_;
+  Index bursts_before_block_ = 0;
+  Index bursts_before_task_ = 0;
 };
 
 }  // namespace flashway::detail
