@@ -129,12 +129,14 @@ void tiny_sequences(benchmark::State& state) {
 
 void add_small_windows() {
   const Shape windows{"", 2048, 3, 3, 49, 32};
-  add_contest("cliff/windows_of_49", "GFLOP/s", "of_usual_speed", [=] {
-    const auto workload = Workload::make(windows, Type::f32);
-    workload->add_bias({1, 3, 49, 49}, /*with_gradient=*/false);
-    return Contest{operations_of(workload),
-                   operations_of(Workload::make(suite_shape("bert"), Type::f32))};
-  });
+  for (const Pass pass : {Pass::forward, Pass::backward}) {
+    add_contest("cliff/windows_of_49/" + name_of(pass), "GFLOP/s", "of_usual_speed", [=] {
+      const auto workload = Workload::make(windows, Type::f32);
+      workload->add_bias({1, 3, 49, 49}, /*with_gradient=*/false);
+      return Contest{operations_of(workload, pass),
+                     operations_of(Workload::make(suite_shape("bert"), Type::f32), pass)};
+    });
+  }
   const auto on_threads = [=](int threads) {
     return [=] {
       return calls_of(

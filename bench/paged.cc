@@ -126,10 +126,15 @@ void add_paged() {
           [=] { return against_a_read({type, keys_of_256_mib * (type == int8 ? 2 : 1), group}); },
           "paged " + name_of(type));
     }
-    add_contest("paged/int4" + name, "Gnumbers/s", "of_int8_speed", [=] {
-      return Contest{attending({int4, 2 * keys_of_256_mib, group}),
-                     attending({int8, 2 * keys_of_256_mib, group})};
-    });
+    for (const CacheType type : {int8, int4}) {
+      add_contest(
+          "paged/quantised/" + name_of(type) + name, "Gnumbers/s", "of_bf16_speed",
+          [=] {
+            return Contest{attending({type, keys_of_256_mib, group}),
+                           attending({bf16, keys_of_256_mib, group})};
+          },
+          "paged " + name_of(type));
+    }
   }
   for (const CacheType type : {bf16, int8, int4}) {
     for (const Index queries : {1, 4}) {

@@ -34,8 +34,9 @@ class Case:
     chunk: bool = False
     # Or blocks, lists, grid, stored, relative, score or weights, which FlexAttention alone has.
     pattern: str = ""
-    # Whether both products may be on bytes, which zentorch alone has.
-    int8: bool = False
+    # How far the products may round: "tensor" not beyond the type, "reduced" as far as a library's
+    # own setting for floats allows, and "int8" to bytes, which zentorch alone has.
+    precision: str = "tensor"
 
     @property
     def group(self) -> int:

@@ -30,30 +30,33 @@ class Library:
     module: str
     # Whether it is also given masked cases in pieces. The others skip what any mask hides.
     in_pieces: bool = True
-    # Its environment variables. With any, it runs only the int8 cases.
-    for_int8: tuple[str, ...] = ()
+    # The cases that it runs. "reduced" is for one with a setting that rounds floats further.
+    precisions: tuple[str, ...] = ("tensor",)
+    variables: tuple[str, ...] = ()  # They are set to 1.
 
 
+MAY_ROUND = ("tensor", "reduced")
 LIBRARIES = (
     Library("flashway", "peers", "flashway_ways", in_pieces=False),
-    Library("PyTorch", "peers", "torch_ways"),
+    Library("PyTorch", "peers", "torch_ways", precisions=MAY_ROUND),
     Library("PyTorch OpenBLAS", "torch-openblas", "torch_ways"),
     Library("FlexAttention", "peers", "flex_ways", in_pieces=False),
     Library("ONNX Runtime", "peers", "onnx_ways"),
-    Library("oneDNN", "onednn", "onednn_ways"),
-    Library("OpenVINO", "peers", "openvino_ways"),
+    Library("oneDNN", "onednn", "onednn_ways", precisions=MAY_ROUND),
+    Library("OpenVINO", "peers", "openvino_ways", precisions=MAY_ROUND),
     Library("zentorch", "zentorch", "zentorch_ways"),  # ./run installs it where the CPU is AMD's.
     Library(
         "zentorch int8",
         "zentorch",
         "zentorch_ways",
-        for_int8=("ZENTORCH_SDPA_QK_QUANT", "ZENTORCH_SDPA_PV_QUANT"),
+        precisions=("int8",),
+        variables=("ZENTORCH_SDPA_QK_QUANT", "ZENTORCH_SDPA_PV_QUANT"),
     ),
 )
 
 # The largest difference from flashway, as a share of the tensor's largest value.
 TOLERANCE = {"f32": 1e-4, "bf16": 4e-2}
-INT8_TOLERANCE = 0.1
+ROUNDED_TOLERANCE = {"reduced": 4e-2, "int8": 0.1}
 SECONDS_A_TURN = 0.1
 # A library whose bf16 is this many times slower than its f32 on the probe is emulating it.
 CRAWLING = 3
@@ -85,7 +88,7 @@ class Process:
             text=True,
             env=variables
             | {"OMP_NUM_THREADS": str(threads)}
-            | dict.fromkeys(library.for_int8, "1"),
+            | dict.fromkeys(library.variables, "1"),
         )
 
     def ask(self, *request: object) -> Any:
@@ -163,12 +166,12 @@ class Contest:
 
     def candidates(self, peer: Process, case: Case) -> list[Entrant]:
         """A bf16 case is also given as floats, to the way that was fastest in f32."""
-        if case.int8 != bool(peer.library.for_int8) or (
+        if case.precision not in peer.library.precisions or (
             case.pattern and peer.name != "FlexAttention"
         ):
             return []
         native = case.type == "bf16" and not self.crawls(peer, case.direction)
-        types = ["bf16"] if case.int8 else ["bf16", "f32"] if native else ["f32"]
+        types = ["bf16"] if case.precision == "int8" else ["bf16", "f32"] if native else ["f32"]
         in_f32 = self.rows.get(replace(case, type="f32"))
         return [
             Entrant(peer, element_type, way)
@@ -180,7 +183,7 @@ class Contest:
         try:
             entrant.process.ask("prepare", entrant.type, entrant.way, str(self.their_results))
             error = difference(self.their_results, self.our_results)
-            if not error <= (INT8_TOLERANCE if row.case.int8 else TOLERANCE[row.case.type]):
+            if not error <= ROUNDED_TOLERANCE.get(row.case.precision, TOLERANCE[row.case.type]):
                 raise RefusedError(f"its result differs by {error:.1e}")
         except RefusedError as reason:
             row.notes.append(f"{entrant.process.name}, {entrant.way}: {reason}")
@@ -194,21 +197,26 @@ class Contest:
                 peer.close()
                 peer.start()
         row = Row(case)
-        ours = Entrant(self.us, *self.us.ask("begin", asdict(case), [case.type], False)[0])
-        self.us.ask("prepare", ours.type, ours.way, str(self.our_results))
+        ways = self.us.ask("begin", asdict(case), [case.type], False)
+        ours = [Entrant(self.us, *way) for way in ways]
+        for entrant in reversed(ours):  # The first is the finest, and its result stays.
+            self.us.ask("prepare", entrant.type, entrant.way, str(self.our_results))
         entrants = (entrant for peer in self.peers for entrant in self.candidates(peer, case))
         theirs = [entrant for entrant in entrants if self.agrees(entrant, row)]
         running = theirs
         for _ in range(self.rounds):
-            for entrant in [ours, *running]:
+            for entrant in [*ours, *running]:
                 entrant.take_turn()
             running = still_in_reach(running)
         operations = case.operations()
-        for entrant in sorted([ours, *theirs], key=lambda entrant: -entrant.seconds):
-            row.rates[entrant.process.name] = operations / entrant.seconds / 1e9
-            row.ways[entrant.process.name] = entrant.way
+        for entrant in sorted([*ours, *theirs], key=lambda entrant: -entrant.seconds):
+            name = entrant.process.name
+            if entrant.process is self.us and len(ours) > 1:
+                name += f" {entrant.way}"
+            row.rates[name] = operations / entrant.seconds / 1e9
+            row.ways[name] = entrant.way
             if entrant.type != case.type:
-                row.ways[entrant.process.name] += ", on float copies"
+                row.ways[name] += ", on float copies"
         self.rows[case] = row
         return row
 
@@ -231,9 +239,15 @@ def main() -> None:
         if (direction == "forward" or not (case.name.startswith("decode") or case.pattern))
         and re.search(arguments.filter, f"{case.name}/{element_type}/{direction}")
     ]
+    cases += [
+        replace(case, direction=direction, precision="reduced")
+        for direction in ("forward", "backward")
+        for case in DENSE
+        if re.search(arguments.filter, f"{case.name}/reduced/{direction}")
+    ]
     if (ROOT / ".deps" / "zentorch").is_dir():
         cases += [
-            replace(case, type="bf16", int8=True)
+            replace(case, type="bf16", precision="int8")
             for case in DENSE
             if re.search(arguments.filter, f"{case.name}/int8/forward")
         ]

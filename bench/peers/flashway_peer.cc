@@ -2,6 +2,7 @@
 #include <flashway/flashway.h>
 
 #include <algorithm>
+#include <array>
 #include <memory>
 #include <string_view>
 #include <vector>
@@ -12,6 +13,9 @@ namespace peer {
 namespace {
 
 namespace fw = flashway;
+
+constexpr std::array precisions{fw::Precision::tensor, fw::Precision::int16, fw::Precision::bf16,
+                                fw::Precision::int8};
 
 // The patterns' sizes are those of cases.py.
 
@@ -57,7 +61,7 @@ Call prepare_for(const Problem& p) {
         });
   }
   const auto options = [=] {
-    return fw::Options{.precision = p.int8 != 0 ? fw::Precision::int8 : fw::Precision::tensor,
+    return fw::Options{.precision = precisions.at(static_cast<std::size_t>(p.precision)),
                        .executor = pool.get(),
                        .workspace = workspace.get(),
                        .score = score.get()};

@@ -12,10 +12,11 @@ version = library.version
 
 
 def ways(case: Case, tensors: Tensors, threads: int) -> Ways:
-    return {"AutoBlocks": partial(attempt, case, tensors, threads)}
+    precisions = ("int16", "bf16") if case.precision == "reduced" else (case.precision,)
+    return {name: partial(attempt, case, tensors, threads, name) for name in precisions}
 
 
-def attempt(case: Case, tensors: Tensors, threads: int) -> Attempt:
+def attempt(case: Case, tensors: Tensors, threads: int, precision: str) -> Attempt:
     arrays = {name: to_type(array, case.type) for name, array in vars(tensors).items()}
     results = {"out": "d_out"}
     if case.direction == "backward":
@@ -30,7 +31,7 @@ def attempt(case: Case, tensors: Tensors, threads: int) -> Attempt:
         arrays["table"] = case.table()
     if case.pattern == "weights":
         arrays["weights"] = np.zeros((case.batch, case.heads, case.keys), np.float32)
-    run = library.prepare(case, threads, arrays)
+    run = library.prepare(case, threads, arrays, precision)
     names = ["out"] if case.direction == "forward" else ["d_q", "d_k", "d_v"]
     if case.pattern == "weights":
         names = ["weights"]

@@ -10,8 +10,9 @@ from cases import WINDOW, Array, Case
 BUILD = Path(__file__).parents[2] / "build" / "release" / "bench" / "peers"
 
 SIZES = ("batch", "heads", "kv_heads", "queries", "keys", "dim", "v_dim")
-SETTINGS = ("bf16", "causal", "window", "backward", "threads", "int8")
+SETTINGS = ("bf16", "causal", "window", "backward", "threads", "precision")
 ARRAYS = ("q", "k", "v", "out", "d_out", "d_q", "d_k", "d_v", "segment_ids", "additive_mask")
+PRECISIONS = ("tensor", "int16", "bf16", "int8")
 FOR_PATTERNS = ("lists", "table", "weights")
 
 
@@ -32,7 +33,9 @@ class Library:
     def version(self) -> str:
         return str(self.functions.peer_version().decode())
 
-    def prepare(self, case: Case, threads: int, arrays: dict[str, Array]) -> Callable[[], object]:
+    def prepare(
+        self, case: Case, threads: int, arrays: dict[str, Array], precision: str = "tensor"
+    ) -> Callable[[], object]:
         problem = Problem(
             *(getattr(case, name) for name in SIZES),
             bf16=case.type == "bf16",
@@ -40,7 +43,7 @@ class Library:
             window=WINDOW if case.mask == "window" else 0,
             backward=case.direction == "backward",
             threads=threads,
-            int8=case.int8,
+            precision=PRECISIONS.index(precision),
             pattern=case.pattern.encode(),
             **{name: array.ctypes.data for name, array in arrays.items()},
         )

@@ -25,6 +25,8 @@ class Fused {
     return {next_id_++, type, dims, logical_tensor::layout_type::strided};
   }
 
+  void allow_bf16() { graph_.set_fpmath_mode(dnnl::fpmath_mode::bf16); }
+
   logical_tensor constant(float value) {
     return tensor(Type::f32, {1}, constants_.emplace_back(std::make_unique<float>(value)).get());
   }
@@ -76,6 +78,7 @@ std::string version() {
 Call prepare(const Problem& p) {
   const auto fused = std::make_shared<Fused>();
   Fused& g = *fused;
+  if (p.precision == Precision::bf16) g.allow_bf16();
   const Type type = p.bf16 != 0 ? Type::bf16 : Type::f32;
   const std::int64_t group = p.heads / p.kv_heads;
   // Grouped heads get an axis of their own, along which K and V broadcast.

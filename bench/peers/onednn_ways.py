@@ -40,5 +40,6 @@ def attempt(case: Case, tensors: Tensors, threads: int, groups: str) -> Attempt:
     if case.chunk:
         arrays["additive_mask"] = additive_mask(case, groups)
     shaped = replace(case, heads=q.shape[1], queries=q.shape[2], kv_heads=k.shape[1])
-    run = library.prepare(shaped, threads, arrays)
+    precision = "bf16" if case.precision == "reduced" else "tensor"
+    run = library.prepare(shaped, threads, arrays, precision)
     return Attempt(run, lambda _: [from_head_major(case, to_float(arrays["out"]))])

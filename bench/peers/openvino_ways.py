@@ -40,14 +40,14 @@ def ways(case: Case, tensors: Tensors, threads: int) -> Ways:
 
 @cache
 def compile_model(
-    shapes: tuple[tuple[int, ...], ...], element_type: str, causal: bool, threads: int
+    shapes: tuple[tuple[int, ...], ...], element_type: str, hint: str, causal: bool, threads: int
 ) -> Any:
     element = getattr(openvino.Type, element_type)
     parameters = [ops.parameter(list(shape), element) for shape in shapes]
     node = ops.scaled_dot_product_attention(*parameters, causal=causal)
     settings = {
         "INFERENCE_NUM_THREADS": threads,
-        "INFERENCE_PRECISION_HINT": element_type,
+        "INFERENCE_PRECISION_HINT": hint,
         "PERFORMANCE_HINT": "LATENCY",
     }
     return core.compile_model(openvino.Model([node], parameters), "CPU", settings)
@@ -58,7 +58,8 @@ def attempt(case: Case, tensors: Tensors, threads: int, groups: str) -> Attempt:
     if case.chunk:
         arrays.append(additive_mask(case, groups))
     shapes = tuple(array.shape for array in arrays)
-    model = compile_model(shapes, case.type, case.masking == "flag", threads)
+    hint = "bf16" if case.precision == "reduced" else case.type
+    model = compile_model(shapes, case.type, hint, case.masking == "flag", threads)
     request = model.create_infer_request()
     element = getattr(openvino.Type, case.type)
     for number, array in enumerate(arrays):

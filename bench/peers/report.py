@@ -11,8 +11,11 @@ from matplotlib.figure import Figure
 from cases import DENSE, Case
 
 US = "flashway"
+OUR_COLUMNS = (US, f"{US} int16", f"{US} bf16")
 COLOURS = (
     "#0b5cad",
+    "#3f8fdb",
+    "#a9cdf0",
     "#d9822b",
     "#e8b984",
     "#a8442a",
@@ -39,15 +42,20 @@ class Row:
 
     @property
     def kind(self) -> str:
-        return f"{'int8' if self.case.int8 else self.case.type} {self.case.direction}"
+        names = {"tensor": self.case.type, "reduced": "f32 reduced", "int8": "int8"}
+        return f"{names[self.case.precision]} {self.case.direction}"
+
+    @property
+    def our_finest(self) -> str:
+        return next(name for name in OUR_COLUMNS if name in self.rates)
 
     @property
     def best_peer(self) -> str:
-        return max(self.rates.keys() - {US}, key=self.rates.__getitem__)
+        return max(self.rates.keys() - OUR_COLUMNS, key=self.rates.__getitem__)
 
     @property
     def lead(self) -> float:
-        return self.rates[US] / self.rates[self.best_peer]
+        return self.rates[self.our_finest] / self.rates[self.best_peer]
 
     def __str__(self) -> str:
         rates = ", ".join(f"{name} {rate:.1f}" for name, rate in reversed(self.rates.items()))
@@ -75,13 +83,16 @@ def table(kind: str, rows: list[Row], libraries: list[str]) -> list[str]:
 def draw_chart(kinds: dict[str, list[Row]], names: list[str], path: Path) -> None:
     figure = Figure(figsize=(10, 0.4 + 2.1 * len(kinds)), layout="constrained")
     panels = figure.subplots(len(kinds), squeeze=False)[:, 0]
-    width = 0.84 / len(names)
+    colours = dict(zip(names, COLOURS, strict=False))
+    bars_by_name = {}
     for axes, (kind, rows) in zip(panels, kinds.items(), strict=True):
-        for number, (name, colour) in enumerate(zip(names, COLOURS, strict=False)):
+        shown = [name for name in names if any(name in row.rates for row in rows)]
+        width = 0.84 / len(shown)
+        for number, name in enumerate(shown):
             places = [place - 0.42 + (number + 0.5) * width for place in range(len(rows))]
             rates = [row.rates.get(name, 0) for row in rows]
-            bars = axes.bar(places, rates, width, color=colour, label=name)
-            if name == US:
+            bars = bars_by_name[name] = axes.bar(places, rates, width, color=colours[name])
+            if name == rows[0].our_finest:
                 axes.bar_label(bars, [f"{row.lead:.1f}\u00d7" for row in rows], fontsize=9)
         axes.set_xticks(range(len(rows)), [row.case.name for row in rows])
         axes.set_ylabel(f"{kind}\nGFLOP/s")
@@ -89,15 +100,15 @@ def draw_chart(kinds: dict[str, list[Row]], names: list[str], path: Path) -> Non
             axes.set_title(BACKWARD_PEERS, loc="left", fontsize=9)
         axes.margins(x=0.01, y=0.12)
         axes.spines[["top", "right"]].set_visible(False)
-    legend = panels[0].get_legend_handles_labels()
-    figure.legend(*legend, loc="outside upper center", ncols=len(names), frameon=False, fontsize=9)
+    legend = list(bars_by_name.values()), list(bars_by_name)
+    figure.legend(*legend, loc="outside upper center", ncols=6, frameon=False, fontsize=9)
     with mpl.rc_context({"svg.fonttype": "none"}):
         figure.savefig(path, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
 
 
 def write_report(rows: list[Row], versions: dict[str, str], threads: int, folder: Path) -> str:
     kinds = {kind: list(some) for kind, some in groupby(rows, lambda row: row.kind)}
-    names = list(versions)
+    names = list(dict.fromkeys([*OUR_COLUMNS, *versions]))
     libraries = ", ".join(f"{name} {version}" for name, version in versions.items())
     lines = [f"GFLOP/s with {threads} threads: {libraries}.", ""]
     for kind, some in kinds.items():

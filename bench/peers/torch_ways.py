@@ -27,6 +27,7 @@ def ways(case: Case, tensors: Tensors, threads: int) -> Ways:
     if case.masking is None:
         return {}
     torch.set_num_threads(threads)
+    torch.set_float32_matmul_precision("medium" if case.precision == "reduced" else "highest")
     choices = [groups for groups in group_choices(case) if groups != "repeated"]
     # The kernels read shared heads in place, but backward has only one task for each KV head.
     if case.direction == "backward" and case.group > 1 and case.batch * case.kv_heads < threads:
