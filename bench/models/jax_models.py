@@ -72,7 +72,7 @@ def causal(element_type: str) -> Contest:
 
     def remark(_: float) -> str:
         scratch = (_peak_growth(ours) - 3 * q.nbytes) / 2**20
-        (in_jax, in_cpp), _results = best_times([ours, _from_cpp(q, k, v, lengths)], 8)
+        (in_jax, in_cpp), _results = best_times(Contest(ours, _from_cpp(q, k, v, lengths)), 8)
         return f"{scratch:.0f} MiB of scratch; {in_jax / in_cpp:.2f} times the time from C++"
 
     return Contest(way(jax.nn.dot_product_attention), ours, remark=remark)

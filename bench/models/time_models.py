@@ -16,8 +16,11 @@ CASES = {
         "train",
         "whisper",
         "ragged",
-        "small_step",
+        "short_prefill",
+        "short_decode",
+        "short_paged_decode",
     ),
+    "small_calls": ("small_attention", "small_sdpa", "small_switch", "small_cache"),
     "jax_models": ("causal", "keras_layer"),
     "keras_hub_models": ("gemma_generate", "gemma_train"),
 }

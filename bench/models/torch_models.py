@@ -8,7 +8,6 @@ from typing import Any
 import torch
 import transformers
 
-import flashway.torch
 import flashway.transformers
 from contests import Contest
 
@@ -41,14 +40,14 @@ def _contest(
     return Contest(partial(way, sides[0]), partial(way, sides[1]), repeats)
 
 
-def prefill(element_type: str) -> Contest:
-    ids = manual_as_tokens(SMOL, 4096)
+def prefill(element_type: str, tokens: int = 4096) -> Contest:
+    ids = manual_as_tokens(SMOL, tokens)
     models = _load(transformers.AutoModelForCausalLM, SMOL, element_type)
     return _contest(lambda model: model(ids, logits_to_keep=1).logits, models)
 
 
-def decode(element_type: str, paged: Any = None) -> Contest:
-    steps, ids = 8, manual_as_tokens(SMOL, 4096)
+def decode(element_type: str, paged: Any = None, prompt: int = 4096) -> Contest:
+    steps, ids = 8, manual_as_tokens(SMOL, prompt)
     models = _load(transformers.AutoModelForCausalLM, SMOL, element_type)
     with torch.inference_mode():
         filled = models[1](ids, logits_to_keep=1).past_key_values
@@ -65,10 +64,15 @@ def decode(element_type: str, paged: Any = None) -> Contest:
     return _contest(step, list(zip(models, caches, strict=True)), steps)
 
 
-def paged_decode(element_type: Any) -> Contest:
+def paged_decode(element_type: Any, prompt: int = 4096) -> Contest:
     """`decode`, with a PagedCache of the model's type on our side."""
     paged = flashway.transformers.PagedCache(keys=element_type, values=element_type)
-    return decode(element_type, paged)
+    return decode(element_type, paged, prompt)
+
+
+short_decode = partial(decode, prompt=32)
+short_paged_decode = partial(paged_decode, prompt=32)
+short_prefill = partial(prefill, tokens=32)
 
 
 def train(element_type: str) -> Contest:
@@ -102,20 +106,3 @@ def ragged(element_type: str) -> Contest:
     real = torch.arange(512) < torch.arange(32, 513, 32)[:, None]
     models = _load(transformers.AutoModel, name, element_type)
     return _contest(lambda model: model(ids, attention_mask=real.long())[0][real], models)
-
-
-def small_step(element_type: str) -> Contest:
-    """The call alone: one query of 9 heads of 64, against 128 keys."""
-    q, k, v = (torch.randn(1, 9, tokens, 64).to(TYPES[element_type]) for tokens in (1, 128, 128))
-    repeats = 200
-
-    def step(function: Any) -> Any:
-        for _ in range(repeats):
-            out = function(q, k, v)
-        return out
-
-    functions = [
-        torch.nn.functional.scaled_dot_product_attention,
-        flashway.torch.scaled_dot_product_attention,
-    ]
-    return _contest(step, functions, repeats)

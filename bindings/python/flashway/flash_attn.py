@@ -22,6 +22,7 @@ from ._core.call import SerialisedCall
 from ._core.masks import Window
 from ._core.serialise import serialise
 from .torch import _frontend as torch_frontend
+from .torch._direct import is_unobserved
 from .torch._kv_cache_update import rotated, slots_of
 
 __all__ = [
@@ -303,7 +304,7 @@ def flash_attn_with_kvcache(
         settings = (0.0, softmax_scale, causal, window_size, softcap, alibi_slopes)
         lengths = Lengths.ranges(kv_begin=cache_leftpad, kv_end=ends)
         call = _serialise((q, *caches), *settings, lengths=lengths, pages=table)
-        if appends and torch_frontend.is_unobserved(call.arrays):
+        if appends and is_unobserved(*call.arrays):
             native.run(Step.CHECK, native.packed(call.code, call.reals, call.arrays))
         for cache, tokens in appends:
             cache[slots] = tokens

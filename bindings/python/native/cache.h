@@ -27,7 +27,7 @@ inline void attend(const detail::HeldSequences& held, CallReader& reader, Execut
     detail::attend_to_cache(held, ids, counts, call, request.mask, &result);
   } else {
     call.out = request.next_tensor(reader);
-    call.lse = reader.array().span<float>();
+    if (reader.has_arrays()) call.lse = reader.array().span<float>();
     detail::attend_to_cache(held, ids, counts, call, request.mask);
   }
 }

@@ -7,7 +7,7 @@ from .._core.arguments import Bias, BlockSizes, Lengths, Pages, Positions, Sinks
 from .._core.masks import Mask
 from .._core.native import Array
 from .._core.serialise import flag, serialise, weights_shape, write_lse
-from .frontends import frontend_of
+from .frontends import direct_way_for, frontend_of
 
 
 def attention(
@@ -74,6 +74,17 @@ def attention(
     Raises:
         ValueError, TypeError: For a bad argument, which the message names.
     """
+    if (
+        bias is alibi_slopes is sinks is lengths is pages is None
+        and precision is blocks is backward_blocks is None
+        and float_out is return_lse is False
+        and (type(bias_order), type(dropout)) == (str, float)
+        and (bias_order, dropout) == ("after_cap", 0)
+        and (direct := direct_way_for(q)) is not None
+    ):
+        out = direct.attention(q, k, v, mask, layout, scale, soft_cap, positions)
+        if out is not None:
+            return out
     frontend = frontend_of(q)
     return_lse = flag("return_lse", return_lse)
     call = serialise(

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 
 from .._core import numpy_frontend
-from .._core.call import EagerFrontend, RunningFrontend
+from .._core.call import DirectWay, EagerFrontend, RunningFrontend
 from .._core.native import Array
 
 
@@ -24,6 +24,15 @@ def frontend_of(q: Array) -> RunningFrontend:
         f"flashway: q is a {type(q).__name__}; "
         "expected a NumPy array, a PyTorch tensor or a JAX array"
     )
+
+
+def direct_way_for(q: Array) -> DirectWay | None:
+    """Only PyTorch has one: JAX compiles its calls, and models do not decode in NumPy."""
+    if not numpy_frontend.is_tensor(q):
+        return None
+    import flashway.torch._direct as direct  # A relative import takes ten times as long.
+
+    return direct
 
 
 def eager_frontend_of(q: Array) -> EagerFrontend:

@@ -17,10 +17,11 @@ from .._core.masks import Mask
 from .._core.native import Array, library
 from .._core.serialise import flag, serialise, weights_shape, write_lse
 from .._core.settings import has_float_out, result_shapes
-from .frontends import eager_frontend_of
+from .frontends import direct_way_for, eager_frontend_of
 
 CacheType = Literal["f32", "bf16", "f16", "int8", "int4"]
 _TYPES = by_name(codes.CacheType)
+_DIRECT_OPTIONS = {"layout", "scale", "soft_cap"}
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
@@ -52,6 +53,24 @@ def _in_c(**numbers: int) -> list[ctypes.c_int64]:
         if not -(2**63) <= number < 2**63:  # ctypes would wrap it round.
             raise ValueError(f"flashway: {name} is {number}, which is no 64-bit integer")
     return [ctypes.c_int64(number) for number in numbers.values()]
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _listed(*sequences: Any) -> tuple[Array, bytes] | None:
+    """Python's own integers as an array, and its description, which borrows from it."""
+    if not all(type(x) is int and 0 <= x < 2**63 for x in sequences):
+        return None
+    ids = np.array(sequences, np.int64)
+    return ids, native.described_array(ids)
+
+
+def _direct_ids(sequences: Any) -> tuple[Array, bytes] | None:
+    if type(sequences) is int:
+        return _listed(sequences)
+    try:
+        return _listed(*sequences) if type(sequences) is list else None
+    except TypeError:  # Something in it has no hash, and so is no id.
+        return None
 
 
 def _write_batch(call: SerialisedCall, sequences: Array, counts: Array) -> None:
@@ -162,15 +181,18 @@ class PagedCache:
         layout: Literal["bshd", "bhsd"] = "bshd",
     ) -> None:
         """Converts and adds keys and values. Raises `CacheFull` if they do not fit."""
+        if counts is None and (direct := direct_way_for(k)) and (ids := _direct_ids(sequences)):
+            request = direct.append_to_cache(ids[1], k, v, layout)
+            if request is not None:
+                return self._call(library.flashway_python_cache_append, request)
         call = SerialisedCall(eager_frontend_of(k))
         call.choice("layout", layout, {"bshd": 0, "bhsd": 1})
         _write_batch(call, sequences, counts)
         call.tensor("k", k, "....", 4)
         call.tensor("v", v, "....", 4)
         _refuse_gradients(call)
-        self._run(library.flashway_python_cache_append, call)
+        return self._run(library.flashway_python_cache_append, call)
 
-    @_one_at_a_time
     def attend(
         self,
         /,
@@ -187,7 +209,29 @@ class PagedCache:
         It takes the same options, but for `lengths`, `pages`, `positions` and the block sizes. The
         key axis of a mask or a bias counts positions, up to the longest of the sequences.
         """
-        return_lse = flag("return_lse", return_lse)
+        if (
+            counts is None
+            and return_lse is False
+            and options.keys() <= _DIRECT_OPTIONS
+            and (direct := direct_way_for(q))
+            and (ids := _direct_ids(sequences))
+            and (ready := direct.attend_to_cache(ids[1], q, self._shapes[1][1], mask, **options))
+        ):
+            self._call(library.flashway_python_cache_attend, ready[0], Step.FORWARD)
+            return ready[1]
+        return self._attend(sequences, q, mask, counts, flag("return_lse", return_lse), options)
+
+    @_one_at_a_time
+    def _attend(
+        self,
+        /,
+        sequences: Array,
+        q: Array,
+        mask: Mask | Array,
+        counts: Array,
+        return_lse: bool,
+        options: dict[str, Any],
+    ) -> Array:
         call = self._serialise(sequences, q, mask, counts, options)
         frontend = eager_frontend_of(q)
         q = call.arrays[0]

@@ -47,6 +47,33 @@ class EagerFrontend(Frontend, Protocol):
     def empty(self, like: Array, shape: tuple[int, ...], in_float32: bool) -> Array: ...
 
 
+class DirectWay(Protocol):
+    """Calls whose options are serialised once. torch/_direct.py describes them."""
+
+    def attention(
+        self,
+        q: Any,
+        k: Any,
+        v: Any,
+        mask: Any,
+        layout: Any,
+        scale: Any,
+        soft_cap: Any,
+        positions: Any,
+    ) -> Array | None: ...
+    def attend_to_cache(
+        self,
+        ids: bytes,
+        q: Any,
+        v_dim: int,
+        mask: Any,
+        layout: Any = ...,
+        scale: Any = ...,
+        soft_cap: Any = ...,
+    ) -> tuple[bytes, Array] | None: ...
+    def append_to_cache(self, ids: bytes, k: Any, v: Any, layout: Any) -> bytes | None: ...
+
+
 class CachedSequences(NamedTuple):
     """The lengths of the sequences that a call on a PagedCache names, and their query counts."""
 

@@ -46,30 +46,57 @@ class _TypeCodes(dict[object, int]):
 _type_codes = _TypeCodes()
 
 
+_describe_four_axes = struct.Struct("11q").pack
+
+
+def header(
+    code: Sequence[int], reals: Sequence[float], arrays: int, torch_threads: bool = False
+) -> bytes:
+    """`Header` in native/entries.cc, and the code. The descriptions of the arrays follow it."""
+    try:
+        return struct.pack(f"3d{3 + len(code)}q", *reals, torch_threads, len(code), arrays, *code)
+    except struct.error as error:
+        raise ValueError(f"flashway: a size or an offset is no 64-bit integer: {error}") from None
+
+
+def _described(address: int, dtype: object, shape: Sequence[int], strides: Sequence[int]) -> bytes:
+    rank = len(shape)
+    return struct.pack(f"{3 + 2 * rank}q", address, _type_codes[dtype], rank, *shape, *strides)
+
+
+def described_array(array: Array) -> bytes:
+    """For a NumPy array, whose memory it borrows."""
+    if not array.flags.aligned:
+        raise ValueError("flashway: an array's elements are not aligned to their size")
+    strides = [stride // array.itemsize for stride in array.strides]
+    return _described(array.__array_interface__["data"][0], array.dtype, array.shape, strides)
+
+
+def described_tensors(*tensors: Array) -> bytes:
+    """The same for PyTorch's tensors."""
+    found = b""
+    for x in tensors:
+        shape = x.shape
+        if len(shape) == 4:  # Unpacking by name is the fastest, and a small call shows that.
+            a, b, c, d = shape
+            e, f, g, h = x.stride()
+            found += _describe_four_axes(
+                x.data_ptr(), _type_codes[x.dtype], 4, a, b, c, d, e, f, g, h
+            )
+        else:
+            found += _described(x.data_ptr(), x.dtype, shape, x.stride())
+    return found
+
+
 def packed(
     code: Sequence[int],
     reals: Sequence[float],
     arrays: Sequence[Array],
     torch_threads: bool = False,
 ) -> bytes:
-    """`Header` in native/entries.cc, and what follows it. It borrows the arrays' memory."""
-    words = [torch_threads, len(code), len(arrays), *code]
-    for array in arrays:
-        shape = array.shape
-        if type(array) is np.ndarray:
-            if not array.flags.aligned:
-                raise ValueError("flashway: an array's elements are not aligned to their size")
-            address = array.__array_interface__["data"][0]
-            strides = [stride // array.itemsize for stride in array.strides]
-        else:
-            address, strides = array.data_ptr(), array.stride()
-        words += (address, _type_codes[array.dtype], len(shape))
-        words += shape
-        words += strides
-    try:
-        return struct.pack(f"3d{len(words)}q", *reals, *words)
-    except struct.error as error:
-        raise ValueError(f"flashway: a size or an offset is no 64-bit integer: {error}") from None
+    """A whole request. It borrows the arrays' memory."""
+    parts = [described_array(x) if type(x) is np.ndarray else described_tensors(x) for x in arrays]
+    return header(code, reals, len(arrays), torch_threads) + b"".join(parts)
 
 
 def raise_for(status: int) -> None:

@@ -19,7 +19,7 @@ from .._core.native import Array
 from .._core.serialise import serialise
 from .._core.stats import count_fallback
 from . import _frontend, _stand_in
-from ._precision import precision_of
+from ._precision import precision_for
 
 __all__ = ["dot_product_attention", "flash_attention"]
 
@@ -181,7 +181,7 @@ def flash_attention(
         seed=dropout_seed,
         lengths=Lengths.padded(*(None if x is None else jnp.diff(jnp.asarray(x)) for x in starts)),
         positions="top_left",
-        precision=precision_of(precision) if jnp.result_type(query) == jnp.float32 else "tensor",
+        precision=precision_for(query, precision),
         blocks=_blocks(fwd_params),
         backward_blocks=_blocks(bwd_params),
     )

@@ -11,6 +11,11 @@ _BY_NAME = {
 _FINEST_FIRST = ("tensor", "int16", "bf16")
 
 
+def precision_for(q: Any, request: Any) -> str:
+    """JAX's requests are about float32, and other types keep their own precision."""
+    return precision_of(request) if jax.numpy.result_type(q) == jax.numpy.float32 else "tensor"
+
+
 def precision_of(request: Any = None) -> str:
     """For a `precision` argument. None and DEFAULT leave it to `jax.default_matmul_precision`.
 

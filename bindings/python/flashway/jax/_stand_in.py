@@ -21,7 +21,7 @@ from .._core.native import Array
 from .._core.serialise import serialise
 from . import _frontend
 from ._portable import portable_pairs
-from ._precision import precision_of
+from ._precision import precision_for
 from ._primitive import NO_KEYS
 
 JAX_HIDDEN_LOGIT = float(np.float32(-0.7 * float(np.finfo(np.float32).max)))
@@ -118,7 +118,7 @@ def attend(
         soft_cap=soft_cap,
         lengths=Lengths.padded(query_lengths, key_lengths),
         positions=positions,
-        precision=precision_of(precision) if q.dtype == jnp.float32 else "tensor",
+        precision=precision_for(q, precision),
         float_out=float_out,
         **dropout,
     )

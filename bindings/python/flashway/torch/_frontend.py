@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from .._core.call import SerialisedCall
-from . import _autograd, _private  # noqa: F401  The first gives the operators their derivatives.
+from . import _autograd, _direct, _private  # noqa: F401  The first adds the derivatives.
 from ._operators import forward, forward_operator, weights_operator
 
 SHARDS = False
-_PRECISIONS = {"tf32": "int16", "bf16": "bf16"}
 
 
 def asarray(name: str, value: Any) -> Tensor:
@@ -47,7 +46,7 @@ def float32_precision() -> str:
     """`torch.set_float32_matmul_precision` sets this too, and its own getter may raise."""
     if torch.compiler.is_compiling():
         return "int16" if _allows_tf32_everywhere() else "tensor"
-    return _PRECISIONS.get(torch.backends.mkldnn.matmul.fp32_precision, "tensor")
+    return _direct.PRECISIONS.get(torch.backends.mkldnn.matmul.fp32_precision, "tensor")
 
 
 @torch.compiler.assume_constant_result
@@ -56,7 +55,7 @@ def _allows_tf32_everywhere() -> bool:
     on_cpu, on_cuda = (
         x.matmul.fp32_precision for x in (torch.backends.mkldnn, torch.backends.cuda)
     )
-    return on_cpu in _PRECISIONS and on_cuda == "tf32"
+    return on_cpu in _direct.PRECISIONS and on_cuda == "tf32"
 
 
 def is_integer(value: Any) -> bool:
@@ -90,20 +89,9 @@ def is_transformed() -> bool:
     return _private.is_in_torch_func() or _private.is_in_forward_mode()
 
 
-def is_unobserved(arrays: list[Tensor]) -> bool:
-    """Whether nothing would miss the dispatcher, which costs as much as a small call does."""
-    if torch.compiler.is_compiling() or _private.is_watched():
-        return False
-    differentiating = torch.is_grad_enabled()
-    for x in arrays:
-        if type(x) is not Tensor or not x.is_cpu or (differentiating and x.requires_grad):
-            return False
-    return True
-
-
 def attend(call: SerialisedCall, return_lse: bool) -> tuple[Tensor, Tensor]:
     arrays = call.arrays
-    if is_unobserved(arrays):
+    if _direct.is_unobserved(*arrays):
         out, lse = forward(arrays, call.code, call.reals)
         return out, lse
     if not arrays[0].is_meta and any(x.is_meta for x in arrays):

@@ -50,7 +50,7 @@ def run(step: int, code: Code, reals: Reals, arrays: Sequence[Tensor], wanted: i
     native.run(step, native.packed(current(code), reals, arrays, torch_threads=True), wanted)
 
 
-def _in_order_of(model: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+def empty_in_order_of(model: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Heads and tokens lie in memory as the model's do, so that undoing a transpose is free."""
     strides = model.stride()
     if strides[1] >= strides[2] or shape[1] == 1 or shape[2] == 1:
@@ -62,13 +62,13 @@ def _in_order_of(model: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Ten
 def _empty_results(arrays: Sequence[Tensor], code: Code, reals: Reals) -> list[Tensor]:
     q = arrays[0]
     shape, rows = result_shapes(code, q, arrays[2])
-    out = _in_order_of(q, shape, torch.float32 if has_float_out(code) else q.dtype)
+    out = empty_in_order_of(q, shape, torch.float32 if has_float_out(code) else q.dtype)
     return [out, q.new_empty(rows, dtype=torch.float32)]
 
 
 def _empty_gradients(arrays: Sequence[Tensor], code: Code, _: Reals, wanted: int) -> list[Tensor]:
     return [
-        _in_order_of(x, x.shape, x.dtype)
+        empty_in_order_of(x, x.shape, x.dtype)
         if bit <= Wanted.D_V
         else x.new_empty(x.shape, dtype=torch.float32)
         for bit, x in zip(gradient_bits(code), arrays, strict=False)

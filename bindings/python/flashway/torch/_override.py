@@ -18,13 +18,27 @@ from .._core.masks import Causal
 from .._core.serialise import serialise
 from .._core.stats import count_fallback
 from .._core.switch import Undo
-from . import _frontend, _multi_head, _private, _sdpa
+from . import _direct, _frontend, _multi_head, _private, _sdpa
 from ._operators import backward_operator, run
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
 _QKV = Wanted.D_Q | Wanted.D_K | Wanted.D_V
 _SWAMPED_LSE = -3e4
 """Below this, a row's `lse` is that of a mask which gave all its keys a type's lowest number."""
+_LEFT_TO_AMX = "a bfloat16 prompt on a CPU with AMX"
+_LEAST_AMX_TOKENS = 64
+"""With fewer queries or keys, reading them takes longer than the matmuls."""
+
+
+def _suits_amx(q: Tensor, k: Tensor) -> bool:
+    """By published peaks, PyTorch's kernel is then several times as fast as flashway's."""
+    return (
+        _private.has_amx
+        and q.dtype is torch.bfloat16
+        and not (q.is_nested or k.is_nested)
+        and q.ndim == k.ndim == 4
+        and min(q.shape[2], k.shape[2]) >= _LEAST_AMX_TOKENS
+    )
 
 
 def _serialise(
@@ -56,6 +70,8 @@ def _serialise(
 
 def _flash(q: Tensor, k: Tensor, v: Tensor, *arguments: Any, **options: Any) -> Any:
     """The results have the strides that Inductor expects."""
+    if _suits_amx(q, k):
+        return _LEFT_TO_AMX
     call = _serialise(q, k, v, *arguments, **options)
     out, lse = torch.empty_like(q), q.new_empty(q.shape[:3], dtype=torch.float32)
     run(Step.FORWARD, call.code, call.reals, [*call.arrays, out, lse])
@@ -66,6 +82,8 @@ def _flash(q: Tensor, k: Tensor, v: Tensor, *arguments: Any, **options: Any) -> 
 
 def _flash_backward(d_out: Tensor, *arguments: Any, **options: Any) -> Any:
     q, k, v, out, lse, *rest = arguments
+    if _suits_amx(q, k):
+        return _LEFT_TO_AMX
     # PyTorch recomputes such a row's weights from an `lse` that has lost their sum.
     if options.get("attn_mask") is not None and (lse < _SWAMPED_LSE).any():
         return "the gradient of a row that a finite mask hides wholly"
@@ -144,6 +162,15 @@ def _route(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
+    if dropout_p == 0 and not _suits_amx(query, key):
+        try:
+            out = _direct.scaled_dot_product_attention(
+                query, key, value, attn_mask, is_causal, scale, enable_gqa
+            )
+        except ValueError:  # PyTorch will say what is wrong, in its own words.
+            out = None
+        if out is not None:
+            return out
     arguments = (query, key, value, attn_mask, dropout_p, is_causal)
     is_fused = _sdpa.pytorch_fuses(query, key, value, attn_mask, dropout_p, enable_gqa)
     needs_ours = _frontend.is_transformed()  # The flash operator has no rules for transforms.

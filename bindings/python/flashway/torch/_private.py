@@ -21,6 +21,9 @@ BEFORE_TORCH_FUNC = "FuncTorchDynamicLayerFrontMode"
 """A kernel under this dispatch key runs before any transform, as if it were the user's Python."""
 
 below_autograd = torch._C._AutoDispatchBelowAutograd
+float32_setting = torch._C._get_fp32_precision_getter
+allows_flash = torch._C._get_flash_sdp_enabled
+has_amx = torch.cpu._is_amx_tile_supported()
 assert_in_graph = torch._assert_async
 
 

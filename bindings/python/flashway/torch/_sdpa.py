@@ -1,43 +1,21 @@
 """PyTorch's scaled_dot_product_attention, with its broadcasting, on the fused kernels."""
 
 import math
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from .._core import numpy_frontend
-from .._core.codes import Step
 from .._core.masks import Causal, Mask
 from .._core.native import type_name
 from .._core.serialise import serialise
 from .._core.stats import count_fallback
-from . import _frontend, _private
-from ._operators import run
+from . import _direct, _frontend, _private
 
 REFUSED = "arguments that flashway refuses"
 _TYPES = (torch.float32, torch.bfloat16, torch.float16)
 # Releases of PyTorch differ in these.
 _FUSES_THREE_AXES = _private.fuses_shapes((2, 2, 2), (2, 2, 2))
 _FUSES_ONE_KV_HEAD = _private.fuses_shapes((2, 2, 2, 2), (2, 1, 2, 2))
-_ANY = np.empty((1, 1, 1, 1), np.float32)
-_SIMPLE_CODES = {
-    (causal, scale is not None, precision): serialise(
-        numpy_frontend,
-        _ANY,
-        _ANY,
-        _ANY,
-        Causal() if causal else None,
-        layout="bhsd",
-        scale=scale,
-        positions="top_left",
-        precision=precision,
-    ).code
-    for causal in (False, True)
-    for scale in (None, 1.0)
-    for precision in ("tensor", "int16", "bf16")
-}
 
 
 def scaled_dot_product_attention(
@@ -57,17 +35,12 @@ def scaled_dot_product_attention(
     A mask may go with `is_causal`. What flashway cannot serve, such as float64, goes to PyTorch's
     function, and `flashway.stats()` counts it.
     """
-    if attn_mask is None and dropout_p == 0 and _is_simple(query, key, value, scale, enable_gqa):
-        is_fused = pytorch_fuses(query, key, value, None, 0.0, enable_gqa)
-        out = (
-            torch.empty_like(query)
-            if is_fused
-            else query.new_empty(*query.shape[:3], value.shape[3])
+    if dropout_p == 0:
+        out = _direct.scaled_dot_product_attention(
+            query, key, value, attn_mask, is_causal, scale, enable_gqa
         )
-        precision = _frontend.float32_precision() if query.dtype is torch.float32 else "tensor"
-        code = _SIMPLE_CODES[bool(is_causal), scale is not None, precision]
-        run(Step.FORWARD, code, (scale or 0.0, 0.0, 0.0), (query, key, value, out))
-        return out
+        if out is not None:
+            return out
     for name, x in (("query", query), ("key", key), ("value", value), ("attn_mask", attn_mask)):
         if not isinstance(x, Tensor) and (x is not None or name != "attn_mask"):
             raise TypeError(f"flashway: {name} is a {type(x).__name__}; expected a tensor")
@@ -210,27 +183,6 @@ def _with_strides_of(query: Tensor, out: Tensor) -> Tensor:
     if query.shape[0] == 1 or query.stride(0) >= max(query.stride(1), query.stride(2)):
         return out
     return torch.zeros_like(query) + out
-
-
-def _is_simple(query: Tensor, key: Tensor, value: Tensor, scale: Any, enable_gqa: bool) -> bool:
-    """Whether a call can skip the rest. For a step of decoding, that costs more than the kernel."""
-    if not _frontend.is_unobserved([query, key, value]) or torch.is_autocast_enabled("cpu"):
-        return False
-    if (
-        query.is_neg()
-        or key.is_neg()
-        or value.is_neg()
-        or not (scale is None or type(scale) is float)
-    ):
-        return False
-    return (
-        query.dtype is key.dtype is value.dtype
-        and query.dtype in _TYPES
-        and not (query.is_nested or key.is_nested or value.is_nested)
-        and query.layout is key.layout is value.layout is torch.strided
-        and _is_plain(query, key, value, enable_gqa)
-        and query.numel() * value.numel() > 0
-    )
 
 
 def _is_plain(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:

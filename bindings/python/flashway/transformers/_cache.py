@@ -33,6 +33,7 @@ class _Layer(CacheLayerMixin):
         super().__init__()
         self._settings = settings
         self._sequences: list[int] = []
+        self._tokens = 0  # Asking the pages for it would cost as much as a short step.
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         batch, heads, _, dim = key_states.shape
@@ -47,7 +48,7 @@ class _Layer(CacheLayerMixin):
         if not self._sequences:
             self.lazy_initialization(key_states, value_states)
         self.pages.append(self._sequences, key_states, value_states, layout="bhsd")
-        tokens = self.get_seq_length()
+        tokens = self._tokens = self._tokens + key_states.shape[2]
 
         def stored(side: int, new: Tensor) -> Tensor:
             source = Stored(self.pages, self._sequences, side)
@@ -57,7 +58,7 @@ class _Layer(CacheLayerMixin):
         return stored(0, key_states), stored(1, value_states)
 
     def get_seq_length(self) -> int:
-        return self.pages.length(self._sequences[0]) if self._sequences else 0
+        return self._tokens
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.get_seq_length() + query_length, 0
@@ -72,8 +73,10 @@ class _Layer(CacheLayerMixin):
             raise ValueError(
                 f"flashway: crop was given {tokens_to_remove}; expected minus the tokens to remove"
             )
+        removed = min(-int(tokens_to_remove), self._tokens)
         for sequence in self._sequences:
-            self.pages.roll_back(sequence, min(-int(tokens_to_remove), self.pages.length(sequence)))
+            self.pages.roll_back(sequence, removed)
+        self._tokens -= removed
 
     def batch_select_indices(self, indices: Any) -> None:
         old = self._sequences
@@ -81,6 +84,8 @@ class _Layer(CacheLayerMixin):
             self._sequences = [self.pages.fork(x) for x in torch.tensor(old)[indices].tolist()]
         for sequence in old:
             self.pages.release(sequence)
+        if not self._sequences:
+            self._tokens = 0
 
     reorder_cache = batch_select_indices
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from .._api.attention import weights
 from .._core.masks import Segments
 from .._core.serialise import serialise
+from ..torch import _direct
 from ..torch import _frontend as torch_frontend
-from ..torch._sdpa import scaled_dot_product_attention
 from ._lazy import plain, source_of
 from ._modes import needs_gradients
 
@@ -31,14 +31,18 @@ class Keys:
             self.options = {**options, "positions": positions}
 
     def attend(self, query: Tensor, mask: Any, bias: Any, return_lse: bool) -> Any:
+        tensors, scale = (query, self.key, self.value), self.options["scale"]
+        # Most steps of decoding are such calls, which have a shorter way to the kernels.
+        is_simple = bias is None and not return_lse and self._has_only_a_scale()
         if self.stored:
             cache, sequences, _ = self.stored
+            if is_simple:
+                return cache.attend(sequences, query, mask, layout="bhsd", scale=scale), None
             return cache.attend(sequences, query, mask, bias=bias, return_lse=True, **self.options)
-        tensors = (query, self.key, self.value)
-        if mask is None and bias is None and not return_lse and self._has_only_a_scale():
-            # Most steps of decoding come here, and PyTorch's signature has the shortest path.
-            scale = self.options["scale"]
-            return scaled_dot_product_attention(*tensors, scale=scale, enable_gqa=True), None
+        if is_simple and (mask is None or type(mask) is Tensor):
+            out = _direct.attention(*tensors, mask, "bhsd", scale, None, None)
+            if out is not None:
+                return out, None
         call = serialise(torch_frontend, *tensors, mask, bias=bias, **self.options)
         return torch_frontend.attend(call, return_lse)
 
