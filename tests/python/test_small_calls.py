@@ -56,7 +56,7 @@ def test_attention_follows_each_option_from_call_to_call(compare_ways, dtype, v_
         q, k, v = tensors(keys=keys, dtype=dtype, v_dim=v_dim)
         for mask in (None, fw.Causal(), fw.Window.causal(5), fw.Window.causal(6), padding(keys)):
             for options in ({}, {"scale": 0.3}, {"scale": 0.2}, {"soft_cap": 1.5}):
-                for positions in ("top_left", "bottom_right"):
+                for positions in ("top_left", "bottom_right", fw.Positions.offset(9, 2)):
                     compare_ways(
                         fw.attention, q, k, v, mask, layout="bhsd", positions=positions, **options
                     )

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .._core import native, numpy_frontend
+from .._core.arguments import Positions
 from .._core.codes import Step
 from .._core.masks import Causal, Window
 from .._core.serialise import serialise
@@ -69,6 +70,11 @@ def _constants_of(mask: Any) -> tuple[Any, ...] | None:
     return None
 
 
+def _are_constants(layout: Any, scale: Any, soft_cap: Any) -> bool:
+    """Other types may equal a remembered value, as True equals 1.0, and yet be refused."""
+    return type(layout) is str and type(scale) in _NUMBER and type(soft_cap) in _NUMBER
+
+
 @functools.lru_cache(maxsize=256)
 def _header(
     mask: tuple[Any, ...],
@@ -76,7 +82,7 @@ def _header(
     layout: str,
     scale: float | None,
     soft_cap: float | None,
-    positions: str | None,
+    positions: str | tuple[int, int] | None,
     precision: str,
     more_arrays: int,
     more_code: tuple[int, ...] = (),
@@ -93,7 +99,7 @@ def _header(
         layout=layout,
         scale=scale,
         soft_cap=soft_cap,
-        positions=positions,
+        positions=Positions.offset(*positions) if isinstance(positions, tuple) else positions,
         precision=precision,
     )
     code = [*call.code, *more_code]
@@ -115,12 +121,13 @@ def attention(
     if not (are_ready(*tensors) and are_operands(q, k, v)):
         return None
     constants = (() if mask.ndim <= 4 else None) if is_dense else _constants_of(mask)
-    if constants is None or not (
-        type(scale) in _NUMBER
-        and type(soft_cap) in _NUMBER
-        and type(layout) is str
-        and (positions is None or type(positions) is str)
-    ):
+    if constants is None or not _are_constants(layout, scale, soft_cap):
+        return None
+    if type(positions) is Positions and positions.kind == "offset":
+        positions = positions.q, positions.kv
+        if not type(positions[0]) is type(positions[1]) is int:
+            return None
+    elif positions is not None and type(positions) is not str:
         return None
     array = torch.bool if is_dense else None
     header = _header(constants, array, layout, scale, soft_cap, positions, _precision_for(q), 1)
@@ -179,9 +186,7 @@ def attend_to_cache(
     if not (are_ready(q) and are_operands(q, q, q)):
         return None
     constants = _constants_of(mask)
-    if constants is None or not (
-        type(scale) in _NUMBER and type(soft_cap) in _NUMBER and type(layout) is str
-    ):
+    if constants is None or not _are_constants(layout, scale, soft_cap):
         return None
     has_counts = 0
     header = _header(

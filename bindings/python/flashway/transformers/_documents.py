@@ -18,6 +18,11 @@ def from_position_ids(position_ids: Any, attention_mask: Any = None) -> Tensor |
         return None
     if attention_mask is not None and not _is_matrix(attention_mask):
         return None
+    # Each layer asks, and for a short prompt the operators below take longer than its attention.
+    if not values_are_hidden(position_ids) and all(
+        row.count(row[0]) == 1 for row in position_ids.tolist()
+    ):
+        return None
     starts = position_ids == position_ids[:, :1]
     rises = position_ids[:, 1:] > position_ids[:, :-1]
     is_packed = (starts[:, 1:] | rises).all(1, keepdim=True)

@@ -32,15 +32,15 @@ class Keys:
 
     def attend(self, query: Tensor, mask: Any, bias: Any, return_lse: bool) -> Any:
         tensors, scale = (query, self.key, self.value), self.options["scale"]
-        # Most steps of decoding are such calls, which have a shorter way to the kernels.
+        # Most calls of a model are such, which have a shorter way to the kernels.
         is_simple = bias is None and not return_lse and self._has_only_a_scale()
         if self.stored:
             cache, sequences, _ = self.stored
             if is_simple:
                 return cache.attend(sequences, query, mask, layout="bhsd", scale=scale), None
             return cache.attend(sequences, query, mask, bias=bias, return_lse=True, **self.options)
-        if is_simple and (mask is None or type(mask) is Tensor):
-            out = _direct.attention(*tensors, mask, "bhsd", scale, None, None)
+        if is_simple:
+            out = _direct.attention(*tensors, mask, "bhsd", scale, None, self.options["positions"])
             if out is not None:
                 return out, None
         call = serialise(torch_frontend, *tensors, mask, bias=bias, **self.options)

@@ -5,6 +5,7 @@ import threading
 import torch
 from transformers.utils.import_utils import is_tracing
 
+from ..torch._direct import is_unobserved
 from ..torch._private import is_in_torch_func
 from ._private import is_collecting_weights
 
@@ -26,6 +27,8 @@ def is_asked_for_weights() -> bool:
 
 def values_are_hidden(tensor: torch.Tensor) -> bool:
     """Whether code is being traced or transformed, and so may not branch on the tensor's values."""
+    if is_unobserved(tensor):  # The question below takes longer than a short prompt's attention.
+        return False
     return bool(is_tracing(tensor) or tensor.is_meta or is_in_torch_func())
 
 
