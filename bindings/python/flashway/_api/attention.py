@@ -76,7 +76,8 @@ def attention(
     """
     if (
         bias is alibi_slopes is sinks is lengths is pages is None
-        and precision is blocks is backward_blocks is None
+        and precision is None
+        and blocks is backward_blocks is None
         and float_out is return_lse is False
         and (type(bias_order), type(dropout)) == (str, float)
         and (bias_order, dropout) == ("after_cap", 0)

@@ -27,6 +27,11 @@ _TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _ANY = np.empty((1, 1, 1, 1), np.float32)
 _NUMBER = (float, type(None))
 _SIDE = (int, type(None))
+_NO_COUNTS = 0
+_APPEND_HEADERS = {
+    layout: native.header((heads_first, _NO_COUNTS), (0.0, 0.0, 0.0), 3, torch_threads=True)
+    for heads_first, layout in enumerate(("bshd", "bhsd"))
+}
 
 
 def is_unobserved(*tensors: Any) -> bool:
@@ -188,9 +193,8 @@ def attend_to_cache(
     constants = _constants_of(mask)
     if constants is None or not _are_constants(layout, scale, soft_cap):
         return None
-    has_counts = 0
     header = _header(
-        constants, None, layout, scale, soft_cap, None, _precision_for(q), 2, (has_counts,)
+        constants, None, layout, scale, soft_cap, None, _precision_for(q), 2, (_NO_COUNTS,)
     )
     batch, second, third, _ = q.shape
     out = q.new_empty((batch, second, third, v_dim))
@@ -199,12 +203,11 @@ def attend_to_cache(
 
 def append_to_cache(ids: bytes, k: Any, v: Any, layout: Any) -> bytes | None:
     """The request for `PagedCache.append`."""
-    if not (are_ready(k, v) and are_operands(k, v, v) and layout in ("bshd", "bhsd")):
+    if not (
+        are_ready(k, v)
+        and are_operands(k, v, v)
+        and type(layout) is str
+        and layout in _APPEND_HEADERS
+    ):
         return None
-    return _APPEND_HEADERS[layout == "bhsd"] + ids + native.described_tensors(k, v)
-
-
-_APPEND_HEADERS = [
-    native.header((heads_first, 0), (0.0, 0.0, 0.0), 3, torch_threads=True)
-    for heads_first in (0, 1)
-]
+    return _APPEND_HEADERS[layout] + ids + native.described_tensors(k, v)
