@@ -56,8 +56,9 @@ void add_option_costs() {
   });
   add_option("soft_cap",
              [](Workload& workload, Data& /*data*/) { workload.options.soft_cap = 50; });
-  add_option("dropout",
-             [](Workload& workload, Data& /*data*/) { workload.options.dropout.rate = 0.1f; });
+  add_option("dropout", [](Workload& workload, Data& /*data*/) {
+    workload.options.dropout = {.rate = 0.1f, .seed = 1};
+  });
   add_option("bias", [](Workload& workload, Data& data) {
     const Shape& s = workload.shape;
     data = normal_floats(s.heads * s.queries * s.keys);
