@@ -11,6 +11,7 @@
 #include "flashway/cpu/matmul/int16_tokens-inl.h"
 #include "flashway/cpu/matmul/int16_gemms-inl.h"
 #include "flashway/cpu/matmul/int16-inl.h"
+#include "flashway/cpu/matmul/decode_gemms-inl.h"
 #include "flashway/cpu/matmul/decode-inl.h"
 #include "flashway/cpu/matmul/slab_cells-inl.h"
 #include "flashway/cpu/matmul/slab_gemms-inl.h"
