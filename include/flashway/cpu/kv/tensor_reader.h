@@ -17,11 +17,13 @@ inline void prefetch_rows(const Tensor& tensor, std::span<std::byte* const> firs
   const Index head_bytes = tensor.strides.heads * size_of(tensor.type);
   const Index token_bytes = tensor.strides.seq * size_of(tensor.type);
   const Index together = head_bytes == row_bytes ? heads : 1;
+  PrefetchQueue queue = to;  // A local copy, which the stores cannot alias.
   for (Index head = 0; head < heads; head += together) {
     for (const std::byte* const first : firsts) {
-      to.add(first + head * head_bytes, together * row_bytes, tokens, token_bytes);
+      queue.add(first + head * head_bytes, together * row_bytes, tokens, token_bytes);
     }
   }
+  to = queue;
 }
 
 inline void prefetch_rows(const Tensor& tensor, Index batch, const Tokens& tokens, Range heads,

@@ -24,7 +24,7 @@ class PrefetchQueue {
       : regions_(storage), capacity_(capacity), pace_(pace) {}
 
   void clear() {
-    count_ = next_ = lines_ = 0;
+    count_ = next_ = bytes_ = 0;
     at_ = end_;
   }
 
@@ -32,17 +32,16 @@ class PrefetchQueue {
 
   /// A full queue drops the request.
   void add(const void* start, Index bytes, Index rows = 1, Index pitch = 0) {
-    if (rows == 0) return;
     const auto begin = reinterpret_cast<std::uintptr_t>(start);
-    const Region region =
-        pitch == bytes ? Region{begin, to_size(rows * bytes), 0, 1}
-                       : Region{begin, to_size(bytes), static_cast<std::uintptr_t>(pitch), rows};
-    lines_ += rows * ceil_div(bytes, Index{line});
-    if (Region* const last = count_ > next_ ? regions_ + count_ - 1 : nullptr;
-        last != nullptr && last->rows + region.rows == 2 && last->begin + last->bytes == begin) {
-      last->bytes += region.bytes;
-    } else if (count_ < capacity_) {
-      regions_[count_++] = region;
+    bytes_ += rows * bytes;
+    if (rows > 1 && pitch != bytes) {
+      return push({begin, to_size(bytes), static_cast<std::uintptr_t>(pitch), rows});
+    }
+    Region* const last = count_ > next_ ? regions_ + count_ - 1 : nullptr;
+    if (last != nullptr && last->begin + last->bytes == begin && last->rows == 1) {
+      last->bytes += to_size(rows * bytes);
+    } else {
+      push({begin, to_size(rows * bytes), 0, 1});
     }
   }
 
@@ -51,8 +50,8 @@ class PrefetchQueue {
 
   /// Sets the pace, within bounds, at which all has arrived a little before this many bursts.
   void spread_over(Index bursts, Index least_pace, Index most_pace) {
-    pace_ = std::clamp(ceil_div(lines_ + lines_ / 4, std::max<Index>(1, bursts)), least_pace,
-                       most_pace);
+    pace_ = std::clamp(ceil_div(bytes_ + bytes_ / 4, Index{line} * std::max<Index>(1, bursts)),
+                       least_pace, most_pace);
   }
 
   /// Requests a line of each memory page at once, so that their address translations overlap.
@@ -84,6 +83,10 @@ class PrefetchQueue {
   }
 
  private:
+  void push(const Region& region) {
+    if (count_ < capacity_) regions_[count_++] = region;
+  }
+
   /// Into the second-level cache: the lines would crowd the first.
   [[gnu::always_inline]] static void fetch(std::uintptr_t address) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
@@ -95,8 +98,12 @@ class PrefetchQueue {
     Region& region = regions_[next_];
     at_ = region.begin / line * line;
     end_ = region.begin + region.bytes;
-    region.begin += region.pitch;
-    if (--region.rows == 0) ++next_;
+    if (region.rows == 1) {
+      ++next_;
+    } else {
+      region.begin += region.pitch;
+      --region.rows;
+    }
     return true;
   }
 
@@ -108,7 +115,7 @@ class PrefetchQueue {
   Index pace_ = 0;
   Index count_ = 0;
   Index next_ = 0;
-  Index lines_ = 0;
+  Index bytes_ = 0;
   Index bursts_ = 0;
   std::uintptr_t at_ = 0;  ///< What is left of the row at hand.
   std::uintptr_t end_ = 0;
