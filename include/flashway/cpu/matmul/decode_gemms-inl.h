@@ -122,7 +122,7 @@ HWY_INLINE void store_scores(const Vector* sums, float scale, float* scores) {
   for (int n = 0; n < RowCount * Width; n += 4) {
     if constexpr (RowCount == 4) {  // One key's scores are then a vector.
       const Vector* const key = sums + n / 4;
-      const Vector rows[] = {key[0], key[Width], key[2 * Width], key[3 * Width]};
+      const Vector rows[] = {key[0], key[Width], key[Index{2} * Width], key[Index{3} * Width]};
       hn::StoreU(hn::Mul(sum_each(rows), hn::Set(FourFloats(), scale)), FourFloats(),
                  scores + n / 4 * panel_lanes);
     } else {
