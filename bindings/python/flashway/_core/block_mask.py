@@ -59,6 +59,13 @@ def _block_map(counts: Array, lists: Array, keys: int, block: int) -> Array:
     return found[..., :blocks][(None,) * (4 - lists.ndim)]
 
 
+def _indexing_under_vmap() -> Any:
+    """FlexAttention runs `mask_mod` in this private mode. PyTorch 2.10 needs it for `ids[b, q]`."""
+    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+
+    return TransformGetItemToIndex()
+
+
 def _planes_read(mask_mod: Any, batch: int, heads: int) -> tuple[int, int]:
     """The batch and the heads, or 1 for either that `mask_mod` does not read."""
     import torch
@@ -67,7 +74,8 @@ def _planes_read(mask_mod: Any, batch: int, heads: int) -> tuple[int, int]:
         return batch, heads
     first = torch.zeros((), dtype=torch.int64)
     over_heads = torch.vmap(lambda b, h: mask_mod(b, h, first, first), (None, 0))
-    found = torch.vmap(over_heads, (0, None))(torch.arange(batch), torch.arange(heads))
+    with _indexing_under_vmap():
+        found = torch.vmap(over_heads, (0, None))(torch.arange(batch), torch.arange(heads))
     # vmap broadcasts a result along an axis that it does not depend on.
     return (1 if found.stride(0) == 0 else batch), (1 if found.stride(1) == 0 else heads)
 
@@ -98,7 +106,8 @@ def _bits(mask: Any, listed: Array, full: Array, places: Array) -> Array:
         for square, tokens in zip((row, column), mask.seq_lengths, strict=True)
     )
     over_queries = torch.vmap(mask.mask_mod, (None, None, 0, None))
-    chosen = torch.vmap(torch.vmap(over_queries, (None, None, None, 0)))(b, h, query, key)
+    with _indexing_under_vmap():
+        chosen = torch.vmap(torch.vmap(over_queries, (None, None, None, 0)))(b, h, query, key)
     block = (
         b[:, None, None],
         h[:, None, None],

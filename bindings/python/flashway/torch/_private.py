@@ -1,4 +1,4 @@
-"""Every use of PyTorch's private interfaces. Check this file first for a new release of PyTorch."""
+"""PyTorch's private interfaces. For a new release, check these and _core/block_mask.py first."""
 
 import contextlib
 import ctypes
