@@ -275,12 +275,12 @@ TEST_P(Numbers, EachSequenceMayHaveSlopesOfItsOwn) {
 
 TEST_P(Numbers, PositionsFarFromZero) {
   const std::vector<float> slopes{0.1f, 0.2f, 0.3f, 0.4f};
-  const Index far = Index{1} << 60;
+  const Index distant = Index{1} << 60;
   EXPECT_TRUE(Dense().is_right(Window{9, Window::unbounded} & Chunked{50},
                                {.alibi_slopes = slopes,
                                 .dropout = {0.1f, 1},
-                                .positions = Positions::offset(far, far - 3)}));
-  EXPECT_TRUE(Dense().is_right(Window{}, {.positions = Positions::offset(-far, far)}));
+                                .positions = Positions::offset(distant, distant - 3)}));
+  EXPECT_TRUE(Dense().is_right(Window{}, {.positions = Positions::offset(-distant, distant)}));
 }
 
 TEST(Sinks, GetTheGradientOfAPaddedRowsLse) {
