@@ -87,6 +87,9 @@ macro(flashway_find name)
   foreach(flashway_attempt installed fetched)
     foreach(flashway_wanted ${flashway_version} ${flashway_oldest})
       if(NOT ${flashway_package}_FOUND)
+        if(flashway_named_folder AND NOT ${flashway_package}_DIR)  # A toolchain's root would move a hint.
+          set(${flashway_package}_DIR "${flashway_named_folder}" CACHE PATH "The package's folder" FORCE)
+        endif()
         find_package(${flashway_package} ${flashway_wanted} CONFIG QUIET
           HINTS ${flashway_named_folder} "${FLASHWAY_FETCH_DIR}/${name}" ${flashway_${name}_SEARCH})
       endif()
