@@ -11,7 +11,7 @@ namespace {
 using Values = std::vector<float>;
 using detail::to_size;
 
-auto near(const Values& want, float tolerance = 1e-5f) {
+auto close_to(const Values& want, float tolerance = 1e-5f) {
   return testing::Pointwise(testing::NanSensitiveFloatNear(tolerance), want);
 }
 
@@ -99,9 +99,9 @@ TEST_P(Pitfall, EmptyRow) {
   for (const bool as_bias : {false, true}) {
     Tiny t(sizes(2, 2));
     if (as_bias) t.in.bias = bhqk(bias.data(), 1, 1, 2, 2);
-    EXPECT_THAT(t.run(as_bias ? AnyMask() : dense({1, 1, 0, 0}, 2)), near({1.5, 0}));
-    EXPECT_THAT(t.d_v.channel(), near({0.5, 0.5}));
-    EXPECT_THAT(t.lse, near({std::log(2.0f), -INFINITY}));
+    EXPECT_THAT(t.run(as_bias ? AnyMask() : dense({1, 1, 0, 0}, 2)), close_to({1.5, 0}));
+    EXPECT_THAT(t.d_v.channel(), close_to({0.5, 0.5}));
+    EXPECT_THAT(t.lse, close_to({std::log(2.0f), -INFINITY}));
   }
 }
 
@@ -111,7 +111,7 @@ TEST_P(Pitfall, LowestFloatAsAMask) {
   t.in.bias = bhqk(bias.data(), 1, 1, 1, 3);
   for (const auto order : {BiasOrder::after_cap, BiasOrder::before_cap, BiasOrder::before_scale}) {
     t.options = {.scale = -1.0f, .soft_cap = 2, .bias_order = order};
-    EXPECT_THAT(t.run(), near({1}));
+    EXPECT_THAT(t.run(), close_to({1}));
   }
 }
 
@@ -121,15 +121,15 @@ TEST_P(Pitfall, UnusedCacheSlots) {
     std::fill(column->elements.begin() + 3 * GetParam(), column->elements.end(), NAN);
   const int used[] = {3};
   t.in.lengths = Lengths::padded({}, used);
-  EXPECT_THAT(t.run(), near({2}));
+  EXPECT_THAT(t.run(), close_to({2}));
 }
 
 TEST_P(Pitfall, RowsPastTheLastSequence) {
   Tiny t(sizes(5, 5));
   const int starts[] = {0, 3};
   t.in.lengths = Lengths::packed(starts, starts);
-  EXPECT_THAT(t.run(), near({2, 2, 2, 0, 0}));
-  EXPECT_THAT(t.d_v.channel(), near({1, 1, 1, 0, 0}));
+  EXPECT_THAT(t.run(), close_to({2, 2, 2, 0, 0}));
+  EXPECT_THAT(t.d_v.channel(), close_to({1, 1, 1, 0, 0}));
 }
 
 TEST_P(Pitfall, CausalWithFewerQueries) {
@@ -137,20 +137,21 @@ TEST_P(Pitfall, CausalWithFewerQueries) {
   EXPECT_THAT([&] { t.run(Causal{}); },
               testing::AllOf(is_refused("bottom_right"), is_refused("top_left")));
   t.options.positions = Positions::bottom_right();
-  EXPECT_THAT(t.run(Causal{}), near({2.5, 3}));
+  EXPECT_THAT(t.run(Causal{}), close_to({2.5, 3}));
   t.options.positions = Positions::top_left();
-  EXPECT_THAT(t.run(Causal{}), near({1, 1.5}));
+  EXPECT_THAT(t.run(Causal{}), close_to({1, 1.5}));
 }
 
 TEST_P(Pitfall, CausalWithFewerKeys) {
   Tiny t(sizes(5, 2));
   t.options.positions = Positions::bottom_right();
-  EXPECT_THAT(t.run(Causal{}), near({0, 0, 0, 1, 1.5}));
+  EXPECT_THAT(t.run(Causal{}), close_to({0, 0, 0, 1, 1.5}));
 }
 
 TEST_P(Pitfall, WindowOffByOne) {
-  EXPECT_THAT(Tiny(sizes(5, 5)).run(Window{.left = 1, .right = 0}), near({1, 1.5, 2.5, 3.5, 4.5}));
-  EXPECT_THAT(Tiny(sizes(5, 5)).run(Window::causal(2)), near({1, 1.5, 2.5, 3.5, 4.5}));
+  EXPECT_THAT(Tiny(sizes(5, 5)).run(Window{.left = 1, .right = 0}),
+              close_to({1, 1.5, 2.5, 3.5, 4.5}));
+  EXPECT_THAT(Tiny(sizes(5, 5)).run(Window::causal(2)), close_to({1, 1.5, 2.5, 3.5, 4.5}));
 }
 
 TEST_P(Pitfall, AnOptionDroppedInAMix) {
@@ -159,28 +160,28 @@ TEST_P(Pitfall, AnOptionDroppedInAMix) {
   for (std::uint64_t seed = 0; seed < 50; ++seed) {
     t.options.dropout = {0.5f, seed};
     const float last = t.options.dropout.keeps(0, 0, 2, 2) ? 2000.0f / 3 : 0;
-    EXPECT_THAT(t.run(Causal{}), near({0, 0, last}, 1e-3f));
+    EXPECT_THAT(t.run(Causal{}), close_to({0, 0, last}, 1e-3f));
   }
 }
 
 TEST_P(Pitfall, AMaskTakenForALength) {
-  EXPECT_THAT(Tiny(sizes(1, 4)).run(dense({0, 1, 0, 1}, 1)), near({3}));
+  EXPECT_THAT(Tiny(sizes(1, 4)).run(dense({0, 1, 0, 1}, 1)), close_to({3}));
 }
 
 TEST_P(Pitfall, OverlappingRowsAsSegments) {
   const std::vector mask{1, 1, 0, 0, 1, 1};
-  EXPECT_THAT(Tiny(sizes(2, 3)).run(dense(mask, 2)), near({1.5, 2.5}));
+  EXPECT_THAT(Tiny(sizes(2, 3)).run(dense(mask, 2)), close_to({1.5, 2.5}));
   EXPECT_FALSE(to_segments(bhqk(mask.data(), 1, 1, 2, 3)));
 }
 
 TEST_P(Pitfall, ACausalMaskAsSegments) {
   const DenseMask mask = dense({1, 0, 0, 0, 1, 1, 0, 0, 1, 1, 1, 0, 1, 1, 1, 1}, 4);
-  EXPECT_THAT(Tiny(sizes(4, 4)).run(mask), near({1, 1.5, 2, 2.5}));
+  EXPECT_THAT(Tiny(sizes(4, 4)).run(mask), close_to({1, 1.5, 2, 2.5}));
 }
 
 TEST_P(Pitfall, SwappedBlocksAsSegments) {
   const DenseMask mask = dense({0, 0, 1, 1, 0, 0, 1, 1, 1, 1, 0, 0, 1, 1, 0, 0}, 4);
-  EXPECT_THAT(Tiny(sizes(4, 4)).run(mask), near({3.5, 3.5, 1.5, 1.5}));
+  EXPECT_THAT(Tiny(sizes(4, 4)).run(mask), close_to({3.5, 3.5, 1.5, 1.5}));
 }
 
 TEST_P(Pitfall, LastAxisStride) {
@@ -189,8 +190,8 @@ TEST_P(Pitfall, LastAxisStride) {
   Values buffer{1, 2, 3, 4};
   buffer.resize(to_size(2 * v_dim));
   t.in.v = {buffer.data(), {1, 2, 1, v_dim}, {0, 1, 0, 2}};
-  EXPECT_THAT(t.run(), near({1.5}));
-  EXPECT_THAT(t.out.channel(1), near({3.5}));
+  EXPECT_THAT(t.run(), close_to({1.5}));
+  EXPECT_THAT(t.out.channel(1), close_to({3.5}));
 }
 
 TEST_P(Pitfall, SharedKAndVWithAOneRowTail) {
@@ -203,14 +204,14 @@ TEST_P(Pitfall, SharedKAndVWithAOneRowTail) {
     for (int key = 0; key < 33; ++key) mask.push_back(key <= (row == 65 ? 0 : row % 33) ? 1 : 0);
   }
   const Values out = t.run(DenseMask(bhqk(mask.data(), 1, 2, 33, 33)));
-  EXPECT_THAT((Values{out[64], out[65]}), near({17, 1}));
+  EXPECT_THAT((Values{out[64], out[65]}), close_to({17, 1}));
 }
 
 TEST_P(Pitfall, BroadcastBias) {
   Tiny t(sizes(1, 33));
   const float bias = 3;
   t.in.bias = bhqk(&bias, 1, 1, 1, 1);
-  EXPECT_THAT(t.run(), near({17}));
+  EXPECT_THAT(t.run(), close_to({17}));
 }
 
 TEST_P(Pitfall, OnlyTheBiasNeedsAGradient) {
@@ -220,14 +221,14 @@ TEST_P(Pitfall, OnlyTheBiasNeedsAGradient) {
   t.in.bias = bhqk(bias.data(), 1, 1, 1, 2);
   t.d = {.out = t.d.out, .bias = bhqk(d_bias.data(), 1, 1, 1, 2)};
   t.run();
-  EXPECT_THAT(d_bias, near({-0.25, 0.25}));
+  EXPECT_THAT(d_bias, close_to({-0.25, 0.25}));
 }
 
 TEST_P(Pitfall, SumsOverAHeadGroup) {
   Tiny t(sizes(1, 2, 6, 2));
   t.d_out = {1, 2, 3, 4, 5, 6};
   t.run();
-  EXPECT_THAT(t.d_v.channel(), near({3, 7.5, 3, 7.5}));
+  EXPECT_THAT(t.d_v.channel(), close_to({3, 7.5, 3, 7.5}));
 }
 
 TEST_P(Pitfall, VWiderThanK) {
@@ -239,8 +240,8 @@ TEST_P(Pitfall, VWiderThanK) {
     t.d_out.set(0, channel, 1);
   }
   t.run();
-  EXPECT_THAT(Values(t.out.elements.begin(), t.out.elements.begin() + 3), near({0.5, 1, 1.5}));
-  EXPECT_THAT(t.d_q.channel(), near({1.5}));
+  EXPECT_THAT(Values(t.out.elements.begin(), t.out.elements.begin() + 3), close_to({0.5, 1, 1.5}));
+  EXPECT_THAT(t.d_q.channel(), close_to({1.5}));
 }
 
 TEST(PitfallOfOneSize, OddHeadSize) {
@@ -265,7 +266,7 @@ TEST_P(Pitfall, ZeroOrNegativeScale) {
   t.v = {0, 4};
   for (const float scale : {1.0f, 0.0f, -1.0f}) {
     t.options.scale = scale;
-    EXPECT_THAT(t.run(Causal{}), near({0, 2 + scale}));
+    EXPECT_THAT(t.run(Causal{}), close_to({0, 2 + scale}));
   }
 }
 
@@ -274,8 +275,8 @@ TEST_P(Pitfall, HalfPrecisionOverflow) {
   t.q = {300};
   t.k = {300, 300};
   t.v = {1, 3};
-  EXPECT_THAT(t.run(), near({2}));
-  EXPECT_THAT(t.d_v.channel(), near({0.5, 0.5}));
+  EXPECT_THAT(t.run(), close_to({2}));
+  EXPECT_THAT(t.d_v.channel(), close_to({0.5, 0.5}));
 }
 
 TEST_P(Pitfall, LeftPadding) {
@@ -283,13 +284,13 @@ TEST_P(Pitfall, LeftPadding) {
   const int begin[] = {2};
   const int end[] = {4};
   t.in.lengths = Lengths::ranges(begin, end, begin, end);
-  EXPECT_THAT(t.run(Causal{} | Prefix{.length = 1}), near({0, 0, 3, 3.5}));
+  EXPECT_THAT(t.run(Causal{} | Prefix{.length = 1}), close_to({0, 0, 3, 3.5}));
 }
 
 TEST_P(Pitfall, AFutureNaN) {
   Tiny t(sizes(3, 3));
   t.v = {1, 2, NAN};
-  EXPECT_THAT(t.run(Causal{}), near({1, 1.5, NAN}));
+  EXPECT_THAT(t.run(Causal{}), close_to({1, 1.5, NAN}));
 }
 
 TEST(Blocks, FixedSizesAreTheSizesThatAreUsed) {
