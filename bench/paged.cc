@@ -1,5 +1,6 @@
 // PagedCache against a plain read of its bytes, against the caller's own tensors, and against
 // itself.
+#include <benchmark/benchmark.h>
 #include <flashway/paged_cache.h>
 
 #include "contest.h"
@@ -58,6 +59,7 @@ class Server {
     return static_cast<double>(tokens_.size() * 2 * sizeof(float));
   }
 
+  const PagedCache& cache() const { return cache_; }
   Index bytes() const { return cache_.bytes_used(); }
 
  private:
@@ -113,6 +115,33 @@ Contest against_a_read(const Serving& serving) {
           }};
 }
 
+/// The bytes are new each time, on both sides.
+Contest saving(const Serving& serving) {
+  const auto server = std::make_shared<Server>(serving);
+  return {[=] { return static_cast<double>(server->cache().save(0).size()); },
+          [saved = server->cache().save(0)] {
+            std::vector<std::byte> copy = saved;
+            benchmark::DoNotOptimize(copy);
+            return static_cast<double>(copy.size());
+          }};
+}
+
+/// Both sides write to memory that they have used before.
+Contest loading(const Serving& serving) {
+  const Server server(serving);
+  const auto saved = std::make_shared<std::vector<std::byte>>(server.cache().save(0));
+  const auto cache = std::make_shared<PagedCache>(server.cache().config());
+  const auto copy = std::make_shared<std::vector<std::byte>>(*saved);
+  return {[=] {
+            cache->release(cache->load(*saved));
+            return static_cast<double>(saved->size());
+          },
+          [=] {
+            std::memcpy(copy->data(), saved->data(), saved->size());
+            return static_cast<double>(saved->size());
+          }};
+}
+
 }  // namespace
 
 void add_paged() {
@@ -165,6 +194,15 @@ void add_paged() {
       return Contest{[=] { return server->append_again(); },
                      against_a_read({.type = type}).yardstick};
     });
+  }
+  for (const CacheType type : {bf16, int4}) {
+    for (const Index keys : {2000, 32000}) {
+      const std::string name = name_of(type) + "/keys_" + std::to_string(keys);
+      add_contest("paged/save/" + name, "GB/s", "of_plain_copy",
+                  [=] { return saving({type, keys}); });
+      add_contest("paged/load/" + name, "GB/s", "of_plain_copy",
+                  [=] { return loading({type, keys}); });
+    }
   }
   for (const CacheType type : {f32, bf16, int8}) {
     for (const Index group : {1, 4}) {

@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "support/blocks.h"
+#include "support/c_status.h"
 #include "support/dense.h"
 #include "support/random_problem.h"
 #include "support/team.h"
@@ -12,8 +13,6 @@ namespace flashway::test {
 namespace {
 
 using MaskHandle = std::unique_ptr<flashway_mask, decltype(&flashway_mask_free)>;
-
-void expect_ok(flashway_status status) { EXPECT_EQ(status, FLASHWAY_OK) << flashway_last_error(); }
 
 template <class Make, class... Arguments>
 MaskHandle made(Make make, Arguments... arguments) {
@@ -189,11 +188,6 @@ TEST(CInterface, EveryMixMatchesTheReferenceAndTheBitsOfCpp) {
     EXPECT_TRUE(through_c == problem->result_bytes()) << "seed " << seed;
   }
   flashway_workspace_free(workspace);
-}
-
-void expect_refusal(flashway_status status, const std::string& words) {
-  EXPECT_EQ(status, FLASHWAY_INVALID_ARGUMENT);
-  EXPECT_THAT(flashway_last_error(), testing::HasSubstr(words));
 }
 
 TEST(CInterface, RefusesWhatTemplatesWouldNotCompileAndWhatItWouldIgnore) {
@@ -372,56 +366,6 @@ TEST(CInterface, MergesASixteenBitPartIntoAFloatTotal) {
   EXPECT_FLOAT_EQ(total, 4);
   EXPECT_FLOAT_EQ(total_lse, std::log(4.0f));
   expect_refusal(flashway_merge(&second, &first), "first out is bf16");
-}
-
-TEST(CInterface, ServesFromAPagedCache) {
-  const flashway_cache_config config{sizeof config, 1, 1, 0, FLASHWAY_I8, FLASHWAY_F32, 128, 0, 0};
-  flashway_cache* cache = nullptr;
-  expect_ok(flashway_cache_create(&config, &cache));
-  const std::array<float, 4> values{1, 2, 3, 10};
-  const flashway_tensor tokens = flashway_contiguous(values.data(), FLASHWAY_F32, 1, 4, 1, 1);
-  std::array<std::int64_t, 2> ids{};
-  expect_ok(flashway_cache_add_sequence(cache, ids.data()));
-  const flashway_ints first{ids.data(), FLASHWAY_I64, 1};
-  expect_ok(flashway_cache_append(cache, first, {}, &tokens, &tokens, nullptr));
-  expect_ok(flashway_cache_fork(cache, ids[0], &ids[1]));
-  const std::int32_t last = 2;
-  expect_ok(flashway_cache_keep(cache, ids[1], 1, {&last, FLASHWAY_I32, 1}));
-  expect_ok(flashway_cache_roll_back(cache, ids[0], 1));
-
-  std::array<float, 2> q{}, out{};
-  flashway_inputs in{};
-  in.size = sizeof in;
-  in.q = flashway_contiguous(q.data(), FLASHWAY_F32, 1, 2, 1, 1);
-  const flashway_outputs result{sizeof result,
-                                flashway_contiguous(out.data(), FLASHWAY_F32, 1, 2, 1, 1), nullptr};
-  const flashway_ints both{ids.data(), FLASHWAY_I64, 2};
-  expect_ok(flashway_cache_attend(cache, both, {}, &in, &result, nullptr));
-  EXPECT_THAT(out, testing::ElementsAre(testing::FloatEq(2), testing::FloatEq(5.5f)));
-  std::array<float, 2> lse{std::log(3.0f), std::log(2.0f)};
-  std::array<float, 6> mass{};
-  flashway_tensor by_key = flashway_contiguous(mass.data(), FLASHWAY_F32, 1, 1, 1, 3);
-  expect_refusal(flashway_cache_weights(cache, both, {}, &in, lse.data(), &by_key, nullptr),
-                 "a batch row of its own");
-  by_key.shape[2] = 2;
-  expect_ok(flashway_cache_weights(cache, both, {}, &in, lse.data(), &by_key, nullptr));
-  EXPECT_THAT(mass, testing::Pointwise(testing::FloatNear(1e-6f),
-                                       {1.0f / 3, 1.0f / 3, 1.0f / 3, 0.5f, 0.5f, 0.0f}));
-  expect_ok(flashway_cache_read(cache, ids[1], 0, &in.q, &result.out));
-  EXPECT_THAT(out, testing::ElementsAre(1, 10));
-  in.k = tokens;
-  expect_refusal(flashway_cache_attend(cache, both, {}, &in, &result, nullptr), "has its own");
-
-  const flashway_tensor flood{q.data(), FLASHWAY_F32, {1, 62, 1, 1}, {}};
-  EXPECT_EQ(flashway_cache_append(cache, first, {}, &flood, &flood, nullptr), FLASHWAY_CACHE_FULL);
-  expect_ok(flashway_cache_release(cache, ids[1]));
-  std::int64_t length = 0, free_tokens = 0;
-  expect_refusal(flashway_cache_length(cache, ids[1], &length, nullptr), "was released");
-  expect_ok(flashway_cache_length(cache, ids[0], &length, nullptr));
-  expect_ok(flashway_cache_usage(cache, &free_tokens, nullptr));
-  EXPECT_EQ(length, 3);
-  EXPECT_EQ(free_tokens, 64);
-  flashway_cache_free(cache);
 }
 
 }  // namespace

@@ -50,6 +50,13 @@ flashway_status flashway_cache_create(const flashway_cache_config* config, flash
   });
 }
 
+flashway_status flashway_cache_copy(const flashway_cache* cache, flashway_cache** copy) {
+  return with(cache, [&](auto& held) {
+    flashway_cache*& target = c::not_null("the place for the copy", copy);
+    target = new flashway_cache{held};
+  });
+}
+
 void flashway_cache_free(flashway_cache* cache) { delete cache; }
 
 flashway_status flashway_cache_add_sequence(flashway_cache* cache, int64_t* sequence) {
@@ -120,6 +127,21 @@ flashway_status flashway_cache_read(const flashway_cache* cache, int64_t sequenc
                                     const flashway_tensor* k, const flashway_tensor* v) {
   return with(cache, [&](auto& held) {
     detail::read_tokens(held, sequence, from, tokens_of("k", k), tokens_of("v", v));
+  });
+}
+
+flashway_status flashway_cache_save(const flashway_cache* cache, int64_t sequence, void* bytes,
+                                    int64_t capacity, int64_t* size) {
+  return with(cache, [&](auto& held) {
+    c::save(detail::CacheWriter(held, sequence), bytes, capacity, size);
+  });
+}
+
+flashway_status flashway_cache_load(flashway_cache* cache, const void* bytes, int64_t size,
+                                    int64_t* sequence) {
+  return with(cache, [&](auto& held) {
+    int64_t& id = c::not_null("the place for the id", sequence);
+    id = detail::CacheReader(held, {static_cast<const std::byte*>(bytes), size}).add_sequence();
   });
 }
 

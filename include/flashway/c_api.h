@@ -277,13 +277,16 @@ typedef struct flashway_cache_config {
   size_t size;
   int64_t kv_heads, dim, v_dim;
   int64_t keys, values; /* FLASHWAY_F32, _BF16, _F16, _I8 or _I4. */
-  int64_t max_tokens;
+  int64_t max_tokens;   /* 0 lets it grow as needed. */
   int64_t window;
   int64_t roll_back_depth; /* 0 means 64. */
 } flashway_cache_config;
 
 FLASHWAY_C_API flashway_status flashway_cache_create(const flashway_cache_config* config,
                                                      flashway_cache** cache);
+/* The copy has the same ids, and shares each page until one of the two writes to it. */
+FLASHWAY_C_API flashway_status flashway_cache_copy(const flashway_cache* cache,
+                                                   flashway_cache** copy);
 FLASHWAY_C_API void flashway_cache_free(flashway_cache* cache);
 
 FLASHWAY_C_API flashway_status flashway_cache_add_sequence(flashway_cache* cache,
@@ -319,6 +322,13 @@ FLASHWAY_C_API flashway_status flashway_cache_weights(const flashway_cache* cach
 FLASHWAY_C_API flashway_status flashway_cache_read(const flashway_cache* cache, int64_t sequence,
                                                    int64_t from, const flashway_tensor* k,
                                                    const flashway_tensor* v);
+
+/* Sets `*size` to the number of bytes that a sequence saves to. With null `bytes` and a `capacity`
+ * of 0, that is all that it does. Too small a capacity is refused. */
+FLASHWAY_C_API flashway_status flashway_cache_save(const flashway_cache* cache, int64_t sequence,
+                                                   void* bytes, int64_t capacity, int64_t* size);
+FLASHWAY_C_API flashway_status flashway_cache_load(flashway_cache* cache, const void* bytes,
+                                                   int64_t size, int64_t* sequence);
 
 /* Either place for a result may be null. */
 FLASHWAY_C_API flashway_status flashway_cache_length(const flashway_cache* cache, int64_t sequence,

@@ -1,8 +1,14 @@
 // A cache of one layer's keys and values that owns its pages, for serving many sequences.
 #pragma once
 
+#include <cstddef>
+#include <span>
+#include <vector>
+
 #include "flashway/attention.h"
 #include "flashway/paged/calls.h"
+#include "flashway/paged/load.h"
+#include "flashway/paged/save.h"
 
 #ifndef FLASHWAY_COMPILED
 #include "flashway/cpu/page_definitions.h"
@@ -26,6 +32,9 @@ struct CacheInputs {
 
 /// Any number of threads may call its const members at once. If a member throws, nothing has
 /// changed. An id is never used again, and one that was released is refused.
+///
+/// A copy has the same ids, and shares each page until one side writes to it. Copies may be used on
+/// different threads, and each has `max_tokens` to itself.
 class PagedCache {
  public:
   explicit PagedCache(const PagedCacheConfig& config) : state_(config) {}
@@ -88,19 +97,32 @@ class PagedCache {
     detail::read_tokens(state_, sequence, from, detail::erase(k), detail::erase(v));
   }
 
+  /// A sequence as bytes, from which load() resumes it bit for bit, on any CPU.
+  std::vector<std::byte> save(Index sequence) const {
+    return detail::CacheWriter(state_, sequence).to_vector();
+  }
+
+  /// Adds a sequence that a cache of the same shape, types and window saved, and returns its id.
+  /// May throw CacheFull.
+  Index load(std::span<const std::byte> bytes) {
+    return detail::CacheReader(state_, bytes).add_sequence();
+  }
+
   /// The position of a sequence's next token.
   Index length(Index sequence) const { return state_[sequence].length; }
 
   /// The position of the first token that it still holds: 0 without a window.
   Index first_held(Index sequence) const { return state_[sequence].first_token(); }
 
-  /// The tokens that fit the free pages.
+  /// The tokens that fit the free pages: the largest Index, without `max_tokens`.
   Index free_tokens() const { return state_.pool().free_tokens(); }
 
   /// Of the pages that sequences hold.
   Index bytes_used() const { return state_.pool().bytes_used(); }
 
  private:
+  friend struct detail::Access;
+
   template <class T, class Out, Mask M>
   void run(const CacheInputs<T>& in, const Outputs<Out>& result, const M& mask,
            const Options& options, const detail::PairTensor* pairs = nullptr) const {

@@ -118,6 +118,16 @@ int flashway_python_cache_create(const Header* header, flashway_cache** cache) {
   });
 }
 
+/// These two are flashway_cache_save() and flashway_cache_load() for all sequences, with their ids.
+int flashway_python_cache_save_all(const flashway_cache* cache, void* bytes, Index capacity,
+                                   Index* size) {
+  return guarded([&] { c::save(detail::CacheWriter(cache->held), bytes, capacity, size); });
+}
+
+int flashway_python_cache_restore(flashway_cache* cache, const std::byte* bytes, Index size) {
+  return guarded([&] { detail::CacheReader(cache->held, {bytes, size}).restore(); });
+}
+
 int flashway_python_cache_append(flashway_cache* cache, const Header* header) {
   return unpack(
       header, [&](CallReader& reader, Executor* threads) { append(cache->held, reader, threads); });

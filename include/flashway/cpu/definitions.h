@@ -60,6 +60,25 @@ FLASHWAY_ENTRY float int16_step(Span<const float> token) {
   return on_best_target([&](auto target) { return int16_step_on(target, padded, token.size()); });
 }
 
+FLASHWAY_ENTRY void int8_centres(Span<float> keys, Index dim) {
+  const FloatMode mode;
+  Arena arena(nullptr);
+  const Index count = keys.size() / dim;
+  const Index width = round_up(dim, widest_vector);
+  const Matrix rows{arena.take_filled(count * width, 0.0f), width};
+  for (Index key = 0; key < count; ++key) std::copy_n(&keys[key * dim], dim, rows.row(key));
+  const Matrix centres = arena.matrix(2, width);
+  const auto members = on_best_target(
+      [&](auto target) { return centre_group_on(target, rows, count, width, centres); });
+  std::fill(keys.begin(), keys.end(), 0.0f);
+  for (Index key = 0; key < count; ++key) {
+    for (const Index number : {0, 1}) {
+      if ((members[to_size(number)] >> key & 1) != 0)
+        std::copy_n(centres.row(number), dim, &keys[key * dim]);
+    }
+  }
+}
+
 FLASHWAY_ENTRY Arithmetic backward_arithmetic(const Call& call) {
   return on_best_target(
       [&](auto target) { return matmul_traits<float, true>(target, call, false).arithmetic; });

@@ -23,12 +23,23 @@ FLASHWAY_ENTRY void run_weights_on_cache(const Call& call, const PairTensor& res
   run_weights<CachedKeys>(call, result, mask);
 }
 
+FLASHWAY_ENTRY void TokenMover::move(const PageList& pages, Index from, Index to) {
+  const FloatMode mode;
+  const TokenKernels tokens = on_best_target([](auto target) { return token_kernels_of(target); });
+  for (const SlabLayout& side : {layout_.keys, layout_.values}) {
+    for (Index head = 0; head < heads_; ++head) {
+      tokens.move({side, side.slab(pages.of_token(from), head), from % page_tokens},
+                  {side, side.slab(pages.of_token(to), head), to % page_tokens}, rows_);
+    }
+  }
+}
+
 FLASHWAY_ENTRY PageCopier::PageCopier(const CachedKeys& layout, const Tensor& k, const Tensor& v,
                                       Index tokens, Executor* executor)
     : layout_(layout),
       k_(k),
       v_(v),
-      row_floats_(2 * std::max(layout.keys.width(), layout.values.width())) {
+      row_floats_(3 * std::max(layout.keys.width(), layout.values.width())) {
   const Index worthwhile =
       tokens * k.shape.heads * (k.shape.dim + v.shape.dim) / tuning::stored_numbers_per_worker;
   if (worthwhile >= 2) {
@@ -53,10 +64,10 @@ FLASHWAY_ENTRY void PageCopier::copy(std::span<const TokenRun> runs, bool into_p
       if (into_pages) {
         std::fill(row + layout.dim, row + layout.width(), 0.0f);
         simd.of(tensor.type).read(rows, {row, 0});
-        tokens.store(layout, slab, slot, row);
+        tokens.store({layout, slab, slot}, row);
       } else {
         const float one = 1;
-        tokens.load(layout, slab, slot, row);
+        tokens.load({layout, slab, slot}, row);
         simd.of(tensor.type).write({row, 0}, &one, 0, rows);
       }
     }

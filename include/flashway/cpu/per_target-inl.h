@@ -16,7 +16,9 @@
 #include "flashway/cpu/simd/integers-inl.h"
 #include "flashway/cpu/simd/hadamard-inl.h"
 #include "flashway/cpu/simd/kernels-inl.h"
+#include "flashway/cpu/simd/centres-inl.h"
 #include "flashway/cpu/simd/blocks-inl.h"
+#include "flashway/cpu/kv/page_codes-inl.h"
 #include "flashway/cpu/kv/page_tokens-inl.h"
 #include "flashway/cpu/matmul/selector-inl.h"
 // clang-format on

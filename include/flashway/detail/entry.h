@@ -56,6 +56,13 @@ FLASHWAY_ENTRY Arithmetic backward_arithmetic(const Call& call);
 /// The step to which Precision::int16 rounds a token's finite numbers on this CPU.
 FLASHWAY_ENTRY float int16_step(Span<const float> token);
 
+/// Precision::int8 centres a sequence's keys in groups of this many.
+inline constexpr Index centred_group_keys = 64;
+
+/// Replaces each key of one such group, [key][channel], by the centre that it gets on this CPU, or
+/// by zeros if it gets none.
+FLASHWAY_ENTRY void int8_centres(Span<float> keys, Index dim);
+
 FLASHWAY_ENTRY const char* name_of_target();
 
 }  // namespace flashway::detail

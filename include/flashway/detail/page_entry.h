@@ -1,6 +1,7 @@
 // The functions behind PagedCache, as entry.h has those behind the calls.
 #pragma once
 
+#include <algorithm>
 #include <span>
 
 #include "flashway/detail/entry.h"
@@ -36,6 +37,25 @@ class PageCopier {
   Index row_floats_ = 0;
   Buffer scratch_;
   float* rows_ = nullptr;
+};
+
+/// Moves stored tokens towards the start of a sequence, from the first to the last.
+class TokenMover {
+ public:
+  /// Takes all the memory that it needs.
+  TokenMover(const CachedKeys& layout, Index heads)
+      : layout_(layout),
+        heads_(heads),
+        rows_(reinterpret_cast<float*>(scratch_.reserve(
+            3 * std::max(layout.keys.width(), layout.values.width()) * Index{sizeof(float)}))) {}
+
+  FLASHWAY_ENTRY void move(const PageList& pages, Index from, Index to);
+
+ private:
+  CachedKeys layout_;
+  Index heads_;
+  Buffer scratch_;
+  float* rows_;
 };
 
 /// Checks the tensors that tokens are read back into.

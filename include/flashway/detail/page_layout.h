@@ -1,4 +1,4 @@
-// How a PagedCache lays out its pages. Nothing outside the library may depend on it.
+// How a PagedCache lays out its pages. Saved caches hold them so; see saved_format.h.
 //
 // A page has 64 tokens: a *slab* of keys for each KV head, then one of values for each. A slab is a
 // ready operand of the micro-kernel, with its *words* along the lanes. A word holds the numbers
@@ -10,6 +10,12 @@
 // A quantised format holds a token's Hadamard transform, which spreads an outlier channel over all
 // channels. A number is then its code's codebook value times the token's scale. A value's mean is
 // subtracted before the transform.
+//
+// Keys may share a vector that dwarfs the rest of them, such as a projection's bias. So a quantised
+// slab of keys has a *centre* for each of two *zones* of its tokens, and a key that lies near its
+// zone's centre is *centred*: its codes hold the difference. A zone's centre comes from keys that
+// are stored no later than those that use it: the page's first, and then the mean of the first
+// zone.
 #pragma once
 
 #include <array>
@@ -18,10 +24,18 @@
 
 #include "flashway/detail/buffer.h"
 #include "flashway/detail/format.h"
+#include "flashway/mask/concept.h"
 
 namespace flashway::detail {
 
 inline constexpr Index page_tokens = 64;
+
+inline constexpr Index first_zone_tokens = 16;
+
+constexpr Index zone_of(Index token) { return token < first_zone_tokens ? 0 : 1; }
+constexpr std::uint64_t tokens_of_zone(Index zone) {
+  return zone == 0 ? low_bits(first_zone_tokens) : ~low_bits(first_zone_tokens);
+}
 
 /// What a quantised slab keeps for each token.
 struct TokenScales {
@@ -38,6 +52,7 @@ struct SlabLayout {
 
   const Format& format() const { return format_of(type); }
   bool is_quantised() const { return format().is_quantised; }
+  bool has_centres() const { return of_keys && is_quantised(); }
   Index bits() const { return format().bits(); }
   /// f16 is widened as it is loaded, so its words are 16 bits. The others' are 32.
   Index per_word() const { return type == CacheType::f16 ? 1 : 32 / bits(); }
@@ -45,7 +60,8 @@ struct SlabLayout {
   Index width() const { return round_up(dim, 16); }
   Index word_bytes() const { return format().bytes_for(page_tokens * width()); }
   Index bytes() const {
-    return word_bytes() + (is_quantised() ? Index{sizeof(TokenScales)} : 0) + cache_line;
+    return word_bytes() + (is_quantised() ? Index{sizeof(TokenScales)} : 0) +
+           (has_centres() ? 2 * width() * Index{sizeof(bf16)} : 0) + cache_line;
   }
 
   std::byte* slab(std::byte* page, Index head) const { return page + start + head * bytes(); }
@@ -53,6 +69,14 @@ struct SlabLayout {
   TokenScales& scales(std::byte* slab) const {
     return *reinterpret_cast<TokenScales*>(slab + word_bytes());
   }
+
+  /// Transformed, as the keys are. Any vector would do, so rounding it to bf16 costs nothing.
+  bf16* centre(std::byte* slab, Index zone) const {
+    return reinterpret_cast<bf16*>(slab + word_bytes() + sizeof(TokenScales)) + zone * width();
+  }
+
+  /// A bit for each key that is centred.
+  std::uint64_t& centred(std::byte* slab) const { return (&not_finite(slab))[1]; }
 
   /// A bit for each token that has a NaN or an infinity. In a quantised format, all of it is then
   /// NaN.

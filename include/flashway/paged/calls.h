@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "flashway/detail/layout_checks.h"
 #include "flashway/mask/operators.h"
 #include "flashway/mask/window.h"
 #include "flashway/paged/sequences.h"

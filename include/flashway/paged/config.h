@@ -14,7 +14,8 @@ struct PagedCacheConfig {
   Index v_dim = 0;  ///< 0 means the same as `dim`.
   CacheType keys = CacheType::bf16;
   CacheType values = CacheType::bf16;
-  /// The size of the pool. Each sequence takes whole pages of 64 tokens from it.
+  /// The size of the pool, from which each sequence takes whole pages of 64 tokens. With 0 it grows
+  /// as needed.
   Index max_tokens = 0;
   /// If not 0, a query sees at most this many keys up to its own, and older pages are freed.
   Index window = 0;

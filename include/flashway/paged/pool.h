@@ -1,113 +1,162 @@
-// The pages of a PagedCache: their memory, and how many sequences hold each.
+// One PagedCache's pages: how many it may have, and how many of its sequences hold each.
 #pragma once
 
-#include <algorithm>
 #include <cstring>
+#include <limits>
 #include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <utility>
 #include <vector>
 
-#include "flashway/detail/layout_checks.h"
-#include "flashway/detail/os/memory.h"
 #include "flashway/detail/page_layout.h"
+#include "flashway/paged/config.h"
+#include "flashway/paged/memory.h"
 
 namespace flashway::detail {
 
+/// A copy holds the same pages, and has a limit of its own.
 class PagePool {
  public:
-  /// It touches a page's memory only when that is first taken, so the system commits none before.
-  PagePool(Index pages, Index page_bytes)
-      : page_bytes_(page_bytes),
-        first_(memory_.reserve(checked_product({pages, page_bytes, 2}, "the cache's memory") / 2)),
-        holders_(to_size(pages)),
-        free_(to_size(pages)) {
-    ask_for_huge_pages(first_, memory_.size());
-    for (Index page = 0; page < pages; ++page)
-      free_[to_size(page)] = first_ + (pages - 1 - page) * page_bytes;
+  class Change;
+
+  /// A pool with a limit reserves all its memory now, so that a change cannot lack any.
+  PagePool(Index max_tokens, Index page_bytes)
+      : max_tokens_(max_tokens),
+        page_bytes_(page_bytes),
+        memory_(std::make_shared<PageMemory>(page_bytes)) {
+    reserve(ceil_div(max_tokens, page_tokens));
   }
 
-  Index free_pages() const { return std::ssize(free_); }
-  Index free_tokens() const { return free_pages() * page_tokens; }
-  Index bytes_used() const { return (std::ssize(holders_) - free_pages()) * page_bytes_; }
-  Index holders(const std::byte* page) const { return holders_[number_of(page)]; }
+  PagePool(const PagePool& other)
+      : max_tokens_(other.max_tokens_),
+        page_bytes_(other.page_bytes_),
+        memory_(other.memory_),
+        held_(other.held_),
+        pages_used_(other.pages_used_) {
+    for_each_page([&](const std::byte* page) { memory_->hold(page); });
+  }
 
-  /// The rest allocate nothing. The page that was freed last goes first, as it is committed.
-  std::byte* take(const std::byte* contents = nullptr) {
-    std::byte* const page = free_.back();
-    free_.pop_back();
-    hold(page);
-    contents != nullptr ? std::memcpy(page, contents, to_size(page_bytes_))
-                        : std::memset(page, 0, to_size(page_bytes_));
+  PagePool(PagePool&&) noexcept = default;
+
+  PagePool& operator=(PagePool other) noexcept {
+    std::swap(max_tokens_, other.max_tokens_);
+    std::swap(page_bytes_, other.page_bytes_);
+    std::swap(memory_, other.memory_);
+    std::swap(held_, other.held_);
+    std::swap(pages_used_, other.pages_used_);
+    return *this;
+  }
+
+  ~PagePool() {
+    for_each_page([&](std::byte* page) { memory_->let_go(page); });
+  }
+
+  Index page_bytes() const { return page_bytes_; }
+  Index bytes_used() const { return pages_used_ * page_bytes_; }
+  Index free_tokens() const {
+    return max_tokens_ == 0 ? std::numeric_limits<Index>::max()
+                            : round_up(max_tokens_, page_tokens) - pages_used_ * page_tokens;
+  }
+
+ private:
+  struct Held {
+    std::byte* page = nullptr;
+    Index sequences = 0;
+  };
+
+  void reserve(Index free_pages) {
+    memory_->reserve(free_pages);
+    held_.resize(to_size(memory_->pages()));
+  }
+
+  template <class Visit>
+  void for_each_page(const Visit& visit) {
+    if (memory_ == nullptr) return;
+    const std::scoped_lock lock(memory_->mutex);
+    for (const Held& held : held_) {
+      if (held.sequences > 0) visit(held.page);
+    }
+  }
+
+  Index max_tokens_;
+  Index page_bytes_;
+  std::shared_ptr<PageMemory> memory_;
+  std::vector<Held> held_;  ///< By the pages' numbers.
+  Index pages_used_ = 0;
+};
+
+/// The only way to change a pool. A change that takes pages first goes through its steps with the
+/// `will_` members, and calls make_room(). After that, nothing throws.
+class PagePool::Change {
+ public:
+  explicit Change(PagePool& pool) : pool_(pool), memory_(*pool.memory_), lock_(memory_.mutex) {}
+
+  void will_take(Index pages) {
+    more_in_pool_ += pages;
+    more_in_memory_ += pages;
+  }
+
+  void will_let_go(const std::byte* page) {
+    if (++given_up_[page] < holders(page)) return;
+    --more_in_pool_;
+    more_in_memory_ -= Index{!memory_.is_shared(page)};
+  }
+
+  void will_make_own(const std::byte* page) {
+    if (!memory_.is_shared(page) && (holders(page) == 1 || holders(page) - given_up_[page] == 1))
+      return;
+    will_take(1);
+    will_let_go(page);
+  }
+
+  void make_room() {
+    if (more_in_pool_ > pool_.free_tokens() / page_tokens) {
+      throw CacheFull("flashway: the PagedCache lacks room for " +
+                      std::to_string(more_in_pool_ * page_tokens - pool_.free_tokens()) +
+                      " tokens, with max_tokens " + std::to_string(pool_.max_tokens_));
+    }
+    pool_.reserve(more_in_memory_);
+  }
+
+  /// The page's bytes are left as they were.
+  std::byte* take() {
+    std::byte* const page = memory_.take();
+    pool_.held_[memory_.number_of(page)] = {page, 1};
+    ++pool_.pages_used_;
     return page;
   }
 
-  void hold(const std::byte* page) { ++holders_[number_of(page)]; }
+  std::byte* take_zeroed() {
+    return static_cast<std::byte*>(std::memset(take(), 0, to_size(pool_.page_bytes_)));
+  }
+
+  /// For a page that the pool has already.
+  void hold(const std::byte* page) { ++holders(page); }
 
   void let_go(std::byte* page) {
-    if (--holders_[number_of(page)] == 0) free_.push_back(page);
+    if (--holders(page) > 0) return;
+    --pool_.pages_used_;
+    memory_.let_go(page);
   }
 
-  /// Before a write: replaces a page that others hold too by a copy.
+  /// Before a write: replaces a page that another sequence or cache holds too by a copy.
   void make_own(std::byte*& page) {
-    if (holders(page) > 1) let_go(std::exchange(page, take(page)));
+    if (holders(page) == 1 && !memory_.is_shared(page)) return;
+    void* const copy = std::memcpy(take(), page, to_size(pool_.page_bytes_));
+    let_go(std::exchange(page, static_cast<std::byte*>(copy)));
   }
 
  private:
-  std::size_t number_of(const std::byte* page) const {
-    return to_size((page - first_) / page_bytes_);
-  }
+  Index& holders(const std::byte* page) { return pool_.held_[memory_.number_of(page)].sequences; }
 
-  Index page_bytes_;
-  Buffer memory_;
-  std::byte* first_;
-  std::vector<Index> holders_;
-  std::vector<std::byte*> free_;
-};
-
-/// Goes through a change to a pool without making it, to learn whether there is room.
-class PoolRehearsal {
- public:
-  explicit PoolRehearsal(const PagePool& pool) : pool_(pool), free_pages_(pool.free_pages()) {}
-
-  /// Negative if some are missing.
-  Index free_pages() const { return free_pages_; }
-
-  void take(Index pages) { free_pages_ -= pages; }
-  void let_go(const std::byte* page) {
-    free_pages_ += Index{++given_up_[page] == pool_.holders(page)};
-  }
-
-  void make_own(const std::byte* page) {
-    if (pool_.holders(page) == 1 || pool_.holders(page) - given_up_[page] == 1) return;
-    take(1);
-    let_go(page);
-  }
-
- private:
-  const PagePool& pool_;
-  Index free_pages_;
+  PagePool& pool_;
+  PageMemory& memory_;
+  std::scoped_lock<std::mutex> lock_;
+  Index more_in_pool_ = 0;
+  Index more_in_memory_ = 0;  ///< A page that a copy of the cache holds does not come back.
   std::map<const std::byte*, Index> given_up_;
 };
-
-/// Copies one head of a token, as it is stored.
-inline void move_token(const SlabLayout& layout, std::byte* from, Index slot, std::byte* to,
-                       Index new_slot) {
-  const Index bits = layout.bits();
-  for (Index channel = 0; channel < layout.width(); ++channel) {
-    const Index source = layout.bit_of(slot, channel);
-    const Index target = layout.bit_of(new_slot, channel);
-    if (bits >= 8) {
-      std::copy_n(from + source / 8, bits / 8, to + target / 8);
-    } else {
-      const std::byte nibble = from[source / 8] >> source % 8 & std::byte{15};
-      to[target / 8] = (to[target / 8] & std::byte{0xf0} >> target % 8) | nibble << target % 8;
-    }
-  }
-  const std::uint64_t flag = layout.not_finite(from) >> slot & 1;
-  layout.not_finite(to) =
-      (layout.not_finite(to) & ~(std::uint64_t{1} << new_slot)) | flag << new_slot;
-  if (!layout.is_quantised()) return;
-  layout.scales(to).scale[to_size(new_slot)] = layout.scales(from).scale[to_size(slot)];
-  layout.scales(to).offset[to_size(new_slot)] = layout.scales(from).offset[to_size(slot)];
-}
 
 }  // namespace flashway::detail

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <span>
-#include <string>
 #include <unordered_map>
 #include <vector>
 
@@ -34,12 +33,14 @@ class HeldSequences {
   explicit HeldSequences(const PagedCacheConfig& config)
       : config_(checked(config)),
         layout_(layout_of(config_)),
-        pool_(ceil_div(config.max_tokens, page_tokens),
-              layout_.values.start + config.kv_heads * layout_.values.bytes()) {}
+        pool_(config.max_tokens, layout_.values.start + config.kv_heads * layout_.values.bytes()) {}
 
   const PagedCacheConfig& config() const { return config_; }
   const CachedKeys& layout() const { return layout_; }
   const PagePool& pool() const { return pool_; }
+
+  const std::unordered_map<Index, HeldSequence>& all() const { return sequences_; }
+  Index next_id() const { return next_id_; }
 
   const HeldSequence& operator[](Index id) const {
     const auto found = sequences_.find(id);
@@ -55,9 +56,40 @@ class HeldSequences {
 
   /// A copy shares its pages.
   Index add(const HeldSequence& contents) {
+    PagePool::Change pool(pool_);
     for (const std::byte* page : sequences_.emplace(next_id_, contents).first->second.pages)
-      pool_.hold(page);
+      pool.hold(page);
     return next_id_++;
+  }
+
+  /// Adds sequences on new pages, and uses up `ids` ids. Each gets its key plus next_id() as its
+  /// id. fill(the pages) writes the pages, and points the sequences at them. It may throw.
+  template <class Fill>
+  void add_on_new_pages(std::unordered_map<Index, HeldSequence>& added, Index ids, Index page_count,
+                        const Fill& fill) {
+    PagePool::Change pool(pool_);
+    pool.will_take(page_count);
+    pool.make_room();
+    sequences_.reserve(sequences_.size() + added.size());
+    std::vector<std::byte*> pages(to_size(page_count));
+    std::ranges::generate(pages, [&] { return pool.take(); });
+    const auto let_go = [&] {
+      std::for_each(pages.rbegin(), pages.rend(), [&](std::byte* page) { pool.let_go(page); });
+    };
+    try {
+      fill(pages);
+    } catch (...) {
+      let_go();
+      throw;
+    }
+    while (!added.empty()) {
+      auto node = added.extract(added.begin());
+      for (const std::byte* page : node.mapped().pages) pool.hold(page);
+      node.key() += next_id_;
+      sequences_.insert(std::move(node));
+    }
+    next_id_ += ids;
+    let_go();
   }
 
   void release(Index id) {
@@ -75,21 +107,21 @@ class HeldSequences {
 
   /// Makes room for new tokens, and returns their slots. The parts have different ids.
   std::vector<TokenRun> extend(std::span<const BatchPart> parts) {
-    PoolRehearsal rehearsal(pool_);
+    PagePool::Change pool(pool_);
     Index run_count = 0;
     for (const BatchPart& part : parts) {
       HeldSequence& sequence = at(part.id);
       if (part.tokens.size() == 0) continue;
       require(part.tokens.size() <= max_seq - sequence.length, "sequence ", part.id, " would pass ",
               max_seq, " tokens");
-      for (std::byte* page : outside_window(sequence)) rehearsal.let_go(page);
-      if (sequence.length % page_tokens != 0) rehearsal.make_own(sequence.pages.back());
+      for (std::byte* page : outside_window(sequence)) pool.will_let_go(page);
+      if (sequence.length % page_tokens != 0) pool.will_make_own(sequence.pages.back());
       const Index added = ceil_div(sequence.length + part.tokens.size(), page_tokens) -
                           ceil_div(sequence.length, page_tokens);
-      rehearsal.take(added);
+      pool.will_take(added);
       run_count += added + 1;
     }
-    require_room(rehearsal);
+    pool.make_room();
     std::vector<TokenRun> runs;
     runs.reserve(to_size(run_count));
     for (const BatchPart& part : parts) {
@@ -98,13 +130,14 @@ class HeldSequences {
     }
 
     for (const BatchPart& part : parts) {
-      if (part.tokens.size() > 0) free_outside_window(at(part.id));
+      if (part.tokens.size() > 0) free_outside_window(at(part.id), pool);
     }
     for (const BatchPart& part : parts) {
       HeldSequence& sequence = at(part.id);
       for (Index token = part.tokens.begin; token < part.tokens.end;) {
         const Index slot = sequence.length % page_tokens;
-        slot == 0 ? sequence.pages.push_back(pool_.take()) : pool_.make_own(sequence.pages.back());
+        slot == 0 ? sequence.pages.push_back(pool.take_zeroed())
+                  : pool.make_own(sequence.pages.back());
         const Index count = std::min(page_tokens - slot, part.tokens.end - token);
         runs.push_back({part.batch, token, sequence.pages.back(), {slot, slot + count}});
         token += count;
@@ -127,18 +160,26 @@ class HeldSequences {
       unmoved += Index{numbers[i] == i};
     }
     const Range moved{from + unmoved, from + numbers.size()};
+    if (moved.size() > 0 && moved.begin % page_tokens == 0) {
+      const Index gap = numbers[unmoved] - unmoved;
+      if (gap % page_tokens == 0 && numbers[numbers.size() - 1] - (numbers.size() - 1) == gap) {
+        drop_pages(sequence, moved.begin / page_tokens, gap / page_tokens);
+        return cut(sequence, moved.end);
+      }
+    }
+    TokenMover mover(layout_, config_.kv_heads);
     if (moved.size() > 0) {
       const auto written =
           std::span(sequence.pages)
               .first(to_size(ceil_div(moved.end, page_tokens) - sequence.first_page))
               .subspan(to_size(moved.begin / page_tokens - sequence.first_page));
-      PoolRehearsal rehearsal(pool_);
-      for (const std::byte* page : written) rehearsal.make_own(page);
-      require_room(rehearsal);
-      for (std::byte*& page : written) pool_.make_own(page);
+      PagePool::Change pool(pool_);
+      for (const std::byte* page : written) pool.will_make_own(page);
+      pool.make_room();
+      for (std::byte*& page : written) pool.make_own(page);
     }
     for (Index position = moved.begin; position < moved.end; ++position)
-      move(sequence.list(), from + numbers[position - from], position);
+      mover.move(sequence.list(), from + numbers[position - from], position);
     cut(sequence, moved.end);
   }
 
@@ -154,7 +195,7 @@ class HeldSequences {
     check("v_dim", config.v_dim, 1, max_head_dim);
     for (const CacheType type : {config.keys, config.values})
       check("CacheType", static_cast<Index>(type), 0, 4);
-    check("max_tokens", config.max_tokens, 1, max_seq);
+    check("max_tokens", config.max_tokens, 0, max_seq);
     check("window", config.window, 0, max_seq);
     check("roll_back_depth", config.roll_back_depth, 0, max_seq);
     return config;
@@ -167,13 +208,6 @@ class HeldSequences {
 
   HeldSequence& at(Index id) { return const_cast<HeldSequence&>((*this)[id]); }
 
-  void require_room(const PoolRehearsal& rehearsal) const {
-    if (rehearsal.free_pages() >= 0) return;
-    throw CacheFull("flashway: the PagedCache lacks room for " +
-                    std::to_string(-rehearsal.free_pages() * page_tokens) +
-                    " tokens, with max_tokens " + std::to_string(config_.max_tokens));
-  }
-
   /// The pages that neither the next query nor one after a roll-back can see.
   std::span<std::byte* const> outside_window(const HeldSequence& sequence) const {
     const Index unseen = sequence.length - config_.roll_back_depth - (config_.window - 1);
@@ -181,27 +215,27 @@ class HeldSequences {
     return {sequence.pages.data(), to_size(std::max<Index>(0, count))};
   }
 
-  void free_outside_window(HeldSequence& sequence) {
+  void free_outside_window(HeldSequence& sequence, PagePool::Change& pool) const {
     const Index count = std::ssize(outside_window(sequence));
-    for (std::byte* page : outside_window(sequence)) pool_.let_go(page);
+    for (std::byte* page : outside_window(sequence)) pool.let_go(page);
     sequence.pages.erase(sequence.pages.begin(), sequence.pages.begin() + count);
     sequence.first_page += count;
   }
 
-  void cut(HeldSequence& sequence, Index length) {
-    const Index pages = std::max<Index>(0, ceil_div(length, page_tokens) - sequence.first_page);
-    for (; std::ssize(sequence.pages) > pages; sequence.pages.pop_back())
-      pool_.let_go(sequence.pages.back());
-    sequence.length = length;
+  /// Closes a gap of whole pages, which moves no token within its page.
+  void drop_pages(HeldSequence& sequence, Index first, Index count) {
+    PagePool::Change pool(pool_);
+    const auto begin = sequence.pages.begin() + (first - sequence.first_page);
+    std::for_each(begin, begin + count, [&](std::byte* page) { pool.let_go(page); });
+    sequence.pages.erase(begin, begin + count);
   }
 
-  void move(const PageList& pages, Index from, Index to) const {
-    for (const SlabLayout& side : {layout_.keys, layout_.values}) {
-      for (Index head = 0; head < config_.kv_heads; ++head) {
-        move_token(side, side.slab(pages.of_token(from), head), from % page_tokens,
-                   side.slab(pages.of_token(to), head), to % page_tokens);
-      }
-    }
+  void cut(HeldSequence& sequence, Index length) {
+    const Index pages = std::max<Index>(0, ceil_div(length, page_tokens) - sequence.first_page);
+    PagePool::Change pool(pool_);
+    for (; std::ssize(sequence.pages) > pages; sequence.pages.pop_back())
+      pool.let_go(sequence.pages.back());
+    sequence.length = length;
   }
 
   PagedCacheConfig config_;

@@ -35,6 +35,7 @@ struct NaiveHead {
   Index kv_head = 0;
   double scale = 0;
   Numbers q{}, k{}, v{};
+  Numbers products_with_centres{};  ///< Empty unless the checker has taken centres off `k`.
   Flags visible{};
   Numbers logits{}, cap_derivative{};
   Numbers before_score{},
@@ -213,7 +214,9 @@ class NaiveAttention {
       if (paged) {
         batch = page_at(call_, sequence, page_slot(call_, sequence, token) / tensor.shape.seq);
         token = page_slot(call_, sequence, token) % tensor.shape.seq;
-        if (!is_page(call_, batch)) continue;  // Then no query sees it.
+        // No query sees such a key, but the kernels may centre others by the one that they read.
+        if (!is_page(call_, batch)) batch = 0;
+        if (!is_page(call_, batch)) continue;
       }
       for (Index c = 0; c < rows.cols(); ++c) {
         rows(i, c) = tensor.load(batch, token, head, c);
@@ -293,7 +296,8 @@ class NaiveAttention {
 
   void attend(NaiveHead& h) {
     const Sequence& sequence = h.sequence;
-    const Numbers products = product(h.q, h.k.transpose());
+    Numbers products = product(h.q, h.k.transpose());
+    if (h.products_with_centres.size() > 0) products += h.products_with_centres;
     for (Index i = 0; i < products.rows(); ++i) {
       for (Index j = 0; j < products.cols(); ++j) score(h, i, j, products(i, j));
       softmax(h, i);

@@ -1,5 +1,5 @@
-// Forward's two matmuls under Precision::int8. Each token is quantised with a scale of its own, so
-// that none can spoil another's. Rows of floats are padded with zeros to `widest_vector`.
+// Forward's two matmuls under Precision::int8. Each token is quantised with a scale of its own, and
+// a key after centring. Rows of floats are padded with zeros to `widest_vector`.
 
 HWY_BEFORE_NAMESPACE();
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
@@ -212,12 +212,14 @@ class Int8Forward final : public PanelOutputs {
         k_(context.k.of_tensor),
         v_(context.v.of_tensor),
         width_(round_up(call_.dim(), widest_vector)),
-        v_width_(round_up(call_.v_dim(), widest_vector)) {
+        v_width_(round_up(call_.v_dim(), widest_vector)),
+        centres_(plan_, context.arena) {
     Arena& arena = context.arena;
     const Index rows = round_up(std::max(plan_.key_block, panel_lanes), cell_rows);
     queries_ = arena.panels(plan_.panels, width_ / 4);
     query_scales_ = arena.matrix(plan_.panels, panel_lanes);
-    floats_ = arena.matrix(rows, std::max(width_, v_width_));
+    floats_ = arena.matrix(KeyCentres::most_groups(plan_) * centred_group_keys,
+                           std::max(width_, v_width_));
     keys_ = {arena.matrix(rows, width_ / 4), arena.take<float>(rows),
              arena.take<std::int32_t>(rows)};
     values_ = {arena.matrix(rows / 4, v_width_), arena.take<float>(rows)};
@@ -226,7 +228,8 @@ class Int8Forward final : public PanelOutputs {
   void begin(const Task& task, Index number) override {
     const Panel panel = task.panel(number);
     float* const scales = query_scales_.row(number);
-    widen_rows(call_.q.type, PanelRows(call_.q, task.sequence.batch, panel));
+    widen_rows(call_.q.type, PanelRows(call_.q, task.sequence.batch, panel), floats_);
+    centres_.keep_queries(number, floats_, panel.lanes());
     quantise_queries_or_keys<Cell>(floats_, panel.lanes(), width_, {keys_.cells, scales});
     transpose(keys_.cells, panel.lanes(), width_ / 4, queries_[number]);
     for (Index lane = 0; lane < panel_lanes; ++lane)
@@ -241,6 +244,7 @@ class Int8Forward final : public PanelOutputs {
                              keys_.zero_point_compensation + at.skip};
     int8_dot<Cell>(at.tile, keys, width_,
                    {queries_[at.panel_number], query_scales_.row(at.panel_number)}, scores);
+    centres_.add_to(at, scores);
     return nullptr;
   }
 
@@ -264,16 +268,22 @@ class Int8Forward final : public PanelOutputs {
   }
 
  private:
-  void widen_rows(ElementType type, const Rows& rows) const {
-    if (rows.width % widest_vector != 0) zero(floats_, rows.count);
-    read_rows_of(type, rows, floats_);
+  static void widen_rows(ElementType type, const Rows& rows, Matrix to) {
+    if (rows.width % widest_vector != 0) zero(to, rows.count);
+    read_rows_of(type, rows, to);
   }
 
   void read(const Task& task, const KeyBlock& block) {
-    widen_rows(k_.row_type(), k_.rows(task, block.keys));
-    quantise_queries_or_keys<Cell>(floats_, block.keys.count, width_, keys_);
+    const Tokens groups = KeyCentres::groups_of(task.sequence, block.keys);
+    for (Index key = 0; key < groups.count; key += plan_.key_block) {
+      const Tokens some = groups.slice(key, std::min(plan_.key_block, groups.count - key));
+      widen_rows(k_.row_type(), k_.rows(task, some), floats_.from(key));
+    }
+    centres_.take_off(groups, floats_);
+    quantise_queries_or_keys<Cell>(floats_.from(block.keys.index - groups.index), block.keys.count,
+                                   width_, keys_);
     if (plan_.reads_values) {
-      widen_rows(v_.row_type(), v_.rows(task, block.keys));
+      widen_rows(v_.row_type(), v_.rows(task, block.keys), floats_);
       values_are_finite_ = quantise_values<Cell>(floats_, block.keys.count, v_width_, values_);
     }
   }
@@ -281,6 +291,7 @@ class Int8Forward final : public PanelOutputs {
   const TensorReader& k_;
   const TensorReader& v_;
   Index width_, v_width_;
+  KeyCentres centres_;
   Matrices queries_{};
   Matrix query_scales_{};
   Matrix floats_{};  ///< Rows before they are quantised. A block's values stay here.

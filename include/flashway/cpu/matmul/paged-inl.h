@@ -60,6 +60,8 @@ class PagedForward final : public ForwardMatmul {
     Arena& arena = context.arena;
     queries_ = arena.matrices(plan_.panels, panel_lanes, cache_->keys.width());
     columns_ = arena.panels(1, cache_->keys.width())[0];
+    if (cache_->keys.has_centres())
+      float_queries_ = arena.matrices(plan_.panels, panel_lanes, cache_->keys.width());
     query_scales_ = arena.take<LaneScales>(plan_.panels);
     outputs_ = arena.matrices(plan_.panels, panel_lanes, call_.v_dim());
     staging_ = arena.matrix(panel_lanes, call_.v_dim());
@@ -80,7 +82,7 @@ class PagedForward final : public ForwardMatmul {
     const Panel panel = task.panel(number);
     zero_output(number, panel.lanes());
     if (has_queries) return;
-    const Matrix rows = queries_[number];
+    const Matrix rows = cache_->keys.is_quantised() ? float_queries_[number] : queries_[number];
     zero(rows, panel.lanes());
     for_keys_.pack(call_.q.type, PanelRows(call_.q, task.sequence.batch, panel),
                    {.by_channels = rows});
@@ -89,7 +91,7 @@ class PagedForward final : public ForwardMatmul {
     if (cache_->keys.is_quantised()) {
       transpose(rows, panel.lanes(), width, columns_);
       for_keys_.gemms.quantise_queries(columns_.data, width, panel.lanes(), query_scales_[number]);
-      transpose(columns_, width, panel.lanes(), rows);
+      transpose(columns_, width, panel.lanes(), queries_[number]);
     }
   }
 
@@ -100,6 +102,7 @@ class PagedForward final : public ForwardMatmul {
       prefetch_value_scales(slab);
       for_keys_.gemms.dot(slab, queries_[at.panel_number], query_scales_[at.panel_number],
                           plan_.scale, by_lane_);
+      if (slab.layout.has_centres()) add_centres(slab, float_queries_[at.panel_number]);
     });
     const Index early = at.keys.index % widest_vector;
     transpose({by_lane_ + at.keys.index % page_tokens - early, page_tokens}, at.tile.lanes,
@@ -158,6 +161,26 @@ class PagedForward final : public ForwardMatmul {
     }
   }
 
+  /// Adds scale · query · centre to the scores of the keys that are centred.
+  void add_centres(const SlabTile& at, Matrix queries) const {
+    for (const Index zone : {0, 1}) {
+      const std::uint64_t keys = at.layout.centred(at.slab) & tokens_of_zone(zone) &
+                                 low_bits(at.tokens.end) & ~low_bits(at.tokens.begin);
+      if (keys == 0) continue;
+      const bf16* const centre = at.layout.centre(at.slab, zone);
+      const Range tokens{std::countr_zero(keys) / vector_lanes * vector_lanes,
+                         64 - std::countl_zero(keys)};
+      for (Index lane = at.lanes.begin; lane < at.lanes.end; ++lane) {
+        const Vector product =
+            splat(plan_.scale * dot_product(queries.row(lane), centre, at.layout.width()));
+        for (Index token = tokens.begin; token < tokens.end; token += vector_lanes) {
+          float* const scores = by_lane_ + lane * page_tokens + token;
+          store(hn::Add(load(scores), hn::IfThenElseZero(lanes_of(keys, token), product)), scores);
+        }
+      }
+    }
+  }
+
   /// The weights of all heads are rounded before the first slab of values is read.
   void prefetch_value_scales(const SlabTile& keys) const {
     const SlabLayout& values = cache_->values;
@@ -186,7 +209,7 @@ class PagedForward final : public ForwardMatmul {
                              const float* weights) const {
     for (Index key = 0; key < at.keys.count; ++key) {
       if ((slab.layout.not_finite(slab.slab) >> (slab.tokens.begin + key) & 1) == 0) continue;
-      load_token(slab.layout, slab.slab, slab.tokens.begin + key, spare_);
+      load_token({slab.layout, slab.slab, slab.tokens.begin + key}, spare_);
       add_non_finite_values(
           at.tile.lanes_seeing(key) & low_bits(slab.lanes.end) & ~low_bits(slab.lanes.begin),
           slab.layout.width(), [&](Index channel) { return spare_[channel]; },
@@ -204,6 +227,7 @@ class PagedForward final : public ForwardMatmul {
   const Task* task_ = nullptr;
   Tokens next_keys_{};
   Matrices queries_{};
+  Matrices float_queries_{};  ///< For quantised keys: transformed, and not yet quantised.
   Matrix columns_{};
   LaneScales* query_scales_ = nullptr;
   Matrices outputs_{};

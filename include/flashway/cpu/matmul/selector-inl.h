@@ -7,6 +7,7 @@
 #include "flashway/cpu/matmul/panel_backward-inl.h"
 #include "flashway/cpu/matmul/float-inl.h"
 #include "flashway/cpu/matmul/bf16-inl.h"
+#include "flashway/cpu/matmul/int8_centres-inl.h"
 #include "flashway/cpu/matmul/int8-inl.h"
 #include "flashway/cpu/matmul/int16_tokens-inl.h"
 #include "flashway/cpu/matmul/int16_gemms-inl.h"

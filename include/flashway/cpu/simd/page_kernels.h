@@ -53,11 +53,32 @@ struct SlabGemms {
               const SumScratch& room);
 };
 
-/// The kernels that put one head of one token into a slab, and take it out again.
+/// Where one head of one token is stored.
+struct Slot {
+  const SlabLayout& layout;
+  std::byte* slab;
+  Index token;
+
+  float& scale() const { return layout.scales(slab).scale[to_size(token)]; }
+  float& offset() const { return layout.scales(slab).offset[to_size(token)]; }
+  bf16* centre() const { return layout.centre(slab, zone_of(token)); }
+  bool is_finite() const { return (layout.not_finite(slab) >> token & 1) == 0; }
+  bool is_centred() const { return (layout.centred(slab) >> token & 1) != 0; }
+  void set_finite(bool is_finite) const { set_bit(layout.not_finite(slab), !is_finite); }
+  void set_centred(bool is_centred) const { set_bit(layout.centred(slab), is_centred); }
+
+ private:
+  void set_bit(std::uint64_t& word, bool value) const {
+    word = (word & ~(std::uint64_t{1} << token)) | std::uint64_t{value} << token;
+  }
+};
+
+/// The kernels that put one head of one token into a slab, and take it out again. `row` has room
+/// for three rows, and is overwritten.
 struct TokenKernels {
-  /// `row` is padded with zeros, has room for two rows, and is overwritten.
-  void (*store)(const SlabLayout& layout, std::byte* slab, Index token, float* row);
-  void (*load)(const SlabLayout& layout, std::byte* slab, Index token, float* row);
+  void (*store)(const Slot& slot, float* row);  ///< `row` is padded with zeros.
+  void (*load)(const Slot& slot, float* row);
+  void (*move)(const Slot& from, const Slot& to, float* row);
 };
 
 }  // namespace flashway::detail

@@ -69,17 +69,35 @@ inline Numbers quantise_transformed(Numbers& rows) {
   return doubt;
 }
 
+/// Takes the kernels' centres off the keys, and keeps their products with the unrounded queries.
+/// Any centres give the same logits, so following the kernels here hides no fault. Returns the
+/// errors of those products.
+inline Numbers take_centres_off(NaiveHead& h) {
+  using Group = Eigen::Array<float, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
+  Numbers centres(h.k.rows(), h.k.cols());
+  for (Index first = 0; first < h.k.rows(); first += centred_group_keys) {
+    const Index count = std::min(centred_group_keys, h.k.rows() - first);
+    Group group = h.k.middleRows(first, count).cast<float>();
+    int8_centres({group.data(), group.size()}, group.cols());
+    centres.middleRows(first, count) = group.cast<double>();
+  }
+  h.k = (h.k - centres).cast<float>().cast<double>();
+  h.products_with_centres = product(finite_part(h.q), centres.transpose());
+  return dot_error(h.q, centres, {});
+}
+
 /// How far the kernels' quantised operands may lie from those in a NaiveHead.
 struct QuantisedDoubts {
-  Numbers q, k, v;
+  Numbers by_centres, q, k, v;
 
   explicit QuantisedDoubts(NaiveHead& h)
-      : q(quantise_transformed(h.q)),
+      : by_centres(take_centres_off(h)),
+        q(quantise_transformed(h.q)),
         k(quantise_transformed(h.k)),
         v(quantise(h.v, Numbers::Zero(h.v.rows(), 1))) {}
 
   Numbers of_products(const NaiveHead& h) const {
-    return product(q, (finite_part(h.k).abs() + k).transpose()) +
+    return by_centres + product(q, (finite_part(h.k).abs() + k).transpose()) +
            product(finite_part(h.q).abs(), k.transpose());
   }
 

@@ -1,0 +1,89 @@
+// Centring takes a vector that keys share off them before they are quantised, so that it no longer
+// sets their steps. Its product with each query, in float, goes back into their scores. So the
+// logits are the same, as a soft cap, sinks and lse need.
+
+HWY_BEFORE_NAMESPACE();
+namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
+
+/// A key is centred if that leaves less than this share of its squared norm. Keys that share little
+/// are then stored on their own.
+inline constexpr float most_left_by_centring = 0.5f;
+
+template <Element T>
+HWY_INLINE float squared_distance(const float* a, const T* b, Index width) {
+  Vector sum = hn::Zero(df);
+  for (Index i = 0; i < width; i += vector_lanes) {
+    const Vector difference = hn::Sub(load(a + i), widen(b + i));
+    sum = hn::MulAdd(difference, difference, sum);
+  }
+  return hn::ReduceSum(df, sum);
+}
+
+template <Element T>
+HWY_INLINE float dot_product(const float* a, const T* b, Index width) {
+  Vector sum = hn::Zero(df);
+  for (Index i = 0; i < width; i += vector_lanes) sum = hn::MulAdd(load(a + i), widen(b + i), sum);
+  return hn::ReduceSum(df, sum);
+}
+
+HWY_INLINE float squared_norm(const float* row, Index width) {
+  return dot_product(row, row, width);
+}
+
+/// Calls visit(number) for each bit that is set.
+template <class Visit>
+HWY_INLINE void for_each_bit(std::uint64_t bits, const Visit& visit) {
+  for (; bits != 0; bits &= bits - 1) visit(Index{std::countr_zero(bits)});
+}
+
+/// Finds up to two centres for a group of keys, and takes them off. Returns which keys each has.
+///
+/// A centre is the mean of the keys near the first, or near the last. So padding or another
+/// document at either end, whatever it holds, does not keep the others from their centre.
+inline std::array<std::uint64_t, 2> centre_group(Matrix keys, Index count, Index width,
+                                                 Matrix centres) {
+  std::array<float, centred_group_keys> norms;
+  std::uint64_t left = 0;
+  for (Index key = 0; key < count; ++key) {
+    const float norm = norms[to_size(key)] = squared_norm(keys.row(key), width);
+    left |= std::uint64_t{norm > 0 && norm < infinity} << key;
+  }
+  const auto those_near = [&](const float* row, float most_left) HWY_ATTR {
+    std::uint64_t found = 0;
+    for_each_bit(left, [&](Index key) HWY_ATTR {
+      const float distance = squared_distance(keys.row(key), row, width);
+      found |= std::uint64_t{distance < most_left * norms[to_size(key)]} << key;
+    });
+    return found;
+  };
+  std::array<std::uint64_t, 2> members{};
+  for (std::size_t turn = 0; turn < 2 && left != 0; ++turn) {
+    const Index end_key = turn == 0 ? std::countr_zero(left) : 63 - std::countl_zero(left);
+    // Two keys are twice as far from each other, squared, as from their mean.
+    const std::uint64_t alike = those_near(keys.row(end_key), 2 * most_left_by_centring);
+    if (std::popcount(alike) < 2) continue;
+    float* const centre = centres.row(static_cast<Index>(turn));
+    const Vector share = splat(1 / static_cast<float>(std::popcount(alike)));
+    for (Index i = 0; i < width; i += vector_lanes) {
+      Vector sum = hn::Zero(df);
+      for_each_bit(alike, [&](Index key) HWY_ATTR { sum = hn::Add(sum, load(keys.row(key) + i)); });
+      store(hn::Mul(sum, share), centre + i);
+    }
+    members[turn] = those_near(centre, most_left_by_centring);
+    left &= ~members[turn];
+    for_each_bit(members[turn], [&](Index key) HWY_ATTR {
+      for (Index i = 0; i < width; i += vector_lanes)
+        store(hn::Sub(load(keys.row(key) + i), load(centre + i)), keys.row(key) + i);
+    });
+  }
+  return members;
+}
+
+/// For the checker.
+inline std::array<std::uint64_t, 2> centre_group_on(Target /*target*/, Matrix keys, Index count,
+                                                    Index width, Matrix centres) {
+  return without_bf16::centre_group(keys, count, width, centres);
+}
+
+}  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
