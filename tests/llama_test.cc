@@ -1,7 +1,6 @@
 // The generation example on a tiny random checkpoint. optional/test_transformers.py runs a real
 // one.
-#include "../examples/generate/llama.h"
-
+#include "../examples/generate/prompt_cache.h"
 #include "support/dense.h"
 
 namespace flashway::test {
@@ -90,6 +89,56 @@ TEST_F(TinyLlama, PrefillAndDecodeGiveTheSameLogits) {
     EXPECT_LT((one_by_one.logits(one_by_one.read({token})) - want.row(i++)).norm(), 1e-4f);
   }
   EXPECT_GT((want.row(1) - want.row(9)).norm(), 0.01f);  // The same token in another context.
+}
+
+TEST_F(TinyLlama, APromptCacheGivesWhatTwoPromptsShare) {
+  save();
+  const auto after = [&](const std::vector<Index>& prompt, Index reused) {
+    llama::Model model(folder);
+    EXPECT_EQ(llama::PromptCache(folder / "prompt", model).read(prompt), reused);
+    return model.logits(model.read({6}));
+  };
+  std::ofstream(folder / "prompt").close();
+  const llama::Matrix first = after({3, 1, 4, 1, 5, 9, 2}, 0);
+  EXPECT_TRUE(first.isApprox(logits().bottomRows(1), 1e-5f));
+  EXPECT_EQ(after({3, 1, 4, 1, 5, 9, 2}, 7), first);
+  after({3, 1, 4}, 3);  // A shorter prompt leaves the file as it is.
+  EXPECT_FALSE(after({3, 1, 4, 1, 7, 7, 7, 7}, 4).isApprox(first, 1e-3f));
+  EXPECT_TRUE(after({3, 1, 4, 1, 5, 9, 2}, 4).isApprox(first, 1e-5f));
+  EXPECT_EQ(std::ranges::distance(std::filesystem::directory_iterator(folder)), 3);
+}
+
+TEST_F(TinyLlama, APromptCacheStartsAgainWhereAWindowHasFreedKeys) {
+  config.update({{"model_type", "mistral"}, {"sliding_window", 4}});
+  save();
+  std::vector<Index> prompt(200, 3);
+  for (const auto& [changed, reused] : {std::pair{0, 0}, {199, 199}, {5, 0}}) {
+    prompt[static_cast<std::size_t>(changed)] = 4;
+    llama::Model model(folder);
+    EXPECT_EQ(llama::PromptCache(folder / "prompt", model).read(prompt), reused);
+  }
+}
+
+TEST_F(TinyLlama, APromptCacheRefusesAndKeepsAFileThatIsNotItsOwn) {
+  save();
+  const auto read = [&](const char* name, CacheType type = CacheType::f32) {
+    llama::Model model(folder, type);
+    llama::PromptCache(folder / name, model).read({3, 1, 4});
+  };
+  const auto fails = [](const char* words) {
+    return testing::ThrowsMessage<std::runtime_error>(testing::HasSubstr(words));
+  };
+  read("prompt");
+  const auto size = std::filesystem::file_size(folder / "prompt");
+  EXPECT_THAT([&] { read("config.json"); }, fails("config.json is no prompt cache"));
+  EXPECT_THAT([&] { read("missing/prompt"); }, fails("cannot write beside"));
+  EXPECT_THAT([&] { read("prompt", CacheType::int8); }, fails("its type of keys is f32"));
+  std::filesystem::resize_file(folder / "prompt", size - 1);
+  EXPECT_THAT([&] { read("prompt"); }, fails("cut short"));
+  weights.back() += 1e-3f;
+  save();
+  EXPECT_THAT([&] { read("prompt"); }, fails("saved from another model"));
+  EXPECT_EQ(std::filesystem::file_size(folder / "prompt"), size - 1);
 }
 
 TEST_F(TinyLlama, TheIndexSaysWhichFilesAreTheModel) {

@@ -77,6 +77,12 @@ def main() -> int:
         choices=["f32", "bf16", "f16", "int8", "int4"],
         help="how keys and values are stored",
     )
+    parser.add_argument(
+        "--prompt-cache",
+        type=Path,
+        metavar="FILE",
+        help="keep the prompt in this file, and reuse as much of the last one as it shares",
+    )
     parser.add_argument("--raw", action="store_true", help="continue the text; no chat template")
     parser.add_argument("--program", required=True, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -85,6 +91,8 @@ def main() -> int:
     tokenizer = load_tokenizer(folder)
     command = [arguments.program, str(folder), "--tokens", str(arguments.tokens)]
     command += ["--cache", arguments.cache]
+    if arguments.prompt_cache is not None:
+        command.append(f"--prompt-cache={arguments.prompt_cache}")
     return stream(command, encode(tokenizer, arguments.prompt, arguments.raw), tokenizer)
 
 

@@ -6,6 +6,7 @@
 #include <flashway/paged_cache.h>
 
 #include <chrono>
+#include <string_view>
 
 #include "config.h"
 
@@ -13,10 +14,8 @@ namespace llama {
 
 class Model {
  public:
-  /// The caches have room for `most_tokens`, or for all that the model can read if that is less.
   explicit Model(const std::filesystem::path& folder,
-                 flashway::CacheType cache_type = flashway::CacheType::f32,
-                 Index most_tokens = INT32_MAX)
+                 flashway::CacheType cache_type = flashway::CacheType::f32)
       : config(folder) {
     const Config& c = config;
     Checkpoint weights(folder);
@@ -44,7 +43,6 @@ class Model {
                                  .dim = c.dim,
                                  .keys = cache_type,
                                  .values = cache_type,
-                                 .max_tokens = std::min(most_tokens, c.longest),
                                  .window = window})});
       layers_.back().sequence = layers_.back().cache.add_sequence();
     }
@@ -85,6 +83,56 @@ class Model {
     require(values.array().isFinite().all(),
             "the logits are not finite: the model overflows float");
     return values;
+  }
+
+  /// Tells this model from any other whose caches would hold other numbers.
+  std::uint64_t fingerprint() const {
+    std::uint64_t all = 0;
+    const auto add = [&](const auto& numbers) {
+      const auto bytes =
+          std::as_bytes(std::span(numbers.data(), static_cast<std::size_t>(numbers.size())));
+      all = all * 31 + std::hash<std::string_view>()(
+                           {reinterpret_cast<const char*>(bytes.data()), bytes.size()});
+    };
+    add(std::array{config.norm_epsilon});
+    add(config.windows);
+    add(config.frequencies);
+    add(embedding_);
+    for (const Layer& l : layers_) {
+      for (const Matrix* weights : {&l.attention_norm, &l.to_q, &l.to_k, &l.to_v, &l.from_heads,
+                                    &l.feed_norm, &l.gate, &l.up, &l.down}) {
+        add(*weights);
+      }
+    }
+    return all;
+  }
+
+  /// What one layer has read so far.
+  std::vector<std::byte> save(Index layer) const {
+    const Layer& own = layers_[static_cast<std::size_t>(layer)];
+    return own.cache.save(own.sequence);
+  }
+
+  void load(Index layer, std::span<const std::byte> saved) {
+    Layer& own = layers_[static_cast<std::size_t>(layer)];
+    own.cache.release(std::exchange(own.sequence, own.cache.load(saved)));
+  }
+
+  /// Forgets all but the first `tokens`, or all if a window has freed keys that those need. Returns
+  /// how many are left.
+  Index go_back_to(Index tokens) {
+    const bool can = std::ranges::all_of(layers_, [&](const Layer& layer) {
+      const Index first = layer.cache.first_held(layer.sequence);
+      return first == 0 || first + layer.cache.config().window - 1 <= tokens;
+    });
+    for (Layer& layer : layers_) {
+      if (can) {
+        layer.cache.roll_back(layer.sequence, layer.cache.length(layer.sequence) - tokens);
+      } else {
+        layer.cache.release(std::exchange(layer.sequence, layer.cache.add_sequence()));
+      }
+    }
+    return can ? tokens : 0;
   }
 
   const Config config;

@@ -7,7 +7,7 @@
 #include <iterator>
 #include <map>
 
-#include "llama.h"
+#include "prompt_cache.h"
 
 namespace {
 
@@ -19,6 +19,7 @@ struct Request {
   bool past_the_end = false;
   std::string logits_path;
   std::string cache = "f32";
+  std::string prompt_cache;
 };
 
 std::map<std::string, flashway::CacheType> cache_types() {
@@ -30,8 +31,7 @@ void generate(const Request& request) {
   const std::vector<Index> prompt(std::istream_iterator<Index>(std::cin), {});
   llama::require(std::cin.eof() && !prompt.empty(),
                  "expected one or more token ids on standard input");
-  llama::Model model(request.folder, cache_types().at(request.cache),
-                     std::ssize(prompt) + std::min<Index>(request.most_tokens, INT32_MAX));
+  llama::Model model(request.folder, cache_types().at(request.cache));
   std::ofstream logits_file;
   if (!request.logits_path.empty()) logits_file.open(request.logits_path, std::ios::binary);
 
@@ -52,7 +52,15 @@ void generate(const Request& request) {
 
   using Clock = std::chrono::steady_clock;
   const Clock::time_point start = Clock::now();
-  Index token = next_after(prompt);
+  std::vector<Index> unread = prompt;
+  Index reused = 0;
+  if (!request.prompt_cache.empty()) {
+    // The file has no logits, so the last token is always read.
+    reused =
+        llama::PromptCache(request.prompt_cache, model).read({prompt.begin(), prompt.end() - 1});
+    unread = {prompt.back()};
+  }
+  Index token = next_after(unread);
   const Clock::time_point prefilled = Clock::now();
   const auto prefill_attention = std::exchange(model.attention_time, {});
   Index steps = 0;
@@ -68,9 +76,10 @@ void generate(const Request& request) {
   };
   const auto decoding = Clock::now() - prefilled;
   std::fprintf(stderr,
-               "prefill: %zu tokens, %.1f a second, %.0f%% in attention; "
+               "prefill: %zu tokens, %lld of them saved, %.1f a second, %.0f%% in attention; "
                "decode: %lld tokens, %.1f a second, %.0f%% in attention; %s cache on %s\n",
-               prompt.size(), rate(std::ssize(prompt), prefilled - start),
+               prompt.size(), static_cast<long long>(reused),
+               rate(std::ssize(prompt), prefilled - start),
                100 * (prefill_attention / (prefilled - start)), static_cast<long long>(steps),
                rate(steps, decoding), 100 * (model.attention_time / decoding),
                request.cache.c_str(), flashway::active_target());
@@ -89,6 +98,8 @@ int main(int argc, char** argv) try {
   app.add_flag("--past-the-end", request.past_the_end, "Do not stop at an end-of-text token");
   app.add_option("--logits", request.logits_path,
                  "Write every position's logits here, as raw floats");
+  app.add_option("--prompt-cache", request.prompt_cache, "Keep the prompt here, and reuse it")
+      ->excludes("--logits");
   CLI11_PARSE(app, argc, argv);
   generate(request);
   return 0;

@@ -1,0 +1,108 @@
+// A file that keeps what a model has read of a prompt, so that the next run need not read it again.
+//
+// It holds 16 bytes that name it, the model's fingerprint in 8, the tokens in 8 each, and what each
+// layer's PagedCache saved. The tokens and each layer have their number of bytes before them.
+#pragma once
+
+#include <random>
+
+#include "llama.h"
+
+namespace llama {
+
+class PromptCache {
+ public:
+  PromptCache(std::filesystem::path path, Model& model)
+      : path_(std::move(path)), model_(model), fingerprint_(model.fingerprint()) {}
+
+  /// Has a new model read `tokens`, with as many as it can from the file, and returns how many
+  /// those were. Unless they were all, it replaces the file. It never replaces a file that it
+  /// refuses.
+  Index read(const std::vector<Index>& tokens) {
+    const std::vector<Index> saved = load();
+    const Index known = model_.go_back_to(std::ranges::mismatch(saved, tokens).in1 - saved.begin());
+    if (known == std::ssize(tokens)) return known;
+
+    // A reader sees the old file or the new one, and never a part of one.
+    const std::filesystem::path target = std::filesystem::weakly_canonical(path_);
+    const std::filesystem::path draft =
+        target.string() + "." + std::to_string(std::random_device()());
+    std::ofstream file(draft, std::ios::binary);
+    require(file.is_open(), "cannot write beside ", path_.string());
+    try {
+      model_.read({tokens.begin() + known, tokens.end()});
+      write(tokens, file);
+      std::filesystem::rename(draft, target);
+    } catch (...) {
+      std::filesystem::remove(draft);
+      throw;
+    }
+    return known;
+  }
+
+ private:
+  static constexpr std::string_view magic = "flashway prompt1";
+
+  void write(const std::vector<Index>& tokens, std::ofstream& file) const {
+    const auto put = [&](std::span<const std::byte> bytes) {
+      const Index size = std::ssize(bytes);
+      file.write(reinterpret_cast<const char*>(&size), sizeof size);
+      file.write(reinterpret_cast<const char*>(bytes.data()), size);
+    };
+    file << magic;
+    file.write(reinterpret_cast<const char*>(&fingerprint_), sizeof fingerprint_);
+    put(std::as_bytes(std::span(tokens)));
+    for (Index layer = 0; layer < model_.config.layers; ++layer) put(model_.save(layer));
+    file.close();
+    require(file.good(), "cannot write ", path_.string());
+  }
+
+  /// Returns the tokens that the model then has. An empty file, as mktemp makes, has none.
+  std::vector<Index> load() {
+    if (!std::filesystem::exists(path_)) return {};
+    require(std::filesystem::is_regular_file(path_), path_.string(), " is no file");
+    auto left = static_cast<Index>(std::filesystem::file_size(path_));
+    if (left == 0) return {};
+    std::ifstream file(path_, std::ios::binary);
+    require(file.is_open(), path_.string(), " cannot be read");
+    std::vector<std::byte> bytes;
+    const auto take = [&](Index size) {
+      require(0 <= size && size <= left, path_.string(), " is cut short or damaged");
+      left -= size;
+      bytes.resize(static_cast<std::size_t>(size));
+      require(file.read(reinterpret_cast<char*>(bytes.data()), size).good(), path_.string(),
+              " cannot be read");
+      return std::span<const std::byte>(bytes);
+    };
+    const auto take_number = [&] {
+      std::uint64_t number = 0;
+      std::memcpy(&number, take(sizeof number).data(), sizeof number);
+      return number;
+    };
+    const auto take_part = [&] { return take(static_cast<Index>(take_number())); };
+
+    require(std::ranges::equal(take(std::min(left, std::ssize(magic))),
+                               std::as_bytes(std::span(magic))),
+            path_.string(), " is no prompt cache");
+    require(take_number() == fingerprint_, path_.string(), " was saved from another model");
+    const std::span<const std::byte> listed = take_part();
+    std::vector<Index> tokens(listed.size() / sizeof(Index));
+    std::ranges::copy(listed.first(tokens.size() * sizeof(Index)),
+                      reinterpret_cast<std::byte*>(tokens.data()));
+    for (Index layer = 0; layer < model_.config.layers; ++layer) {
+      try {
+        model_.load(layer, take_part());
+      } catch (const flashway::Error& error) {
+        throw std::runtime_error(path_.string() + ": " + error.what());
+      }
+    }
+    require(left == 0, path_.string(), " is damaged: it goes on after its last layer");
+    return tokens;
+  }
+
+  std::filesystem::path path_;
+  Model& model_;
+  std::uint64_t fingerprint_;
+};
+
+}  // namespace llama
