@@ -13,6 +13,7 @@ CASES = {
         "prefill",
         "decode",
         "paged_decode",
+        "generate_batch",
         "train",
         "whisper",
         "ragged",

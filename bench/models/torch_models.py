@@ -66,13 +66,29 @@ def decode(element_type: str, paged: Any = None, prompt: int = 4096) -> Contest:
 
 def paged_decode(element_type: Any, prompt: int = 4096) -> Contest:
     """`decode`, with a PagedCache of the model's type on our side."""
-    paged = flashway.transformers.PagedCache(keys=element_type, values=element_type)
-    return decode(element_type, paged, prompt)
+    return decode(element_type, flashway.transformers.PagedCache(), prompt)
 
 
 short_decode = partial(decode, prompt=32)
 short_paged_decode = partial(paged_decode, prompt=32)
 short_prefill = partial(prefill, tokens=32)
+
+
+def generate_batch(element_type: str) -> Contest:
+    """Continuous batching of 16 prompts of 128 to 2,048 tokens, with 16 new tokens for each."""
+    ids = manual_as_tokens(SMOL, 16 * 2048).view(16, 2048)
+    prompts = [row[: 128 * (1 + 7 * number % 16)].tolist() for number, row in enumerate(ids)]
+    settings = transformers.GenerationConfig(max_new_tokens=16, do_sample=False, eos_token_id=-1)
+
+    def step(model: Any) -> Any:
+        # With the size of the cache given, no probe of the memory is timed.
+        batching = transformers.ContinuousBatchingConfig(
+            num_blocks=128, max_batch_tokens=2048, return_logprobs=True
+        )
+        results = model.generate_batch(prompts, settings, batching)
+        return torch.tensor([result.logprobs[0] for result in results.values()])
+
+    return _contest(step, _load(transformers.AutoModelForCausalLM, SMOL, element_type))
 
 
 def train(element_type: str) -> Contest:

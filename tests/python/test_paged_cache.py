@@ -1,7 +1,10 @@
 import copy
+import io
 import multiprocessing
+import pickle
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +14,7 @@ import flashway as fw
 from problems import assert_near, assert_values, realistic
 
 rng = np.random.default_rng(0)
+SAVED = Path(__file__).parents[1] / "released" / "saved_caches"
 
 
 @pytest.mark.parametrize("convert", [np.asarray, torch.tensor])
@@ -81,8 +85,81 @@ def test_refusals():
             cache.attend(sequence, x, **options)
     with pytest.raises(NotImplementedError, match="no gradients"):
         cache.attend(sequence, x.requires_grad_())
-    with pytest.raises(TypeError, match="fork"):
-        copy.deepcopy(cache)
+
+
+def filled_cache():
+    """Its pool is full, so it fits only while its sequences share their pages."""
+    cache = fw.PagedCache(kv_heads=2, dim=8, max_tokens=256, keys="int8", values="f16", window=200)
+    tokens = np.sin(np.arange(130 * 16, dtype=np.float32)).reshape(1, 130, 2, 8) + 3
+    cache.release(cache.add_sequence())
+    cache.append(cache.add_sequence(), tokens, tokens)
+    cache.append(cache.fork(1), tokens[:, :9], tokens[:, :9])
+    cache.roll_back(cache.fork(1), 30)
+    return cache, tokens
+
+
+def through_torch(cache):
+    file = io.BytesIO()
+    torch.save(cache, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x)), through_torch]
+)
+def test_a_duplicate_has_the_same_ids_and_goes_its_own_way(duplicate):
+    cache, tokens = filled_cache()
+    saved = [cache.save(x) for x in (1, 2, 3)]
+    twin = duplicate(cache)
+    assert [twin.save(x) for x in (1, 2, 3)] == saved
+    assert twin.free_tokens() == cache.free_tokens() == 0
+    twin.roll_back(2, 5)
+    twin.append(2, tokens[:, :7], -tokens[:, :7])
+    twin.release(1)
+    assert [cache.save(x) for x in (1, 2, 3)] == saved
+    del cache
+    assert_near(twin.read(2)[1][-7:], -tokens[0, :7], 1e-3)
+    assert twin.add_sequence() == 4
+
+
+def test_a_pickle_of_each_version_still_loads():
+    stored = pickle.loads((SAVED / "version_1.pickle").read_bytes())
+    cache, _ = filled_cache()
+    for sequence in (1, 2, 3):
+        for got, want in zip(stored.read(sequence), cache.read(sequence), strict=True):
+            assert_near(got, want, 0.01)
+
+
+def test_saving_and_loading(tmp_path):
+    cache, tokens = filled_cache()
+    saved = cache.save(2)
+    (tmp_path / "saved").write_bytes(saved)
+    other = fw.PagedCache(kv_heads=2, dim=8, keys="int8", values="f16", window=200)
+    want = cache.attend(2, tokens[:, :3], fw.Causal())
+    for buffer in (saved, bytearray(saved), np.memmap(tmp_path / "saved", mode="r")):
+        assert (other.attend(other.load(buffer), tokens[:, :3], fw.Causal()) == want).all()
+    with pytest.raises(fw.CacheFull):
+        cache.load(saved)
+    with pytest.raises(ValueError, match="cut short"):
+        other.load(saved[:-1])
+    with pytest.raises(ValueError, match="its type of keys is int8"):
+        fw.PagedCache(kv_heads=2, dim=8, window=200).load(saved)
+    with pytest.raises(TypeError, match="bytes-like"):
+        other.load("saved")
+
+
+def test_a_compiled_step_gives_the_eager_result(kernel_calls):
+    def step(cache, sequence, x):
+        cache.append(sequence, x.sin(), x.cos())
+        return cache.attend(sequence, 2 * x, fw.Causal()) * cache.length(sequence)
+
+    compiled = torch.compile(step, backend="aot_eager")
+    eager_cache, cache = (fw.PagedCache(kv_heads=2, dim=8) for _ in range(2))
+    sequence = eager_cache.add_sequence() + cache.add_sequence()
+    for tokens in (70, 1, 1):
+        x = torch.randn(1, tokens, 2, 8)
+        with kernel_calls(2):
+            assert torch.equal(compiled(cache, sequence, x), step(eager_cache, sequence, x))
 
 
 def test_a_call_sees_one_length_while_another_thread_appends():
@@ -144,9 +221,9 @@ def test_a_fork_while_another_thread_attends():
 
 
 def test_zero_and_empty_do_not_stand_for_none():
-    for name in ("window", "v_dim"):
+    for name in ("window", "v_dim", "max_tokens"):
         with pytest.raises(ValueError, match=f"{name} is 0"):
-            fw.PagedCache(kv_heads=1, dim=4, max_tokens=64, **{name: 0})
+            fw.PagedCache(kv_heads=1, dim=4, **{name: 0})
     cache, token = (
         fw.PagedCache(kv_heads=1, dim=4, max_tokens=64),
         np.ones((1, 1, 1, 4), np.float32),

@@ -160,9 +160,9 @@ def generate(model, cache=None, **options):
 @pytest.mark.parametrize("beams", [1, 3])
 def test_generation_from_a_paged_cache(family, beams, kernel_calls, monkeypatch):
     default, ours = models(family)
-    monkeypatch.delattr(fw.PagedCache, "read")  # The pages are attended to where they lie.
+    monkeypatch.delattr(fw.PagedCache, "_read_into")  # The pages are attended to where they lie.
     with kernel_calls():
-        got = generate(ours, fw.transformers.PagedCache(keys="f32", values="f32"), num_beams=beams)
+        got = generate(ours, fw.transformers.PagedCache(), num_beams=beams)
     want = generate(default, num_beams=beams)
     assert torch.equal(got.sequences, want.sequences)
     assert_near(torch.stack(got.logits), torch.stack(want.logits), 2e-4)

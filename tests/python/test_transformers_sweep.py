@@ -12,8 +12,11 @@ from problems import assert_near
 from tiny_models import (
     IDS,
     IMAGE,
+    IS_OLDER,
+    generated,
     outputs_and_gradient,
     tiny_config,
+    tiny_generator,
     tiny_inputs,
     tiny_model,
     uses_the_interface,
@@ -50,11 +53,14 @@ UNSERVED = """
     sam_hq_vision_model sam_vision_model xglm xlnet
 """
 SERVED = (DECODERS + ENCODERS + ENCODER_DECODERS + VISION + AUDIO).split()
-IS_OLDER = tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27)
+HYBRIDS = "falcon_h1 jamba qwen3_5_text qwen3_next"
+OTHER_GENERATORS = " bloom gemma3 git gpt_neo llava mpt paligemma speech_to_text whisper xglm"
+GENERATORS = (DECODERS + ENCODER_DECODERS + HYBRIDS + OTHER_GENERATORS).split()
+GENERATORS.remove("qwen3_vl_text")  # It has no head of its own.
+GENERATORS.remove("minimax")  # It refuses every cache but that of its own class.
 
 
-@pytest.mark.parametrize("model_type", SERVED + UNSERVED.split())
-def test_no_difference(model_type, recwarn):
+def config_of(model_type):
     if IS_OLDER and model_type not in transformers.CONFIG_MAPPING:
         pytest.skip(f"transformers {transformers.__version__} has no {model_type}")
     try:
@@ -66,6 +72,12 @@ def test_no_difference(model_type, recwarn):
     if IS_OLDER and model_type in ("gemma2", "t5gemma", "vaultgemma"):
         # There the default is SDPA, which drops the soft cap.
         config._attn_implementation = "eager"
+    return config
+
+
+@pytest.mark.parametrize("model_type", SERVED + UNSERVED.split())
+def test_no_difference(model_type, recwarn):
+    config = config_of(model_type)
     default = tiny_model(config)
     inputs = tiny_inputs(default)
     want = outputs_and_gradient(default, inputs)
@@ -85,6 +97,18 @@ def test_no_difference(model_type, recwarn):
     assert_same(got, want)
     if is_served and default.config._attn_implementation == "sdpa":
         assert switched.calls
+
+
+@pytest.mark.filterwarnings("ignore:flashway")
+@pytest.mark.parametrize("model_type", GENERATORS)
+def test_generation_from_a_paged_cache(model_type):
+    config = config_of(model_type)
+    default, cache = tiny_generator(config), fw.transformers.PagedCache()
+    want = generated(default)
+    got = generated(tiny_generator(config, "fw"), past_key_values=cache)
+    assert torch.equal(got.sequences, want.sequences)
+    assert_same(got.logits, want.logits)
+    assert cache.get_seq_length() > 0
 
 
 @pytest.mark.parametrize("model_type", ["gemma3", "llava", "paligemma"])

@@ -8,6 +8,7 @@ import sys
 import torch
 import transformers
 
+IS_OLDER = tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27)
 TOKENS, VOCABULARY, IMAGE, MEL_BINS = 14, 96, 32, 16
 IDS = torch.randint(5, VOCABULARY, (3, TOKENS), generator=torch.Generator().manual_seed(0))
 # One row is whole, one is padded on the left, and one on the right.
@@ -38,12 +39,30 @@ SIZES = {
     r"(eos|sep)_token_id": 2,
 }
 SHORT_CONVOLUTIONS = {"conv_dim": (16, 16), "conv_stride": (5, 4), "conv_kernel": (10, 4)}
+DELTA_RULE = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
 # What the patterns get wrong for a type.
 CHANGES = {
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "gemma2": {"attn_logit_softcapping": 0.5},
     "swin": {"depths": [2, 1], "num_heads": [2, 4], "patch_size": 4},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+    "qwen3_5_text": DELTA_RULE,
+    "qwen3_next": DELTA_RULE,
+    "falcon_h1": {
+        "mamba_d_ssm": 32,
+        "mamba_n_heads": 4,
+        "mamba_d_head": 8,
+        "mamba_d_state": 8,
+        "mamba_chunk_size": 8,
+    },
+    "whisper": {"begin_suppress_tokens": None},
     "codegen": {"n_embd": 64},
 }
 
@@ -86,6 +105,31 @@ def tiny_model(config, implementation=None, auto=transformers.AutoModel):
                 else:
                     weight.add_(0.1 * noise)
     return model
+
+
+def tiny_generator(config, implementation=None):
+    """The model with the head that generates text, or None if its type has none."""
+    for mapping, auto in (
+        ("SPEECH_SEQ_2_SEQ", transformers.AutoModelForSpeechSeq2Seq),
+        ("SEQ_TO_SEQ_CAUSAL_LM", transformers.AutoModelForSeq2SeqLM),
+        ("IMAGE_TEXT_TO_TEXT", transformers.AutoModelForImageTextToText),
+        ("CAUSAL_LM", transformers.AutoModelForCausalLM),
+    ):
+        if type(config) in getattr(transformers, f"MODEL_FOR_{mapping}_MAPPING"):
+            return tiny_model(config, implementation, auto)
+    return None
+
+
+def generated(model, **options):
+    """Five greedy steps with their logits, for rows that are padded on the left."""
+    inputs = {"input_ids": IDS[:2], "attention_mask": PADDING[:2]}
+    if model.config.is_encoder_decoder:
+        inputs = {x: y for x, y in tiny_inputs(model).items() if not x.startswith("decoder")}
+        options["decoder_start_token_id"] = 1
+    settings = {"max_new_tokens": 5, "min_new_tokens": 5, "do_sample": False, "use_cache": True}
+    return model.generate(
+        **inputs, **settings, **options, output_logits=True, return_dict_in_generate=True
+    )
 
 
 def tiny_inputs(model):

@@ -5,7 +5,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, Concatenate, Literal, NoReturn, ParamSpec, TypeVar
+from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,9 @@ from .frontends import direct_way_for, eager_frontend_of
 CacheType = Literal["f32", "bf16", "f16", "int8", "int4"]
 _TYPES = by_name(codes.CacheType)
 _DIRECT_OPTIONS = {"layout", "scale", "soft_cap"}
+_uninitialised_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
@@ -39,6 +42,28 @@ def _one_at_a_time(
             return method(self, *args, **kwargs)
 
     return locked
+
+
+def _is_under_torch_compile() -> bool:
+    """It imports no adapter, as one may refuse a PyTorch that a NumPy program has beside it."""
+    if private := sys.modules.get("flashway.torch._private"):
+        return bool(private.is_under_compile())
+    return "torch._dynamo" in sys.modules
+
+
+def _never_compiled(
+    method: Callable[_Arguments, _Result],
+) -> Callable[_Arguments, _Result]:
+    """torch.compile cannot follow a change to native memory, so its graph breaks at the call."""
+
+    @functools.wraps(method)
+    def eager(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        if _is_under_torch_compile():
+            disabled = sys.modules["torch"].compiler.disable(method)
+            return disabled(*args, **kwargs)  # type: ignore[no-any-return]
+        return method(*args, **kwargs)
+
+    return eager
 
 
 def _numbers(**numbers: int) -> SerialisedCall:
@@ -91,7 +116,7 @@ def _refuse_gradients(call: SerialisedCall) -> None:
 
 
 class PagedCache:
-    """One layer's keys and values for many sequences, in a pool of `max_tokens`.
+    """One layer's keys and values for many sequences, in a pool of `max_tokens` or one that grows.
 
     Memory is committed as it is used. With a `window`, a query sees at most that many keys, older
     pages are freed, and a sequence can always go back to `roll_back_depth` short of its longest.
@@ -99,21 +124,26 @@ class PagedCache:
 
     In `append` and `attend`, `sequences` is an id or a list of ids. With `counts`, their tokens lie
     end to end in a batch of 1. Without, each has a batch row, or else one token of a single row.
+
+    A copy or an unpickled cache has the same ids. A copy shares each page until one side writes.
     """
 
+    __module__ = "flashway"
+
+    @_never_compiled
     def __init__(
         self,
         *,
         kv_heads: int,
         dim: int,
-        max_tokens: int,
+        max_tokens: int | None = None,
         v_dim: int | None = None,
         keys: CacheType = "bf16",
         values: CacheType = "bf16",
         window: int | None = None,
         roll_back_depth: int = 64,
     ) -> None:
-        for name, size in (("v_dim", v_dim), ("window", window)):
+        for name, size in (("max_tokens", max_tokens), ("v_dim", v_dim), ("window", window)):
             if size is not None and not size:  # C++ would take 0 as left out.
                 raise ValueError(f"flashway: {name} is {size}; expected 1 or more, or None")
         self._shapes = (kv_heads, dim), (kv_heads, v_dim or dim)
@@ -121,18 +151,55 @@ class PagedCache:
         call.choice("keys", keys, _TYPES)
         call.choice("values", values, _TYPES)
         call.code += _numbers(
-            max_tokens=max_tokens, window=window or 0, roll_back_depth=roll_back_depth
+            max_tokens=max_tokens or 0, window=window or 0, roll_back_depth=roll_back_depth
         ).code
-        self._handle = ctypes.c_void_p()
+        self._settings = {
+            "kv_heads": kv_heads,
+            "dim": dim,
+            "max_tokens": max_tokens,
+            "v_dim": v_dim,
+            "keys": keys,
+            "values": values,
+            "window": window,
+            "roll_back_depth": roll_back_depth,
+        }
+        handle = ctypes.c_void_p()
         request = native.packed(call.code, call.reals, [])
-        native.raise_for(library.flashway_python_cache_create(request, ctypes.byref(self._handle)))
-        weakref.finalize(self, library.flashway_cache_free, self._handle)
+        native.raise_for(library.flashway_python_cache_create(request, ctypes.byref(handle)))
+        self._own(handle)
+
+    def _own(self, handle: ctypes.c_void_p) -> None:
+        self._handle = handle
+        weakref.finalize(self, native.free_cache, handle)
         self._lock = new_lock()
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            "flashway: a PagedCache cannot be copied or pickled; fork or read its sequences"
-        )
+    @_never_compiled
+    def __copy__(self) -> "PagedCache":
+        handle = ctypes.c_void_p()
+        self._call(library.flashway_cache_copy, ctypes.byref(handle))
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        twin._own(handle)
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PagedCache":
+        return self.__copy__()
+
+    def __getstate__(self) -> tuple[dict[str, Any], bytes]:
+        """Pickles are a stored format: this state, and this class under its public name."""
+        return self._settings, self._saved_by(library.flashway_python_cache_save_all)
+
+    def __setstate__(self, state: tuple[dict[str, Any], bytes]) -> None:
+        settings, saved = state
+        PagedCache.__init__(self, **settings)
+        self._call(library.flashway_python_cache_restore, saved, ctypes.c_int64(len(saved)))
+
+    @_one_at_a_time
+    def _saved_by(self, function: Any, *arguments: Any) -> bytes:
+        (size,) = self._ask(function, *arguments, None, ctypes.c_int64(0))
+        saved = _uninitialised_bytes(None, size)
+        self._ask(function, *arguments, saved, ctypes.c_int64(size))
+        return bytes(saved)
 
     def _call(self, function: Any, *arguments: Any) -> None:
         """Calls a native function whose first argument is this cache."""
@@ -149,28 +216,49 @@ class PagedCache:
         self._call(function, *arguments, *map(ctypes.byref, found))
         return [x.value for x in found]
 
+    @_never_compiled
     def add_sequence(self) -> int:
         """Returns the id of an empty sequence."""
         return self._ask(library.flashway_cache_add_sequence)[0]
 
+    @_never_compiled
     def fork(self, sequence: int) -> int:
         """Returns the id of a copy, which shares the pages."""
         return self._ask(library.flashway_cache_fork, *_in_c(sequence=sequence))[0]
 
+    @_never_compiled
     def release(self, sequence: int) -> None:
         """Frees a sequence. Its id is refused from then on."""
         self._call(library.flashway_cache_release, *_in_c(sequence=sequence))
 
+    @_never_compiled
+    def save(self, sequence: int) -> bytes:
+        """A sequence as bytes, from which `load` resumes it bit for bit, on any CPU."""
+        return self._saved_by(library.flashway_cache_save, *_in_c(sequence=sequence))
+
+    @_never_compiled
+    def load(self, saved: bytes | bytearray | memoryview) -> int:
+        """Adds a sequence that a cache of the same shape, types and window saved. Returns its id.
+
+        It takes any contiguous buffer, such as a mapped file.
+        """
+        array = np.frombuffer(saved, np.uint8)
+        address, size = ctypes.c_void_p(array.ctypes.data), ctypes.c_int64(array.size)
+        return self._ask(library.flashway_cache_load, address, size)[0]
+
+    @_never_compiled
     def roll_back(self, sequence: int, tokens: int) -> None:
         """Forgets the last tokens."""
         self._call(library.flashway_cache_roll_back, *_in_c(sequence=sequence, tokens=tokens))
 
+    @_never_compiled
     def keep(self, sequence: int, start: int, numbers: Array) -> None:
         """Of the tokens from position `start` on, keeps those with these rising numbers."""
         call = _numbers(sequence=sequence, start=start)
         call.integers("numbers", np.asarray(numbers), ".", 1)
         self._run(library.flashway_python_cache_keep, call)
 
+    @_never_compiled
     def append(
         self,
         sequences: Array,
@@ -193,6 +281,7 @@ class PagedCache:
         _refuse_gradients(call)
         return self._run(library.flashway_python_cache_append, call)
 
+    @_never_compiled
     def attend(
         self,
         /,
@@ -242,6 +331,7 @@ class PagedCache:
         self._run(library.flashway_python_cache_attend, call, Step.FORWARD)
         return (out, lse) if return_lse else out
 
+    @_never_compiled
     @_one_at_a_time
     def weights(
         self,
@@ -274,30 +364,38 @@ class PagedCache:
         _refuse_gradients(call)
         return call
 
+    @_never_compiled
     @_one_at_a_time
     def read(self, /, sequence: int) -> tuple[Array, Array]:
         """A sequence's keys and values, as float32 NumPy arrays of [tokens, KV heads, dim]."""
         start = self.first_held(sequence)
-        call = _numbers(sequence=sequence, start=start)
-        k, v = (
-            np.empty((self.length(sequence) - start, *shape), np.float32) for shape in self._shapes
-        )
-        call.arrays += (k, v)
-        self._run(library.flashway_python_cache_read, call)
+        tokens = self.length(sequence) - start
+        k, v = (np.empty((tokens, *shape), np.float32) for shape in self._shapes)
+        self._read_into(sequence, start, k, v)
         return k, v
 
+    def _read_into(self, sequence: int, start: int, k: Array, v: Array) -> None:
+        """Fills new arrays or tensors of [tokens, KV heads, dim], from position `start` on."""
+        call = _numbers(sequence=sequence, start=start)
+        call.arrays += (k, v)
+        self._run(library.flashway_python_cache_read, call)
+
+    @_never_compiled
     def length(self, sequence: int) -> int:
         """The position of the sequence's next token."""
         return self._ask(library.flashway_cache_length, *_in_c(sequence=sequence), results=2)[0]
 
+    @_never_compiled
     def first_held(self, sequence: int) -> int:
         """The position of the first token that the sequence still holds: 0 without a window."""
         return self._ask(library.flashway_cache_length, *_in_c(sequence=sequence), results=2)[1]
 
+    @_never_compiled
     def free_tokens(self) -> int:
-        """The tokens that fit the free pages."""
+        """The tokens that fit the free pages: 2⁶³ - 1, without `max_tokens`."""
         return self._ask(library.flashway_cache_usage, results=2)[0]
 
+    @_never_compiled
     def bytes_used(self) -> int:
         """The size of the pages that sequences hold."""
         return self._ask(library.flashway_cache_usage, results=2)[1]

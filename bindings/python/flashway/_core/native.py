@@ -22,7 +22,10 @@ class CacheFull(RuntimeError):  # noqa: N818  It is C++'s name.
 
 _ERRORS = {1: ValueError, 2: MemoryError, 3: RuntimeError, 4: CacheFull}
 
-library = ctypes.CDLL(str(Path(__file__).parents[1] / "_kernels.so"))
+_PATH = str(Path(__file__).parents[1] / "_kernels.so")
+library = ctypes.CDLL(_PATH)
+# It takes a lock that a cache shares with its copies, so it keeps the GIL to keep a fork away.
+free_cache = ctypes.PyDLL(_PATH).flashway_cache_free
 library.flashway_python_error.restype = ctypes.c_char_p
 library.flashway_python_target.restype = ctypes.c_char_p
 library.flashway_python_version.restype = ctypes.c_char_p

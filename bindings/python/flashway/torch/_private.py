@@ -93,3 +93,11 @@ def nested_like(model: Tensor, tokens: Tensor) -> Tensor:
 def nested_lengths(tensor: Tensor) -> Sequence[int]:
     lengths: list[int] = tensor._nested_tensor_size()[:, 0].tolist()
     return lengths
+
+
+def is_under_compile() -> bool:
+    """Also in a frame that torch.compile has skipped, whose callees it still traces."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
+    )

@@ -10,7 +10,11 @@ require("torch", "transformers")
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from ._attention import attention
-from ._cache import PagedCache
+from ._batching import allow_continuous_batching
+
+# Pickles name these classes here.
+from ._cache import PagedCache, PagedEncoderDecoderCache  # noqa: F401
+from ._cache_layers import PagedHybridLayer, PagedLayer  # noqa: F401
 from ._masks import make_mask
 from ._models import NAME, prepare_new_models
 
@@ -19,3 +23,4 @@ __all__ = ["PagedCache"]
 AttentionInterface.register(NAME, attention)
 AttentionMaskInterface.register(NAME, make_mask)
 prepare_new_models()
+allow_continuous_batching(NAME)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._core.masks import Causal, Segments, as_mask
+from ._batching import Requests
 from ._default import defaults_to_eager, hand_back
 from ._documents import restart_chunks
 from ._keys import Keys
@@ -26,7 +27,7 @@ def attention(
 ) -> tuple[Tensor, Tensor | None]:
     """Arguments that are not read, such as `sliding_window`, repeat what the mask says."""
     get = arguments.get
-    origin: MaskSource | None = origin_of(attention_mask)
+    origin = origin_of(attention_mask)
     is_eager = defaults_to_eager(type(getattr(module, "config", None)))
     # SDPA has no soft cap and no sinks, so eager attention defines a call with those.
     follows_eager = is_eager or get("softcap") is not None or get("s_aux") is not None
@@ -36,13 +37,15 @@ def attention(
         is_causal = getattr(module, "is_causal", True)
     is_causal = bool(not is_eager and is_causal and query.shape[-2] > 1)
     wants_weights = bool(
-        get("output_attentions") or (origin and origin.wants_weights) or is_asked_for_weights()
+        get("output_attentions")
+        or (isinstance(origin, MaskSource) and origin.wants_weights)
+        or is_asked_for_weights()
     )
     if get("indices") is not None and attention_mask is not None and not is_eager:
         attention_mask = _as_selection(attention_mask)
     documents = documents_of(module, query, key, attention_mask, arguments)
     reason = find_obstacle(query, key, value, attention_mask, wants_weights, arguments)
-    source: MaskSource | None = None if reason else source_of(attention_mask)
+    source: MaskSource | Requests | None = None if reason else source_of(attention_mask)
     if documents and not source and attention_mask is not None:
         size = chunk_size_of(module)
         if size and query.shape[2] == key.shape[2]:
@@ -63,12 +66,16 @@ def attention(
         )
 
     mask: Any = None
-    positions: Any = "top_left"
+    positions: Any = None
     bias = get("position_bias")
-    if source:
+    lengths = None
+    if isinstance(source, Requests):
+        mask, positions, lengths = source.mask, "bottom_right", source.lengths
+    elif source:
         mask, positions = source.within(*documents) if documents else source.mask, source.positions
     elif attention_mask is None:
         mask = Causal() if is_causal else None
+        positions = "top_left" if is_causal else None
     elif attention_mask.dtype != torch.bool:
         bias = plain(attention_mask) if bias is None else bias + attention_mask
     elif bias is not None:
@@ -89,14 +96,16 @@ def attention(
         "sinks": get("s_aux"),
         "dropout": (get("dropout") or 0.0) if not is_eager or module.training else 0.0,
     }
+    if lengths is not None:
+        options["lengths"] = lengths
     # Where the default adds the lowest number to hide a pair, an empty row weighs all keys alike.
     evens_empty_rows = (
-        source is not None
+        isinstance(source, MaskSource)
         and source.padding is not None
         and (follows_eager or bias is not None)
         and options["sinks"] is None
     )
-    keys = Keys(key, value, positions, options)
+    keys = Keys(query, key, value, positions, options)
     out, lse = keys.attend(query, mask, bias, wants_weights or evens_empty_rows)
     found = keys.weights(query, lse, mask, bias).to(query.dtype) if wants_weights else None
     if evens_empty_rows and (empty := lse[:, 0].isneginf()).any():

@@ -1,115 +1,174 @@
-"""A Cache for transformers, over a flashway.PagedCache for each layer."""
+"""A Cache for transformers: the model's default one, with its keys and values in pages."""
 
+import copy
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
-from transformers.cache_utils import Cache, CacheLayerMixin
+from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache
 
 from .._api import paged_cache
 from .._api.paged_cache import CacheType
-from ._lazy import LazyTensor, Recipe
+from ._cache_layers import PagedHybridLayer, PagedLayer, Storage
+
+# The default layers, by the names of their classes, since older releases lack some.
+_OF_KEYS = ("DynamicLayer", "DynamicSlidingWindowLayer")
+_HYBRIDS = (
+    "LinearAttentionAndFullAttentionLayer",
+    "LinearAttentionAndSlidingWindowAttentionLayer",
+)
+_WITHOUT_KEYS = ("LinearAttentionLayer", "DummyLayer")
 
 
-class Stored(NamedTuple):
-    """A layer's keys (side 0) or values (side 1), with a sequence for each batch row."""
+class PagedCache(DynamicCache):
+    """For any model's `past_key_values`. Beams and copies share their pages.
 
-    cache: paged_cache.PagedCache
-    sequences: list[int]
-    side: int
-
-    def read(self, tokens: int, dtype: torch.dtype) -> Tensor:
-        rows = [self.cache.read(sequence)[self.side][:tokens] for sequence in self.sequences]
-        return torch.from_numpy(np.stack(rows)).transpose(1, 2).to(dtype)
-
-
-class _Layer(CacheLayerMixin):
-    is_sliding = False
-    is_croppable = True
-
-    def __init__(self, **settings: Any) -> None:
-        super().__init__()
-        self._settings = settings
-        self._sequences: list[int] = []
-        self._tokens = 0  # Asking the pages for it would cost as much as a short step.
-
-    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        batch, heads, _, dim = key_states.shape
-        self.dtype, self.device = key_states.dtype, key_states.device
-        self.pages = paged_cache.PagedCache(
-            kv_heads=heads, dim=dim, v_dim=value_states.shape[3], **self._settings
-        )
-        self._sequences = [self.pages.add_sequence() for _ in range(batch)]
-        self.is_initialized = True
-
-    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
-        if not self._sequences:
-            self.lazy_initialization(key_states, value_states)
-        self.pages.append(self._sequences, key_states, value_states, layout="bhsd")
-        tokens = self._tokens = self._tokens + key_states.shape[2]
-
-        def stored(side: int, new: Tensor) -> Tensor:
-            source = Stored(self.pages, self._sequences, side)
-            recipe = Recipe(source, functools.partial(source.read, tokens, new.dtype))
-            return LazyTensor((*new.shape[:2], tokens, new.shape[3]), new.dtype, recipe)
-
-        return stored(0, key_states), stored(1, value_states)
-
-    def get_seq_length(self) -> int:
-        return self._tokens
-
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.get_seq_length() + query_length, 0
-
-    def get_max_length(self) -> int:
-        return -1
-
-    get_max_cache_shape = get_max_length  # Its name in transformers 5.4.
-
-    def crop(self, tokens_to_remove: int) -> None:
-        if tokens_to_remove > 0:
-            raise ValueError(
-                f"flashway: crop was given {tokens_to_remove}; expected minus the tokens to remove"
-            )
-        removed = min(-int(tokens_to_remove), self._tokens)
-        for sequence in self._sequences:
-            self.pages.roll_back(sequence, removed)
-        self._tokens -= removed
-
-    def batch_select_indices(self, indices: Any) -> None:
-        old = self._sequences
-        if old:
-            self._sequences = [self.pages.fork(x) for x in torch.tensor(old)[indices].tolist()]
-        for sequence in old:
-            self.pages.release(sequence)
-        if not self._sequences:
-            self._tokens = 0
-
-    reorder_cache = batch_select_indices
-
-    def batch_repeat_interleave(self, repeats: int) -> None:
-        self.batch_select_indices(torch.arange(len(self._sequences)).repeat_interleave(repeats))
-
-    def reset(self) -> None:
-        self.batch_select_indices([])
-
-
-class PagedCache(Cache):
-    """For a decoder's `past_key_values`. Beams share their pages, and growing copies nothing.
+    It takes its layers from the first model that it is given to.
 
     Args:
-        max_tokens: The most that all batch rows and beams hold together, in pages of 64. Memory is
-            committed as it is used.
-        keys, values: How they are stored.
+        max_tokens: The most that all batch rows and beams hold together in one layer, in pages of
+            64. By default there is no limit.
+        keys, values: How they are stored. By default that is in the model's own type.
+        config: As for DynamicCache, a decoder's config to take the layers from at once.
     """
 
+    __module__ = "flashway.transformers"  # Pickles hold this name, and those of the attributes.
+
     def __init__(
-        self, max_tokens: int = 65536, keys: CacheType = "bf16", values: CacheType = "bf16"
+        self,
+        max_tokens: int | None = None,
+        keys: CacheType | None = None,
+        values: CacheType | None = None,
+        *,
+        config: PreTrainedConfig | None = None,
+        offloading: bool = False,
     ) -> None:
-        super().__init__(
-            layer_class_to_replicate=functools.partial(
-                _Layer, max_tokens=max_tokens, keys=keys, values=values
-            )
+        if offloading:
+            raise ValueError("flashway: a PagedCache lies on the CPU, and so has no offloading")
+        self.storage = Storage(max_tokens, keys, values)
+        # A bad option is refused now, and not in the middle of a model.
+        paged_cache.PagedCache(
+            kv_heads=1,
+            dim=1,
+            max_tokens=max_tokens if max_tokens is None else min(max_tokens, 64),
+            keys="f32" if keys is None else keys,
+            values="f32" if values is None else values,
         )
+        Cache.__init__(self, layer_class_to_replicate=functools.partial(PagedLayer, self.storage))
+        self.knows_its_model = False
+        self._recording: dict[str, Any] | None = None
+        _watch_calls_of_models()
+        if config is not None:
+            self._fit(config, has_encoder=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        replicates = self.layer_class_to_replicate is not None
+        return {
+            **vars(self),
+            "storage": tuple(self.storage),
+            "layer_class_to_replicate": replicates,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        PagedCache.__init__(self, *state["storage"])
+        make = self.layer_class_to_replicate if state["layer_class_to_replicate"] else None
+        vars(self).update(state, storage=self.storage, layer_class_to_replicate=make)
+
+    def __copy__(self) -> "PagedCache":
+        return copy.deepcopy(self)
+
+    def activate_past_recording(self, **options: Any) -> None:
+        """It also holds for the layers that the first model adds."""
+        self._recording = options
+        super().activate_past_recording(**options)
+
+    def _fit(self, config: PreTrainedConfig, has_encoder: bool) -> None:
+        """Takes the layers that the model's default cache has. Those that were filled stay."""
+        layers = [self._paged(layer) for layer in DynamicCache(config=config).layers]
+        if has_encoder:
+            own = PagedCache(*self.storage)
+            own.layers, self.layers = self.layers, []
+            own._fit(config, has_encoder=False)
+            self.__class__ = PagedEncoderDecoderCache
+            EncoderDecoderCache.__init__(self, own, PagedCache())
+        elif layers:
+            for filled, wanted in zip(self.layers, layers, strict=False):
+                if type(wanted) is not PagedLayer:
+                    raise ValueError(
+                        f"flashway: this PagedCache was filled by hand, but {config.model_type} "
+                        f"needs a {type(wanted).__name__} in it; let the model fill it"
+                    )
+                filled.sliding_window, filled.is_sliding = wanted.sliding_window, wanted.is_sliding
+            self.layers += layers[len(self.layers) :]
+            self.layer_class_to_replicate = None
+        self.knows_its_model = True
+        if self._recording is not None:
+            self.activate_past_recording(**self._recording)
+
+    def _paged(self, default: Any) -> Any:
+        kind, window = type(default).__name__, getattr(default, "sliding_window", None)
+        if kind in _OF_KEYS:
+            return PagedLayer(self.storage, window)
+        if kind in _HYBRIDS:
+            return PagedHybridLayer(self.storage, window, default.number_of_states)
+        if kind not in _WITHOUT_KEYS and self.storage != Storage():
+            raise ValueError(
+                f"flashway: this model caches in a {kind}, which has no pages; "
+                "leave max_tokens, keys and values out of its PagedCache"
+            )
+        return default
+
+
+class PagedEncoderDecoderCache(EncoderDecoderCache, PagedCache):  # type: ignore[misc]
+    """What a PagedCache becomes in a model with cross-attention, which asks for its class."""
+
+    __module__ = "flashway.transformers"
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # T5Gemma replaces this part by a new one of its class, which would lack the options.
+        if (
+            name == "cross_attention_cache"
+            and type(value) is PagedCache
+            and not value.get_seq_length()
+        ):
+            value = PagedCache(*self.storage)
+            value.knows_its_model = True
+        super().__setattr__(name, value)
+
+
+@functools.cache
+def _watch_calls_of_models() -> None:
+    """transformers tells a cache nothing of its model, so the model's call has to."""
+    generate = GenerationMixin.generate
+
+    def fit_caches(model: PreTrainedModel, args: Any, kwargs: dict[str, Any]) -> None:
+        for given in (*args, *kwargs.values()):
+            if isinstance(given, Cache) and _is_new(given):
+                _fit_to(model, given, kwargs.get("encoder_hidden_states") is not None)
+
+    def fit_and_call(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+        fit_caches(model, args, kwargs)
+        return super(PreTrainedModel, model).__call__(*args, **kwargs)
+
+    @functools.wraps(generate)
+    def fit_and_generate(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+        fit_caches(model, args, kwargs)
+        return generate(model, *args, **kwargs)
+
+    PreTrainedModel.__call__ = fit_and_call
+    GenerationMixin.generate = fit_and_generate
+
+
+def _is_new(cache: Cache) -> bool:
+    if type(cache) is EncoderDecoderCache:
+        return _is_new(cache.self_attention_cache)
+    return isinstance(cache, PagedCache) and not cache.knows_its_model
+
+
+@torch.compiler.disable
+def _fit_to(model: PreTrainedModel, cache: Any, has_encoder_states: bool) -> None:
+    if isinstance(cache, PagedCache):
+        cache._fit(model.config, model.config.is_encoder_decoder or has_encoder_states)
+    else:
+        cache.self_attention_cache._fit(model.config, has_encoder=False)

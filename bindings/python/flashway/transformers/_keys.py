@@ -4,12 +4,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .._api.attention import weights
-from .._core.masks import Segments
+from .._core.arguments import Positions
+from .._core.masks import Segments, Window
 from .._core.serialise import serialise
 from ..torch import _direct
 from ..torch import _frontend as torch_frontend
+from ._cache_layers import Stored
 from ._lazy import plain, source_of
 from ._modes import needs_gradients
 
@@ -20,22 +23,23 @@ _ABSORBS_LOGITS = -1e30
 class Keys:
     """Keys and values, which are attended to in the pages of a cache if they still lie there."""
 
-    def __init__(self, key: Tensor, value: Tensor, positions: Any, options: dict[str, Any]) -> None:
+    def __init__(
+        self, query: Tensor, key: Tensor, value: Tensor, positions: Any, options: dict[str, Any]
+    ) -> None:
+        """`positions` is None if nothing depends on them."""
         self.key, self.value, self.options = key, value, options
-        keys, values = source_of(key), source_of(value)
-        if keys and values and keys.cache is values.cache and (keys.side, values.side) == (0, 1):
-            self.stored = keys
-        else:
-            self.stored = None
+        self.stored = _in_pages(query, key, value, positions)
+        if self.stored is None:
             self.key, self.value = plain(key), plain(value)
-            self.options = {**options, "positions": positions}
+            self.options = {**options, "positions": positions or "top_left"}
 
     def attend(self, query: Tensor, mask: Any, bias: Any, return_lse: bool) -> Any:
         tensors, scale = (query, self.key, self.value), self.options["scale"]
         # Most calls of a model are such, which have a shorter way to the kernels.
         is_simple = bias is None and not return_lse and self._has_only_a_scale()
         if self.stored:
-            cache, sequences, _ = self.stored
+            cache, sequences = self.stored.cache, self.stored.sequences
+            mask, bias = _past_earlier_tokens(self.stored, mask, bias)
             if is_simple:
                 return cache.attend(sequences, query, mask, layout="bhsd", scale=scale), None
             return cache.attend(sequences, query, mask, bias=bias, return_lse=True, **self.options)
@@ -47,13 +51,15 @@ class Keys:
         return torch_frontend.attend(call, return_lse)
 
     def _has_only_a_scale(self) -> bool:
-        options = self.options
-        return options["soft_cap"] is None and options["sinks"] is None and not options["dropout"]
+        get = self.options.get
+        return get("soft_cap") is get("sinks") is get("lengths") is None and not get("dropout")
 
     def weights(self, query: Tensor, lse: Tensor, mask: Any, bias: Any) -> Any:
         if self.stored:
-            cache, sequences, _ = self.stored
-            return cache.weights(sequences, query, lse, mask, bias=bias, **self.options)
+            cache, sequences = self.stored.cache, self.stored.sequences
+            mask, bias = _past_earlier_tokens(self.stored, mask, bias)
+            found = cache.weights(sequences, query, lse, mask, bias=bias, **self.options)
+            return found[..., self.stored.earlier :]
         return weights(query, self.key, lse, mask, bias=bias, **self.options)
 
     def attend_to_all(self, query: Tensor, rows: Tensor, bias: Tensor | None, lowest: float) -> Any:
@@ -65,3 +71,35 @@ class Keys:
             return self.attend(query[:, :, :1], None, added, False)[0] * rows[:, None, :, None]
         mask = Segments(rows.int(), rows.new_ones(self.key.shape[2]).int(), "zero")
         return self.attend(query, mask, added if bias is None else bias.float() + added, False)[0]
+
+
+def _in_pages(query: Tensor, key: Tensor, value: Tensor, positions: Any) -> Stored | None:
+    """The pages serve queries that are their last tokens, or may be taken for those."""
+    keys, values = source_of(key), source_of(value)
+    if not keys or keys[1] != 0 or values != (keys[0], 1) or keys[0].was_read:
+        return None
+    stored: Stored = keys[0]
+    queries = query.shape[2]
+    if queries > stored.tokens or needs_gradients(query):
+        return None
+    if positions is None:
+        return stored if queries == 1 or not stored.earlier else None
+    if positions == "top_left":
+        positions = Positions.top_left()
+    return (
+        stored
+        if not stored.earlier and positions.q - positions.kv == stored.tokens - queries
+        else None
+    )
+
+
+def _past_earlier_tokens(stored: Stored, mask: Any, bias: Any) -> tuple[Any, Any]:
+    """For one query, behind whose window the first page still holds some tokens."""
+    if not stored.earlier:
+        return mask, bias
+
+    def padded(pairs: Tensor) -> Tensor:
+        return pairs if pairs.shape[-1] < stored.tokens else pad(pairs, (stored.earlier, 0))
+
+    window = Window(left=stored.tokens - 1)
+    return window if mask is None else window & padded(mask), None if bias is None else padded(bias)

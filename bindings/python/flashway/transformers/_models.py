@@ -11,6 +11,7 @@ import torch
 from transformers import PreTrainedModel
 
 from .._core.stats import Stats, count_fallback, stats
+from ._batching import is_step_without_masks, with_masks
 from ._documents import from_position_ids
 from ._modes import weights_request
 from ._private import implementation_of
@@ -117,6 +118,8 @@ def _before_forward(model: PreTrainedModel, args: Any, kwargs: dict[str, Any]) -
         _start_watching(model)
     if not uses_fw:
         return None
+    if is_step_without_masks(kwargs):
+        return args, with_masks(model, kwargs)
     positional, takes_any_keyword = _parameters_of(type(model))
     given = {**dict(zip(positional, args, strict=False)), **kwargs}
     if not is_compiling and given.get("output_attentions") and weights_request.model is None:

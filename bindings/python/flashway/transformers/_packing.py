@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._batching import Requests
 from ._documents import from_offsets, from_position_ids
 from ._lazy import origin_of
 from ._masks import MaskSource
@@ -19,7 +20,8 @@ def documents_of(
 ) -> tuple[Tensor, Tensor] | None:
     """The ids of the queries' and the keys' documents, [batch, tokens] each, if rows are packed."""
     batch, queries, keys = query.shape[0], query.shape[-2], key.shape[-2]
-    if queries == 1:
+    # In continuous batching, the mask keeps the requests apart.
+    if queries == 1 or "read_index" in arguments or isinstance(origin_of(mask), Requests):
         return None
     source: MaskSource | None = origin_of(mask)
     is_causal = getattr(module, "is_causal", False)

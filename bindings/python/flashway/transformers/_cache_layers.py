@@ -1,0 +1,351 @@
+"""Layers of a transformers cache that keep their keys and values in pages.
+
+Each behaves as the default layer of its kind, and gives lazy tensors in place of that one's.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import cache_utils
+
+from .._api.paged_cache import CacheType, PagedCache
+from .._core.native import CacheFull
+from ..torch._private import is_under_compile
+from ._lazy import LazyTensor, Recipe, plain
+
+_PAGE_TOKENS = 64
+_LOSSLESS: dict[torch.dtype, CacheType] = {
+    torch.float32: "f32",
+    torch.bfloat16: "bf16",
+    torch.float16: "f16",
+}
+# Before transformers had this class, each hybrid model had a cache of its own.
+_StateLayer: Any = getattr(cache_utils, "LinearAttentionLayer", object)
+
+
+class Storage(NamedTuple):
+    """The options of a cache. None is the default: no limit, and the model's own types."""
+
+    max_tokens: int | None = None
+    keys: CacheType | None = None
+    values: CacheType | None = None
+
+
+class _Form(NamedTuple):
+    """All about a tensor of keys or values but its batch and its tokens."""
+
+    heads: int
+    dim: int
+    dtype: torch.dtype
+
+
+@dataclass(eq=False)
+class Stored:
+    """The last `tokens` of each sequence, a batch row each, with `earlier` tokens before them."""
+
+    cache: PagedCache
+    sequences: list[int]
+    earlier: int
+    tokens: int
+    forms: tuple[_Form, _Form]
+
+    def shape(self, side: int) -> tuple[int, int, int, int]:
+        return len(self.sequences), self.forms[side].heads, self.tokens, self.forms[side].dim
+
+    def read(self) -> tuple[Tensor, Tensor]:
+        keys, values = (
+            torch.empty(self.shape(side), dtype=form.dtype, device="cpu")
+            for side, form in enumerate(self.forms)
+        )
+        for sequence, k, v in zip(self.sequences, keys, values, strict=True):
+            self.cache._read_into(sequence, self.earlier, k.transpose(0, 1), v.transpose(0, 1))
+        return keys, values
+
+    @functools.cached_property
+    def tensors(self) -> tuple[Tensor, Tensor]:
+        return self.read()
+
+    @property
+    def was_read(self) -> bool:
+        return "tensors" in vars(self)
+
+    def lazily(self, side: int) -> Tensor:
+        recipe = Recipe((self, side), lambda: self.tensors[side])
+        return LazyTensor(self.shape(side), self.forms[side].dtype, recipe)
+
+
+def _plain_if_compiled(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiled code can take no lazy tensor, and cannot follow a change to the pages."""
+
+    @torch.compiler.disable
+    def eager(*args: Any, **kwargs: Any) -> Any:
+        return [None if x is None else plain(x) for x in method(*args, **kwargs)]
+
+    @functools.wraps(method)
+    def either(*args: Any, **kwargs: Any) -> Any:
+        return (eager if is_under_compile() else method)(*args, **kwargs)
+
+    return either
+
+
+class PagedLayer(cache_utils.CacheLayerMixin):
+    """With a `sliding_window`, it lets go of whole pages that no later query can see."""
+
+    __module__ = "flashway.transformers"  # Pickles hold this name, and those of the attributes.
+    is_croppable = True
+
+    def __init__(self, storage: Storage, sliding_window: int | None = None) -> None:
+        self.storage = storage
+        self.sliding_window = sliding_window
+        self.is_sliding = sliding_window is not None
+        self.is_initialized = False
+        self.record_past = False
+        self.pages: PagedCache | None = None
+        self._sequences: list[int] = []
+        self._held = 0  # Asking the pages for it would cost as much as a short step.
+        self._dropped = 0
+        self._shown: list[Any] = []  # `keys` and `values`, as the caller got or set them.
+        self._lent: list[weakref.ref[Stored]] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._take_edits()
+        forms = [tuple(form) for form in vars(self).get("_forms", ())]
+        return {**vars(self), "storage": tuple(self.storage), "_forms": forms, "_lent": []}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        forms = tuple(_Form(*form) for form in state["_forms"])
+        vars(self).update(state, storage=Storage(*state["storage"]), _forms=forms)
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        keys, values = self._forms = _forms_of(key_states, value_states)
+        self.dtype, self.device = key_states.dtype, key_states.device
+        self.pages = PagedCache(
+            kv_heads=keys.heads,
+            dim=keys.dim,
+            v_dim=values.dim,
+            max_tokens=self.storage.max_tokens,
+            keys=self.storage.keys or _LOSSLESS[keys.dtype],
+            values=self.storage.values or _LOSSLESS[values.dtype],
+        )
+        self._sequences = [self.pages.add_sequence() for _ in key_states]
+        self.is_initialized = True
+
+    @_plain_if_compiled
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
+        self._before_change()
+        earlier = self._seen_by_next()
+        self._append(key_states, value_states)
+        return self._lend(earlier + key_states.shape[2])
+
+    def _append(self, keys: Tensor, values: Tensor) -> None:
+        if not self.is_initialized:
+            self.lazy_initialization(keys, values)
+        self._check(keys, values)
+        assert self.pages is not None
+        unseen = 0 if self.record_past else self._held - self._seen_by_next()
+        self._drop(unseen - unseen % _PAGE_TOKENS)
+        try:
+            self.pages.append(self._sequences, keys, values, layout="bhsd")
+        except CacheFull:
+            if unseen % _PAGE_TOKENS == 0:
+                raise
+            self._drop(unseen % _PAGE_TOKENS)
+            self.pages.append(self._sequences, keys, values, layout="bhsd")
+        self._held += keys.shape[2]
+
+    def _check(self, keys: Tensor, values: Tensor) -> None:
+        if keys.shape[0] != len(self._sequences):
+            raise ValueError(
+                f"flashway: the PagedCache holds {len(self._sequences)} batch rows, "
+                f"and was given {keys.shape[0]}"
+            )
+        for given, form in zip((keys, values), self._forms, strict=True):
+            if given.dtype is not form.dtype and form.dtype is not torch.float32:
+                raise TypeError(
+                    f"flashway: the PagedCache holds {form.dtype}, and was given {given.dtype}"
+                )
+
+    def _drop(self, tokens: int) -> None:
+        if tokens > 0 and self.pages is not None:
+            for sequence in self._sequences:
+                self.pages.keep(sequence, 0, range(tokens, self._held))
+            self._held -= tokens
+            self._dropped += tokens
+
+    def _seen_by_next(self) -> int:
+        """How many of the tokens that are held the next query may see."""
+        return (
+            self._held if self.sliding_window is None else min(self._held, self.sliding_window - 1)
+        )
+
+    def _lend(self, tokens: int) -> tuple[Tensor, Tensor]:
+        assert self.pages is not None
+        stored = Stored(self.pages, self._sequences, self._held - tokens, tokens, self._forms)
+        self._lent.append(weakref.ref(stored))
+        return stored.lazily(0), stored.lazily(1)
+
+    def _before_change(self) -> None:
+        """A lazy tensor that someone has kept is made now, while the pages still hold it."""
+        self._take_edits()
+        for reference in self._lent:
+            if stored := reference():
+                _ = stored.tensors
+        self._lent.clear()
+
+    @_plain_if_compiled
+    def _show(self) -> list[Any]:
+        if not self._shown:
+            self._shown = [*self._lend(self._seen_by_next())] if self.is_initialized else [None] * 2
+        return self._shown
+
+    @property
+    def keys(self) -> Any:
+        return self._show()[0]
+
+    @keys.setter
+    def keys(self, tensor: Any) -> None:
+        self._shown = [tensor, self.values]
+
+    @property
+    def values(self) -> Any:
+        return self._show()[1]
+
+    @values.setter
+    def values(self, tensor: Any) -> None:
+        self._shown = [self.keys, tensor]
+
+    def _was_assigned(self) -> bool:
+        return any(x is not None and not isinstance(x, LazyTensor) for x in self._shown)
+
+    def _take_edits(self) -> None:
+        """Stores `keys` and `values` anew, if the caller has assigned or written to them."""
+        if not self._shown:
+            return
+        is_edited = self._was_assigned()
+        if not is_edited and self._shown[0] is not None:
+            stored = self._shown[0].recipe.source[0]
+            is_edited = stored.was_read and not all(map(torch.equal, stored.tensors, stored.read()))
+        if is_edited:
+            keys, values = map(plain, self._shown)
+            length = self._dropped + self._held
+            self.is_initialized, self._held = False, 0
+            self._append(keys, values)
+            self._dropped = max(0, length - self._held) if self.is_sliding else 0
+        self._shown = []
+
+    def get_seq_length(self) -> int:
+        if self._shown and self._was_assigned():
+            self._take_edits()
+        return self._dropped + self._held
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        length = self.get_seq_length()
+        return self._seen_by_next() + query_length, length - self._seen_by_next()
+
+    def get_max_length(self) -> int:
+        return -1 if self.sliding_window is None else self.sliding_window
+
+    get_max_cache_shape = get_max_length  # Its name in transformers 5.4.
+
+    def activate_past_recording(self, **_: Any) -> None:
+        """From now on, pages are let go only in `crop`."""
+        self.record_past = True
+
+    @torch.compiler.disable
+    def crop(self, tokens_to_remove: int) -> None:
+        if tokens_to_remove > 0:
+            raise ValueError(
+                f"flashway: crop was given {tokens_to_remove}; expected minus the tokens to remove"
+            )
+        self._before_change()
+        most = self._held - (self._seen_by_next() if self._dropped else 0)
+        if -tokens_to_remove > most and self._dropped:
+            raise ValueError(
+                f"flashway: crop can remove at most {most} tokens here, as a window has let "
+                "keys go; call activate_past_recording() before the tokens that may be removed"
+            )
+        removed = min(-int(tokens_to_remove), most)
+        for sequence in self._sequences:
+            assert self.pages is not None
+            self.pages.roll_back(sequence, removed)
+        self._held -= removed
+        self._drop((self._held - self._seen_by_next()) // _PAGE_TOKENS * _PAGE_TOKENS)
+
+    @torch.compiler.disable
+    def batch_select_indices(self, indices: Any) -> None:
+        self._before_change()
+        if self.pages is None or not self._held:
+            return
+        old = self._sequences
+        self._sequences = [self.pages.fork(x) for x in torch.tensor(old)[indices].tolist()]
+        for sequence in old:
+            self.pages.release(sequence)
+
+    def reorder_cache(self, beam_idx: Any) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self._take_edits()
+        self.reorder_cache(torch.arange(len(self._sequences)).repeat_interleave(repeats))
+
+    @torch.compiler.disable
+    def reset(self) -> None:
+        self._shown = []
+        self._before_change()
+        for sequence in self._sequences:
+            assert self.pages is not None
+            self.pages.release(sequence)
+        self._sequences, self._held, self._dropped = [], 0, 0
+        self.is_initialized = False
+
+
+class PagedHybridLayer(PagedLayer, _StateLayer):  # type: ignore[misc]
+    """For a layer that has a recurrent state beside its keys. The state is transformers' own."""
+
+    __module__ = "flashway.transformers"
+
+    def __init__(self, storage: Storage, sliding_window: int | None, number_of_states: int) -> None:
+        _StateLayer.__init__(self, number_of_states=number_of_states)
+        PagedLayer.__init__(self, storage, sliding_window)
+
+    def lazy_initialization(self, *keys_and_values: Tensor, **states: Any) -> None:
+        if keys_and_values:
+            PagedLayer.lazy_initialization(self, *keys_and_values)
+        else:
+            _StateLayer.lazy_initialization(self, **states)
+
+    def activate_past_recording(self, **options: Any) -> None:
+        _StateLayer.activate_past_recording(self, **options)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        _StateLayer.crop(self, tokens_to_remove)
+        PagedLayer.crop(self, tokens_to_remove)
+
+    def batch_select_indices(self, indices: Any) -> None:
+        _StateLayer.reorder_cache(self, torch.arange(len(self._sequences))[indices])
+        PagedLayer.batch_select_indices(self, indices)
+
+    def reset(self) -> None:
+        _StateLayer.reset(self)
+        PagedLayer.reset(self)
+
+
+def _forms_of(keys: Tensor, values: Tensor) -> tuple[_Form, _Form]:
+    for x in (keys, values):
+        if x.dtype not in _LOSSLESS or not x.is_cpu:
+            raise TypeError(
+                f"flashway: a PagedCache cannot hold {x.dtype} on {x.device}; "
+                "expected float32, bfloat16 or float16 on the CPU"
+            )
+    if not keys.ndim == values.ndim == 4 or keys.shape[:3] != values.shape[:3]:
+        raise ValueError(
+            f"flashway: a PagedCache cannot hold keys of {list(keys.shape)} and values of "
+            f"{list(values.shape)}; expected [batch, heads, tokens, dim], alike but for dim"
+        )
+    first, second = (_Form(x.shape[1], x.shape[3], x.dtype) for x in (keys, values))
+    return first, second

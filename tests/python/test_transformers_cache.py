@@ -1,0 +1,217 @@
+"""fw.transformers.PagedCache against each model's default cache, and continuous batching."""
+
+import copy
+import io
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import flashway as fw
+import flashway.transformers
+from flashway.transformers import PagedCache
+from problems import assert_near
+from tiny_models import IDS, IS_OLDER, VOCABULARY, generated, tiny_config, tiny_generator
+
+needs_newest = pytest.mark.skipif(IS_OLDER, reason="this transformers lacks the feature")
+pytestmark = pytest.mark.usefixtures("_without_gradients")
+LONG = torch.randint(5, VOCABULARY, (2, 230), generator=torch.Generator().manual_seed(5))
+
+
+@pytest.fixture
+def _without_gradients():
+    with torch.no_grad():
+        yield
+
+
+def pair(model_type, **changes):
+    config = tiny_config(model_type, **changes)
+    return tiny_generator(config), tiny_generator(config, "fw")
+
+
+def assert_same_generation(got, want, share=2e-4):
+    assert torch.equal(got.sequences, want.sequences)
+    assert_near(torch.stack(got.logits), torch.stack(want.logits), share)
+
+
+def logits_in_steps(model, cache, steps, padding=None):
+    """Reads the next tokens of LONG, so many at a time."""
+    found = []
+    for count in steps:
+        end = cache.get_seq_length() + count
+        mask = None if padding is None else padding[:, :end]
+        ids = LONG[:, end - count : end]
+        found.append(model(ids, attention_mask=mask, past_key_values=cache).logits)
+    return torch.cat(found, 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_by_default_it_is_lossless_and_has_no_limit(dtype):
+    cache, tokens = PagedCache(), torch.randn(1, 1, 70000, 4).to(dtype)
+    keys, values = cache.update(tokens, -tokens, 0)
+    assert torch.equal(keys, tokens) and torch.equal(values, -tokens)
+    assert cache.layers[0].pages.bytes_used() < 1.1 * 70000 * 2 * 16 * dtype.itemsize
+
+
+@pytest.mark.parametrize("model_type", ["bart", "t5", "whisper"])
+@pytest.mark.parametrize("beams", [1, 3])
+def test_encoder_decoders(model_type, beams):
+    default, ours = pair(model_type)
+    want = generated(default, num_beams=beams)
+    for model in (default, ours):
+        for cache in (PagedCache(), transformers.EncoderDecoderCache(PagedCache(), PagedCache())):
+            assert_same_generation(generated(model, past_key_values=cache, num_beams=beams), want)
+            assert cache.cross_attention_cache.layers[1].pages.bytes_used() > 0
+
+
+@needs_newest
+@pytest.mark.parametrize("model_type", ["lfm2", "jamba", "qwen3_5_text", "falcon_h1"])
+def test_hybrids_with_beams(model_type, kernel_calls):
+    default, ours = pair(model_type)
+    cache = PagedCache()
+    with kernel_calls():
+        got = generated(ours, past_key_values=cache, num_beams=2)
+    assert_same_generation(got, generated(default, num_beams=2))
+    assert cache.layers[1].pages.bytes_used() > 0
+
+
+@pytest.mark.parametrize("model_type", ["mistral", "gemma2", "llama4_text"])
+def test_each_layer_keeps_its_own_window(model_type, monkeypatch):
+    default, ours = pair(model_type, max_position_embeddings=256)
+    padding = (torch.arange(230) >= torch.tensor([[0], [68]])).long()
+    steps = [70, 1, 1, 5, 50, *[1] * 70, 20]
+    want = logits_in_steps(
+        default, transformers.DynamicCache(config=default.config), steps, padding
+    )
+    for model in (default, ours):
+        cache = PagedCache()
+        assert_near(logits_in_steps(model, cache, steps, padding), want, 2e-4)
+        free_of_the_past = [x.pages.length(0) < 100 for x in cache.layers]
+        assert free_of_the_past == cache.is_sliding and any(cache.is_sliding)
+    monkeypatch.delattr(fw.PagedCache, "_read_into")  # Decoding attends to the pages in place.
+    logits_in_steps(ours, cache, [1, 1], padding)
+
+
+def test_a_window_fits_one_page_for_each_row():
+    default, ours = pair("mistral", sliding_window=8, max_position_embeddings=256)
+    got = logits_in_steps(ours, PagedCache(max_tokens=128), [1] * 140)
+    assert_near(got, default(LONG[:, :140]).logits, 2e-4)
+
+
+@needs_newest
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen3_5_text"])
+def test_assisted_generation_rolls_back(model_type):
+    default, ours = pair(model_type, max_position_embeddings=256)
+    options = {"max_new_tokens": 30, "min_new_tokens": 30, "do_sample": False}
+    prompt = LONG[:1, :55].repeat(1, 2)
+    got = ours.generate(prompt, past_key_values=PagedCache(), prompt_lookup_num_tokens=9, **options)
+    assert torch.equal(got, default.generate(prompt, **options))
+
+
+def through_torch(cache):
+    file = io.BytesIO()
+    torch.save(cache, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, through_torch])
+@pytest.mark.parametrize("model_type", ["gemma2", pytest.param("falcon_h1", marks=needs_newest)])
+def test_a_prompt_is_reused(duplicate, model_type):
+    default, ours = pair(model_type, max_position_embeddings=256)
+    prompt = duplicate(PagedCache())
+    logits_in_steps(ours, prompt, [70, 1])
+    want = default(LONG[:, :80]).logits[:, 71:]
+    for _ in range(2):
+        assert_near(logits_in_steps(ours, duplicate(prompt), [1] * 9), want, 2e-4)
+    assert prompt.get_seq_length() == 71
+
+
+@needs_newest
+def test_options_reach_a_cross_attention_cache_that_the_model_replaces():
+    cache = PagedCache(keys="int8")
+    generated(pair("t5gemma")[1], past_key_values=cache)
+    assert cache.cross_attention_cache.layers[0].storage.keys == "int8"
+
+
+def test_an_encoder_decoders_cache_is_copied():
+    model = pair("t5")[1]
+    cache, step = PagedCache(), {"input_ids": IDS, "decoder_input_ids": IDS[:, :1]}
+    model(**step, past_key_values=cache)
+    got = [
+        model(**step, past_key_values=x).logits for x in (through_torch(cache), copy.copy(cache))
+    ]
+    want = model(**step, past_key_values=cache).logits
+    assert torch.equal(got[0], want) and torch.equal(got[1], want)
+
+
+def test_a_pickle_of_each_version_still_loads():
+    path = Path(__file__).parents[1] / "released/saved_caches/version_1_transformers.pickle"
+    cache = pickle.loads(path.read_bytes())
+    tokens = torch.arange(72.0).view(1, 1, 72, 1).bfloat16()
+    for layer, seen in ((0, 4), (1, 72)):  # The first has a window of 4.
+        keys, values = cache.update(tokens[:, :, 71:], -tokens[:, :, 71:], layer)
+        assert torch.equal(keys, tokens[:, :, -seen:]) and torch.equal(values, -keys)
+
+
+def test_keys_that_are_kept_assigned_or_written_to():
+    tokens = torch.randn(2, 1, 6, 4)
+    results = []
+    for cache in (transformers.DynamicCache(), PagedCache()):
+        kept = cache.update(tokens, -tokens, 0)[0]
+        cache.reorder_cache(torch.tensor([1, 1]))
+        layer = cache.layers[0]
+        layer.keys[:, :, -1] = 7
+        cache.update(tokens, tokens, 0)
+        layer.keys, layer.values = layer.keys[:, :, 2:], layer.values[:, :, 2:]
+        assert cache.get_seq_length() == 10
+        results.append(torch.cat([kept, *cache.update(tokens, tokens, 0)], 2))
+    assert torch.equal(*results)
+
+
+@pytest.mark.parametrize("implementation", [None, "fw"])
+def test_a_compiled_step_gives_the_eager_result(implementation):
+    model = tiny_generator(tiny_config("llama", num_hidden_layers=1), implementation)
+    compiled = torch.compile(model, backend="eager")
+    got, want = (logits_in_steps(x, PagedCache(), [9, 1, 1]) for x in (compiled, model))
+    assert_near(got, want, 1e-5)
+
+
+def test_refusals():
+    with pytest.raises(ValueError, match="keys is 'fp8'"):
+        PagedCache(keys="fp8")
+    model = pair("mistral", max_position_embeddings=256)[1]
+    cache = PagedCache()
+    logits_in_steps(model, cache, [70, 1])
+    with pytest.raises(ValueError, match="holds 2 batch rows, and was given 1"):
+        model(IDS[:1, :2], past_key_values=cache)
+    with pytest.raises(ValueError, match="at most 4 tokens"):
+        cache.crop(-5)
+    assert cache.get_seq_length() == 71
+    with pytest.raises(fw.CacheFull):
+        model(LONG, past_key_values=PagedCache(max_tokens=128))
+    with pytest.raises(TypeError, match=r"cannot hold torch\.float64"):
+        model.double()(IDS, past_key_values=PagedCache())
+
+
+@needs_newest
+def test_options_are_refused_for_a_layer_without_pages():
+    with pytest.raises(ValueError, match="DynamicCompressedLayer, which has no pages"):
+        pair("deepseek_v32")[1](IDS, past_key_values=PagedCache(keys="int8"))
+
+
+@needs_newest
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "gemma2", "gpt_oss", "diffllama"])
+def test_continuous_batching_gives_each_prompts_own_tokens(model_type, kernel_calls):
+    default, ours = pair(model_type, max_position_embeddings=256)
+    prompts = [LONG[0, :length].tolist()[::-1] for length in (1, 90, 7, 33)]
+    settings = transformers.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1)
+    # So few tokens in a step that one prompt is read in parts, beside others that decode.
+    batching = transformers.ContinuousBatchingConfig(max_batch_tokens=40, num_blocks=32)
+    with kernel_calls():
+        results = ours.generate_batch(prompts, settings, batching)
+    assert len(results) == len(prompts)
+    for prompt, result in zip(prompts, results.values(), strict=True):
+        want = default.generate(torch.tensor([prompt]), generation_config=settings)
+        assert result.generated_tokens == want[0, len(prompt) :].tolist()
