@@ -268,6 +268,40 @@ FLASHWAY_C_API flashway_status flashway_mask_stored(const int64_t* shape,
                                                     const flashway_options* options,
                                                     flashway_mask** mask);
 
+/* ---- The gated delta rule; docs/delta-rule.md describes it. A state is [sequences, heads, dim,
+ * V dim] of FLASHWAY_F32. Of the options, it takes `scale`, `workspace` and those for threads. */
+
+typedef struct flashway_delta_rule_inputs {
+  size_t size;
+  flashway_tensor q, k, v;
+  flashway_tensor g, beta, first_state; /* Each is optional. */
+
+  /* Each row's used tokens, as in flashway_inputs. */
+  flashway_ints begins, ends;
+  int64_t packed;
+
+  int64_t normalise; /* If this is not 0, q and k are normalised first. */
+} flashway_delta_rule_inputs;
+
+typedef struct flashway_delta_rule_outputs {
+  size_t size;
+  flashway_tensor out;
+  flashway_tensor last_state; /* Optional. It may be the very tensor that `first_state` is. */
+} flashway_delta_rule_outputs;
+
+typedef struct flashway_delta_rule_gradients {
+  size_t size;
+  flashway_tensor out, last_state; /* These two come in, and the second is optional. */
+  flashway_tensor q, k, v, g, beta, first_state; /* Each that is given is overwritten. */
+} flashway_delta_rule_gradients;
+
+FLASHWAY_C_API flashway_status flashway_delta_rule_forward(
+    const flashway_delta_rule_inputs* inputs, const flashway_delta_rule_outputs* outputs,
+    const flashway_options* options);
+FLASHWAY_C_API flashway_status flashway_delta_rule_backward(
+    const flashway_delta_rule_inputs* inputs, const flashway_delta_rule_gradients* gradients,
+    const flashway_options* options);
+
 /* ---- A paged cache of one layer's keys and values; docs/serving.md describes it. Functions that
  * take a const one may run at once. */
 

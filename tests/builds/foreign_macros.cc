@@ -11,6 +11,7 @@
 #define interface struct
 // NOLINTEND
 
+#include <flashway/delta_rule/reference.h>
 #include <flashway/flashway.h>
 #include <flashway/kv_cache.h>
 #include <flashway/layer.h>

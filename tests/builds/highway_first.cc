@@ -2,6 +2,8 @@
 #include <hwy/highway.h>
 
 // After Highway.
+#include <flashway/delta_rule.h>
+
 #include "check_attention.h"
 
 // After flashway: its guard has to work as if nothing had happened.
@@ -21,4 +23,16 @@ HWY_AFTER_NAMESPACE();
 
 static_assert(HWY_TARGET == HWY_STATIC_TARGET);
 
-int main() { return attention_is_right() && right_with_other_flags() && own_sum(1) == 2 ? 0 : 1; }
+/// One token from an empty state gives (q · k) v.
+static bool delta_rule_is_right() {
+  const float q = 2, k = 3, v = 5;
+  float out = 0;
+  const auto one = [](auto* number) { return flashway::bshd(number, 1, 1, 1, 1); };
+  flashway::delta_rule::forward({one(&q), one(&k), one(&v)}, {one(&out)});
+  return out == 30;
+}
+
+int main() {
+  const bool is_right = attention_is_right() && delta_rule_is_right() && right_with_other_flags();
+  return is_right && own_sum(1) == 2 ? 0 : 1;
+}

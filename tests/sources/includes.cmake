@@ -16,6 +16,7 @@ set(layers
   "^mask/detail/"
   "^mask/"
   "^attention\\.h"
+  "^delta_rule"
   "^[a-z]+/"
   ".")
 
@@ -43,7 +44,7 @@ foreach(file IN LISTS files)
       layer_of("${included}" other)
       if(other GREATER own)
         message(SEND_ERROR "${file} includes ${included}, which is above it")
-      elseif(included MATCHES "^cpu/" AND NOT file MATCHES "^(cpu/|attention\\.h|paged_cache\\.h)")
+      elseif(included MATCHES "^cpu/" AND NOT file MATCHES "^(cpu/|attention\\.h|delta_rule|paged_cache\\.h)")
         message(SEND_ERROR "${file} includes ${included}, but only the calls may know the CPU engine")
       endif()
     elseif(line MATCHES "\\.h>" AND NOT line MATCHES "<(hwy/|mpi\\.h|std(def|int)\\.h)"

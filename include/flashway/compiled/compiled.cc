@@ -1,4 +1,4 @@
-// The one source file of flashway::compiled and flashway::kernels.
+// The attention of flashway::compiled and flashway::kernels.
 #include "flashway/cpu/definitions.h"
 #include "flashway/cpu/page_definitions.h"
 

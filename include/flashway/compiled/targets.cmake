@@ -31,7 +31,8 @@ if(NOT TARGET flashway_kernels)
     target_compile_options(flashway_headers INTERFACE -Wa,-muse-unaligned-vector-move -Wa,-mbig-obj)
   endif()
 
-  add_library(flashway_kernels STATIC EXCLUDE_FROM_ALL "${CMAKE_CURRENT_LIST_DIR}/compiled.cc")
+  add_library(flashway_kernels STATIC EXCLUDE_FROM_ALL "${CMAKE_CURRENT_LIST_DIR}/compiled.cc"
+    "${CMAKE_CURRENT_LIST_DIR}/delta_rule.cc")
   flashway_publish(flashway::kernels flashway_kernels)
   target_link_libraries(flashway_kernels PUBLIC flashway_headers)
   target_compile_definitions(flashway_kernels PUBLIC FLASHWAY_COMPILED)

@@ -33,73 +33,9 @@
 #error "flashway needs Highway 1.2 or later."
 #endif
 
-// The kernels keep vectors in arrays, which scalable vectors do not allow: SVE machines use NEON.
-#if HWY_ARCH_ARM_A64 && (HWY_STATIC_TARGET & HWY_ALL_SVE)
-#define FLASHWAY_BASELINE HWY_NEON_WITHOUT_AES
-#elif HWY_HAVE_SCALABLE || HWY_STATIC_TARGET == HWY_SCALAR
-#error "flashway needs fixed-width vectors of at least 128 bits, such as SSE2 or NEON."
-#else
-#define FLASHWAY_BASELINE HWY_STATIC_TARGET
-#endif
-
-// Files with different -march flags compile different code, which must not share symbols.
-#if HWY_STATIC_TARGET == HWY_SSE2 || HWY_STATIC_TARGET == HWY_NEON_WITHOUT_AES
-#define FLASHWAY_BUILD portable
-#elif HWY_STATIC_TARGET == HWY_AVX2
-#define FLASHWAY_BUILD from_avx2
-#elif HWY_STATIC_TARGET < HWY_AVX2
-#define FLASHWAY_BUILD from_avx512
-#else
-#define FLASHWAY_BUILD from_other
-#endif
-
-// Lower bits are better targets.
-#define FLASHWAY_ADDS(target) ((HWY_TARGETS & (target)) != 0 && (target) < FLASHWAY_BASELINE)
-
-// The target whose code the matmuls that use no bf16 instruction share.
-#define FLASHWAY_WITHOUT_BF16 HWY_NAMESPACE
-
-#if FLASHWAY_BASELINE != HWY_STATIC_TARGET
-#undef HWY_TARGET
-#define HWY_TARGET FLASHWAY_BASELINE
-#include "flashway/cpu/next_target-inl.h"
-#endif
-#include "flashway/cpu/per_target-inl.h"
-namespace flashway::detail::FLASHWAY_BUILD {
-namespace baseline = HWY_NAMESPACE;
-}  // namespace flashway::detail::FLASHWAY_BUILD
-
-#if FLASHWAY_ADDS(HWY_AVX2)
-#undef HWY_TARGET
-#define HWY_TARGET HWY_AVX2
-#include "flashway/cpu/next_target-inl.h"
-#include "flashway/cpu/per_target-inl.h"
-#endif
-
-#if FLASHWAY_ADDS(HWY_AVX3)
-#undef HWY_TARGET
-#define HWY_TARGET HWY_AVX3
-#include "flashway/cpu/next_target-inl.h"
-#include "flashway/cpu/per_target-inl.h"
-#endif
-
-#if FLASHWAY_ADDS(HWY_AVX3_ZEN4)
-#if FLASHWAY_ADDS(HWY_AVX3)
-#undef FLASHWAY_WITHOUT_BF16
-#define FLASHWAY_WITHOUT_BF16 N_AVX3
-#endif
-#undef HWY_TARGET
-#define HWY_TARGET HWY_AVX3_ZEN4
-#include "flashway/cpu/next_target-inl.h"
-#include "flashway/cpu/per_target-inl.h"
-#endif
-
-#if FLASHWAY_ADDS(HWY_NEON_BF16)
-#undef HWY_TARGET
-#define HWY_TARGET HWY_NEON_BF16
-#include "flashway/cpu/next_target-inl.h"
-#include "flashway/cpu/per_target-inl.h"
-#endif
+#define FLASHWAY_PER_TARGET "flashway/cpu/per_target-inl.h"
+#define FLASHWAY_ENTER_TARGET "flashway/cpu/next_target-inl.h"
+#include "flashway/cpu/each_target-inl.h"
 
 // Highway's guards flip with each target. After an odd number of them, the next Highway header that
 // the user includes would be skipped, so pass through one more target that nothing uses.
@@ -108,11 +44,6 @@ namespace baseline = HWY_NAMESPACE;
 #define HWY_TARGET HWY_SCALAR
 #include "flashway/cpu/next_target-inl.h"
 #endif
-
-#undef HWY_TARGET
-#define HWY_TARGET HWY_STATIC_TARGET
-#undef HWY_SET_MACROS_PER_TARGET
-#include <hwy/ops/set_macros-inl.h>
 
 namespace flashway::detail {
 namespace FLASHWAY_BUILD {
@@ -146,7 +77,4 @@ using FLASHWAY_BUILD::on_best_target;
 
 }  // namespace flashway::detail
 
-#undef FLASHWAY_ADDS
-#undef FLASHWAY_BASELINE
-#undef FLASHWAY_BUILD
-#undef FLASHWAY_WITHOUT_BF16
+#include "flashway/cpu/end_targets-inl.h"

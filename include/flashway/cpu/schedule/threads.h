@@ -12,13 +12,13 @@ struct Threads {
   Index workers = 1;
 };
 
-inline bool is_awake(const Call& call) {
-  return call.options.executor != nullptr && call.options.executor->is_awake();
+inline bool is_awake(const Executor* executor) {
+  return executor != nullptr && executor->is_awake();
 }
 
-inline Threads threads_worth(const Call& call, double multiply_adds) {
-  Executor* executor = call.options.executor;
-  const double worthwhile = multiply_adds / tuning::multiply_adds_per_worker(is_awake(call));
+/// A null `executor` means the default one.
+inline Threads threads_worth(Executor* executor, double multiply_adds) {
+  const double worthwhile = multiply_adds / tuning::multiply_adds_per_worker(is_awake(executor));
   if (worthwhile < 2) return {};
   if (executor == nullptr) executor = &default_executor();
   const int threads = executor->threads();
@@ -35,13 +35,14 @@ inline void choose_workers(Plan& plan, double matmuls) {
         sequence.queries.count * call.heads() + tuning::rows_per_read * call.k.shape.heads;
     // Among few keys, what the mask hides changes the count only of threads that are awake.
     const bool is_long = sequence.keys.count >= 2 * tuning::shortest_split(sequence.queries.count);
-    const Index keys = is_long          ? visible_keys(plan, sequence, word_bits)
-                       : is_awake(call) ? visible_keys(plan, sequence, widest_vector)
-                                        : sequence.keys.count;
+    const Index keys = is_long ? visible_keys(plan, sequence, word_bits)
+                       : is_awake(call.options.executor)
+                           ? visible_keys(plan, sequence, widest_vector)
+                           : sequence.keys.count;
     pairs += static_cast<double>(rows) * static_cast<double>(keys + tuning::rows_per_read);
   });
-  const Threads threads =
-      threads_worth(call, pairs * static_cast<double>(call.dim() + call.v_dim()) / 2 * matmuls);
+  const Threads threads = threads_worth(
+      call.options.executor, pairs * static_cast<double>(call.dim() + call.v_dim()) / 2 * matmuls);
   plan.executor = threads.executor;
   plan.workers = threads.workers;
 }

@@ -30,7 +30,8 @@ class AdditiveMaskBits {
       for (Index band = next++; band < planes * bands_; band = next++) read_band(band);
     };
     const auto pairs = static_cast<double>(planes * shape_.queries * shape_.keys);
-    const Threads threads = threads_worth(call, pairs * tuning::multiply_adds_per_mask_value);
+    const Threads threads =
+        threads_worth(call.options.executor, pairs * tuning::multiply_adds_per_mask_value);
     const auto jobs = static_cast<int>(std::min(threads.workers, planes * bands_));
     jobs == 1 ? job(0) : threads.executor->run(jobs, std::cref(job));
   }

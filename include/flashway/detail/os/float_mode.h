@@ -10,11 +10,13 @@
 
 namespace flashway::detail {
 
+enum class Subnormals { kept, may_be_flushed };
+
 /// While it lives, the thread rounds to nearest, keeps subnormals and traps nothing. Then it gets
 /// its own mode and flags back.
 class WholeFloatMode {
  public:
-  WholeFloatMode() {
+  explicit WholeFloatMode(Subnormals /*subnormals*/ = Subnormals::kept) {
     std::fegetenv(&saved_);
     std::fesetenv(FE_DFL_ENV);
   }
@@ -32,7 +34,10 @@ class WholeFloatMode {
 /// log use that, and the compiler's scalar conversions to f16.
 class FloatMode {
  public:
-  FloatMode() { set(0x1f80); }
+  /// Flushing lets subnormal results be 0, which spares x86 CPUs their slow path.
+  explicit FloatMode(Subnormals subnormals = Subnormals::kept) {
+    set(subnormals == Subnormals::kept ? 0x1f80 : 0x9f80);
+  }
   FloatMode(const FloatMode&) = delete;
   FloatMode& operator=(const FloatMode&) = delete;
   ~FloatMode() { set(saved_); }

@@ -1,0 +1,2 @@
+// The delta rule's part of flashway::compiled and flashway::kernels. Only its callers link it.
+#include "flashway/delta_rule/definitions.h"
