@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[2]
 ADAPTERS = {
     "torch": "torch",
     "flash_attn": "torch",
+    "fla": "torch",
     "transformers": "transformers",
     "jax": "jax",
     "flax": "flax",

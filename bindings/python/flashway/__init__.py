@@ -1,7 +1,7 @@
 """Flash attention for CPUs, on NumPy arrays, PyTorch tensors and JAX arrays.
 
 `attention` is the call. Each adapter is a module of its own, which imports only its framework:
-`flashway.torch`, `.flash_attn`, `.transformers`, `.jax`, `.flax` and `.keras`.
+`flashway.torch`, `.flash_attn`, `.fla`, `.transformers`, `.jax`, `.flax` and `.keras`.
 """
 
 from . import reference

@@ -55,6 +55,7 @@ struct Array {
   Type type = Type::float32;
   std::array<Index, 4> shape{1, 1, 1, 1};
   std::array<Index, 4> strides{};
+  Index rank = 4;
 
   Index count() const { return shape[0] * shape[1] * shape[2] * shape[3]; }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cache.h"
+#include "delta_rule.h"
 #include "errors.h"
 #include "flashway/tune.h"
 #include "steps.h"
@@ -33,7 +34,7 @@ flashway_status unpack(const Header* header, const Work& work) {
     word += header->code_size;
     std::vector<Array> arrays(detail::to_size(header->array_count));
     for (Array& array : arrays) {
-      const Index rank = word[2];
+      const Index rank = array.rank = word[2];
       require(rank <= 4, "an array has ", rank, " axes; expected at most 4");
       array.data = std::bit_cast<std::byte*>(word[0]);
       array.type = static_cast<Type>(word[1]);
@@ -65,6 +66,13 @@ void flashway_python_set_torch_threads(TorchThreads::ParallelFor parallel_for,
 int flashway_python_run(const Header* header, int step, int wanted) {
   return unpack(header, [&](CallReader& reader, Executor* threads) {
     run_step(static_cast<Step>(step), {wanted}, reader, threads);
+  });
+}
+
+int flashway_python_delta_rule(const Header* header) {
+  return unpack(header, [&](CallReader& reader, Executor* threads) {
+    const KernelCall counted;
+    run_delta_rule(reader, threads);
   });
 }
 

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from .._core.stats import Stats, count_fallback, stats
 from ._batching import is_step_without_masks, with_masks
+from ._delta_rule import KEYWORD, prepare_delta_rule
 from ._documents import from_position_ids
 from ._modes import weights_request
 from ._private import implementation_of
@@ -124,12 +125,14 @@ def _before_forward(model: PreTrainedModel, args: Any, kwargs: dict[str, Any]) -
     given = {**dict(zip(positional, args, strict=False)), **kwargs}
     if not is_compiling and given.get("output_attentions") and weights_request.model is None:
         weights_request.model = model
-    # The positions of a model with several parts are left to the part that they belong to.
-    if takes_any_keyword and not model.config.sub_configs:
-        documents = from_position_ids(given.get("position_ids"), given.get("attention_mask"))
-        if documents is not None:
-            return args, {**kwargs, "flashway_documents": documents}
-    return None
+    # Each part of a model with several has its own positions and its own implementation.
+    if not takes_any_keyword or model.config.sub_configs:
+        return None
+    more: dict[str, Any] = {KEYWORD: True} if prepare_delta_rule(type(model)) else {}
+    documents = from_position_ids(given.get("position_ids"), given.get("attention_mask"))
+    if documents is not None:
+        more["flashway_documents"] = documents
+    return (args, {**kwargs, **more}) if more else None
 
 
 def _start_watching(model: PreTrainedModel) -> None:

@@ -16,6 +16,21 @@ _TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _UNSERVED = ("block_indices", "sinks", "head_mask")
 
 
+def find_obstacle_to_kernels(query: Tensor) -> str | None:
+    """What keeps any of the kernels from a call with these queries."""
+    if not query.is_cpu:
+        return f"tensors on {query.device.type}"
+    if has_dispatch_of_its_own(query):
+        return f"a tensor of the class {type(query).__name__}"
+    if query.dtype not in _TYPES:
+        return type_name(query.dtype)
+    if torch.jit.is_tracing():
+        return "tracing for TorchScript"
+    if torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export():
+        return "export to ONNX"
+    return None
+
+
 def find_obstacle(
     query: Tensor,
     key: Tensor,
@@ -25,20 +40,12 @@ def find_obstacle(
     arguments: dict[str, Any],
 ) -> str | None:
     """Why the kernels cannot give what the model's default attention gives, if they cannot."""
-    if not query.is_cpu:
-        return f"tensors on {query.device.type}"
-    if has_dispatch_of_its_own(query):
-        return f"a tensor of the class {type(query).__name__}"
-    if query.dtype not in _TYPES:
-        return type_name(query.dtype)
+    if obstacle := find_obstacle_to_kernels(query):
+        return obstacle
     if not (query.dtype is key.dtype is value.dtype or torch.is_autocast_enabled("cpu")):
         return "queries, keys and values of different types"
     if not query.ndim == key.ndim == value.ndim == 4 or query.shape[0] not in (1, key.shape[0]):
         return "tensors that are not [batch, heads, tokens, dim]"
-    if torch.jit.is_tracing():
-        return "tracing for TorchScript"
-    if torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export():
-        return "export to ONNX"
     for name in _UNSERVED:
         if arguments.get(name) is not None and arguments[name] is not False:
             return f"the argument {name}"

@@ -1,0 +1,301 @@
+"""flash-linear-attention's gated delta rule and its KDA form, for PyTorch tensors on the CPU.
+
+They have its arguments and conventions. A chunked and a recurrent function give the same result
+here, and both have gradients. The arguments that only arrange a GPU's work are not needed:
+`chunk_size`, `chunk_indices`, `cu_seqlens_cpu`, `disable_recompute`, `safe_gate`, `use_graph` and
+`max_num_seqs`.
+"""
+
+from numbers import Real
+from typing import Any
+
+from ._core.requirements import require
+
+require("torch")
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from .torch._delta_rule import Call, delta_rule
+from .torch._frontend import asarray
+
+__all__ = [
+    "chunk_gated_delta_rule",
+    "chunk_kda",
+    "fused_recurrent_gated_delta_rule",
+    "fused_recurrent_kda",
+]
+
+_Results = tuple[Tensor, Tensor | None]
+_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def _checked(name: str, x: Any, *shape: int | None) -> Tensor:
+    """A size of None is any."""
+    if not isinstance(x, Tensor) or x.dtype not in _TYPES:
+        found = x.dtype if isinstance(x, Tensor) else type(x).__name__
+        raise TypeError(
+            f"flashway: {name} is {found}; expected a tensor of float32, bfloat16 or float16"
+        )
+    if x.ndim != len(shape) or any(
+        size is not None and size != found for size, found in zip(shape, x.shape, strict=True)
+    ):
+        expected = ", ".join("any" if size is None else str(size) for size in shape)
+        raise ValueError(f"flashway: {name} has the shape {list(x.shape)}; expected [{expected}]")
+    return asarray(name, x)
+
+
+def _operands(q: Any, k: Any, v: Any) -> tuple[Tensor, Tensor, Tensor]:
+    v = _checked("v", v, None, None, None, None)
+    k = _checked("k", k, *v.shape[:2], None, None)
+    q = _checked("q", q, *k.shape)
+    if not q.dtype is k.dtype is v.dtype:
+        raise TypeError(
+            f"flashway: q, k and v are {q.dtype}, {k.dtype} and {v.dtype}; expected one type"
+        )
+    return q, k, v
+
+
+def _refuse(**options: Any) -> None:
+    for name, value in options.items():
+        if value is not None and value is not False:
+            raise NotImplementedError(f"flashway: the delta rule does not take {name}")
+
+
+def _gate(
+    g: Any,
+    shape: tuple[int, ...],
+    in_kernel: bool,
+    a_log: Tensor | None,
+    dt_bias: Tensor | None,
+    lower_bound: float | None = None,
+) -> Tensor | None:
+    """The logarithm of the decay."""
+    if not in_kernel:
+        if a_log is not None or dt_bias is not None or lower_bound is not None:
+            raise ValueError("flashway: A_log, dt_bias and lower_bound need use_gate_in_kernel")
+        return None if g is None else _checked("g", g, *shape)
+    raw = _checked("g", g, *shape).float()
+    if dt_bias is not None:
+        raw = raw + dt_bias.reshape(shape[2:])
+    rate = 1.0 if a_log is None else a_log.float().exp().reshape(shape[2], *[1] * len(shape[3:]))
+    return -rate * softplus(raw) if lower_bound is None else lower_bound * (rate * raw).sigmoid()
+
+
+def _beta(beta: Any, v: Tensor, is_logit: bool, up_to_two: bool) -> Tensor | None:
+    if up_to_two and not is_logit:
+        raise ValueError("flashway: allow_neg_eigval needs use_beta_sigmoid_in_kernel")
+    if beta is None and not is_logit:
+        return None
+    beta = _checked("beta", beta, *v.shape[:3])
+    return (2 if up_to_two else 1) * beta.float().sigmoid() if is_logit else beta
+
+
+def _run(
+    operands: tuple[Tensor, Tensor, Tensor],
+    g: Tensor | None,
+    beta: Tensor | None,
+    scale: Any,
+    state: Any,
+    with_last_state: bool,
+    normalise: bool,
+    v_first: bool,
+    starts: Any,
+) -> _Results:
+    q, k, v = operands
+    sequences, _, heads, v_dim = v.shape
+    if scale is not None and (isinstance(scale, bool) or not isinstance(scale, Real)):
+        raise TypeError(f"flashway: scale is {scale!r}; expected a number")
+    if starts is not None:
+        starts = asarray("cu_seqlens", starts)
+        if starts.dtype not in (torch.int32, torch.int64) or starts.ndim != 1 or not len(starts):
+            raise TypeError("flashway: expected cu_seqlens to be one or more int32 or int64")
+        if sequences != 1:
+            raise ValueError(f"flashway: cu_seqlens needs a batch of 1, but v has {sequences} rows")
+        sequences = starts.shape[0] - 1
+    if state is not None:
+        sides = (v_dim, k.shape[3]) if v_first else (k.shape[3], v_dim)
+        state = _checked("initial_state", state, sequences, heads, *sides).float()
+    scale = None if scale is None else float(scale)
+    call = Call(q, k, v, g, beta, state, starts, scale, bool(normalise), bool(v_first))
+    return delta_rule(call, bool(with_last_state))
+
+
+def chunk_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    chunk_indices: Tensor | None = None,
+    cp_context: None = None,
+    return_intermediate_states: bool = False,
+    disable_recompute: bool = False,
+    use_graph: bool = False,
+    max_num_seqs: int | None = None,
+    *,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,  # noqa: N803
+    dt_bias: Tensor | None = None,
+    chunk_size: int = 64,
+) -> _Results:
+    """The output and the final state or None. `g` and `beta` are [batch, tokens, heads]."""
+    _refuse(cp_context=cp_context, return_intermediate_states=return_intermediate_states)
+    return fused_recurrent_gated_delta_rule(
+        q,
+        k,
+        v,
+        g,
+        None,
+        None,
+        beta,
+        scale,
+        initial_state,
+        output_final_state,
+        use_qk_l2norm_in_kernel,
+        use_gate_in_kernel,
+        A_log,
+        dt_bias,
+        use_beta_sigmoid_in_kernel,
+        allow_neg_eigval,
+        state_v_first,
+        cu_seqlens,
+    )
+
+
+def fused_recurrent_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None = None,
+    gk: Tensor | None = None,
+    gv: None = None,
+    beta: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,  # noqa: N803
+    dt_bias: Tensor | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> _Results:
+    """The same, where `gk` is a further gate for each channel of k."""
+    _refuse(gv=gv)
+    q, k, v = operands = _operands(q, k, v)
+    g = _gate(g, v.shape[:3], use_gate_in_kernel, A_log, dt_bias)
+    if gk is not None:
+        gk = _checked("gk", gk, *v.shape[:3], k.shape[3])
+        g = gk if g is None else gk.float() + g[..., None]
+    beta = _beta(beta, v, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    return _run(
+        operands,
+        g,
+        beta,
+        scale,
+        initial_state,
+        output_final_state,
+        use_qk_l2norm_in_kernel,
+        state_v_first,
+        cu_seqlens,
+    )
+
+
+def chunk_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    safe_gate: bool = False,
+    lower_bound: float | None = None,
+    disable_recompute: bool = False,
+    return_intermediate_states: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    cp_context: None = None,
+    use_graph: bool = False,
+    max_num_seqs: int | None = None,
+    *,
+    A_log: Tensor | None = None,  # noqa: N803
+    dt_bias: Tensor | None = None,
+    chunk_size: int = 64,
+) -> _Results:
+    """Kimi's form, whose `g` is [batch, tokens, heads, dim]."""
+    _refuse(cp_context=cp_context, return_intermediate_states=return_intermediate_states)
+    return fused_recurrent_kda(
+        q,
+        k,
+        v,
+        g,
+        beta,
+        A_log,
+        dt_bias,
+        scale,
+        initial_state,
+        output_final_state,
+        use_qk_l2norm_in_kernel,
+        use_gate_in_kernel,
+        use_beta_sigmoid_in_kernel,
+        allow_neg_eigval,
+        lower_bound,
+        state_v_first,
+        cu_seqlens,
+    )
+
+
+def fused_recurrent_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    A_log: Tensor | None = None,  # noqa: N803
+    dt_bias: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    lower_bound: float | None = None,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> _Results:
+    """`chunk_kda`, with its arguments in another order."""
+    q, k, v = operands = _operands(q, k, v)
+    gate = _gate(g, (*v.shape[:3], k.shape[3]), use_gate_in_kernel, A_log, dt_bias, lower_bound)
+    rate = _beta(beta, v, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    return _run(
+        operands,
+        gate,
+        rate,
+        scale,
+        initial_state,
+        output_final_state,
+        use_qk_l2norm_in_kernel,
+        state_v_first,
+        cu_seqlens,
+    )

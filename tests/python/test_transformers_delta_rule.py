@@ -1,0 +1,147 @@
+"""transformers' models with layers of the gated delta rule, on "fw" against their default."""
+
+import pytest
+import torch
+
+import flashway as fw
+import flashway.transformers
+from problems import assert_near
+from tiny_models import (
+    DELTA_RULE,
+    IDS,
+    IS_OLDER,
+    generated,
+    outputs_and_gradient,
+    tiny_config,
+    tiny_generator,
+    tiny_inputs,
+    tiny_model,
+)
+
+pytestmark = pytest.mark.skipif(IS_OLDER, reason="its layers pass no keywords to the delta rule")
+
+LAYERS = ["linear_attention", "linear_attention", "full_attention"]
+FAMILIES = {
+    "qwen3_5_text": DELTA_RULE,
+    "qwen3_5_moe_text": DELTA_RULE,
+    "qwen3_next": DELTA_RULE,
+    "olmo_hybrid": DELTA_RULE,
+    "lara_mini": DELTA_RULE,
+    "qwen4_text": DELTA_RULE,
+    "qwen4_moe_text": DELTA_RULE,
+    "qwen4_exp_text": DELTA_RULE,
+    "kimi_linear": {},
+    "bailing_hybrid": {},
+    "glm5_next_text": {},
+}
+
+
+def config_of(model_type="qwen3_5_text"):
+    changes = FAMILIES[model_type] | {"layer_types": LAYERS, "num_hidden_layers": len(LAYERS)}
+    return tiny_config(model_type, **changes)
+
+
+def assert_same(got, want, tolerance=2e-4):
+    for ours, theirs in zip(got, want, strict=True):
+        assert ours.dtype == theirs.dtype
+        assert_near(ours, theirs, tolerance)
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_each_layer_trains_and_decodes_on_the_kernels(model_type, kernel_calls):
+    default, ours = (tiny_model(config_of(model_type), x) for x in (None, "fw"))
+    inputs = tiny_inputs(default)
+    with kernel_calls(2 * len(LAYERS)):
+        got = outputs_and_gradient(ours, inputs)
+    with kernel_calls(0):
+        assert_same(got, outputs_and_gradient(default, inputs))
+
+    @torch.no_grad()
+    def in_steps(model):
+        cache, outs = None, []
+        for ids in IDS.split([8, 1, 1, 4], 1):
+            result = model(ids, past_key_values=cache, use_cache=True)
+            cache = result.past_key_values
+            outs.append(result.last_hidden_state)
+        return outs
+
+    with kernel_calls(4 * len(LAYERS)):
+        assert_same(in_steps(ours), in_steps(default))
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}], ids=["greedy", "beams"])
+def test_generation(options, kernel_calls):
+    want = generated(tiny_generator(config_of()), **options)
+    with kernel_calls(5 * len(LAYERS)):
+        got = generated(tiny_generator(config_of(), "fw"), **options)
+    assert torch.equal(got.sequences, want.sequences)
+    assert_same(got.logits, want.logits)
+
+
+def test_drafted_tokens_roll_back(kernel_calls):
+    prompt = IDS[:1, :4].repeat(1, 3)
+    options = {"max_new_tokens": 8, "do_sample": False, "prompt_lookup_num_tokens": 3}
+    want = tiny_generator(config_of()).generate(prompt, **options)
+    with kernel_calls():
+        assert torch.equal(tiny_generator(config_of(), "fw").generate(prompt, **options), want)
+
+
+def test_the_text_part_of_a_model_with_several(kernel_calls):
+    config = tiny_config("qwen3_5", text_config=config_of().to_dict())
+    want = tiny_model(config)(IDS).last_hidden_state
+    with kernel_calls(len(LAYERS)):
+        assert_same([tiny_model(config, "fw")(IDS).last_hidden_state], [want])
+
+
+def test_gradient_checkpointing(kernel_calls):
+    default, ours = (tiny_model(config_of(), x).train() for x in (None, "fw"))
+    ours.gradient_checkpointing_enable()
+    inputs = {"input_ids": IDS, "use_cache": False}
+    with kernel_calls(3 * len(LAYERS)):
+        assert_same(outputs_and_gradient(ours, inputs), outputs_and_gradient(default, inputs))
+
+
+@torch.no_grad()
+def test_bfloat16_and_autocast_are_as_near_to_float32_as_the_default(kernel_calls):
+    def errors(implementation):
+        model = tiny_model(config_of(), implementation)
+        with torch.autocast("cpu"):
+            mixed = model(IDS).last_hidden_state
+        return [(x - exact).norm() for x in (mixed, model.bfloat16()(IDS).last_hidden_state)]
+
+    exact = tiny_model(config_of())(IDS).last_hidden_state
+    with kernel_calls(2 * len(LAYERS)):
+        assert all(0 < a < 1.5 * b for a, b in zip(errors("fw"), errors(None), strict=True))
+
+
+@torch.no_grad()
+def test_compiled_and_exported(kernel_calls):
+    model, options = tiny_model(config_of(), "fw"), {"use_cache": False}
+    want = tiny_model(config_of())(IDS, **options).last_hidden_state
+    exported = torch.export.export(model, (IDS,), options).module()
+    for traced in (torch.compile(model, fullgraph=True, backend="aot_eager"), exported):
+        with kernel_calls(len(LAYERS)):
+            assert_same([traced(IDS, **options).last_hidden_state], [want])
+
+
+def test_a_model_that_leaves_fw_leaves_the_kernels(kernel_calls):
+    model = tiny_model(config_of(), "fw")
+    with kernel_calls(len(LAYERS)):
+        model(IDS)
+    model.set_attn_implementation("sdpa")
+    with kernel_calls(0):
+        model(IDS)
+
+
+@pytest.mark.filterwarnings("ignore:flashway")
+def test_float64_goes_back_and_is_counted():
+    default, ours = (tiny_model(config_of(), x).double() for x in (None, "fw"))
+    with fw.profile() as profile:
+        assert_same([ours(IDS).last_hidden_state], [default(IDS).last_hidden_state])
+    assert profile.fallbacks == {"float64": len(LAYERS)}
+
+
+def test_offsets_of_documents_are_refused_as_by_default():
+    offsets = torch.tensor([0, 5, IDS.shape[1]], dtype=torch.int32)
+    with pytest.raises(ValueError, match="packed sequences apart"):
+        tiny_model(config_of(), "fw")(IDS[:1], cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
