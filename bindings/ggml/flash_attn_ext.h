@@ -3,82 +3,20 @@
 
 #include <ggml.h>
 
-#include <algorithm>
 #include <array>
 #include <bit>
 #include <cmath>
 #include <type_traits>
-#include <utility>
 #include <vector>
 
-#include "flashway/flashway.h"
+#include "tensors.h"
 
 namespace flashway::ggml {
-
-using detail::ElementType;
-using detail::require;
 
 static_assert(std::is_same_v<decltype(ggml_flash_attn_ext),
                              ggml_tensor*(ggml_context*, ggml_tensor*, ggml_tensor*, ggml_tensor*,
                                           ggml_tensor*, float, float, float)>,
               "flashway does not know this ggml: ggml_flash_attn_ext has other arguments");
-
-inline ElementType type_of(const ggml_tensor& tensor) {
-  const ElementType type = [&] {
-    switch (tensor.type) {
-      case GGML_TYPE_F32:
-        return ElementType::f32;
-      case GGML_TYPE_BF16:
-        return ElementType::bf16;
-      case GGML_TYPE_F16:
-        return ElementType::f16;
-      case GGML_TYPE_Q8_0:
-        return ElementType::q8_0;
-      case GGML_TYPE_Q4_0:
-        return ElementType::q4_0;
-      case GGML_TYPE_Q4_1:
-        return ElementType::q4_1;
-      case GGML_TYPE_Q5_0:
-        return ElementType::q5_0;
-      case GGML_TYPE_Q5_1:
-        return ElementType::q5_1;
-      case GGML_TYPE_IQ4_NL:
-        return ElementType::iq4_nl;
-      default:
-        detail::refuse("there is no kernel for the type ", ggml_type_name(tensor.type));
-    }
-  }();
-  require(std::cmp_equal(ggml_type_size(tensor.type), size_of(type)) &&
-              ggml_blck_size(tensor.type) == format_of(type).block_numbers,
-          "this ggml's ", ggml_type_name(tensor.type), " has blocks of another size");
-  return type;
-}
-
-/// ggml counts axes from the innermost, and strides in bytes. `axes` names four of its axes in the
-/// order of Shape's fields.
-template <class Shape>
-detail::Erased<Shape> tensor_of(const ggml_tensor& tensor, const std::array<int, 4>& axes) {
-  const ElementType type = type_of(tensor);
-  const auto size = [&](std::size_t field) { return Index{tensor.ne[axes[field]]}; };
-  const auto stride = [&](std::size_t field) {
-    const auto bytes = static_cast<Index>(tensor.nb[axes[field]]);
-    require(bytes % size_of(type) == 0, "a stride of ", bytes, " bytes is no whole number of ",
-            format_of(type).name);
-    return bytes / size_of(type);
-  };
-  return detail::erase(tensor.data, type, Shape{size(0), size(1), size(2), size(3)},
-                       Shape{stride(0), stride(1), stride(2), stride(3)});
-}
-
-/// `count` places of one axis, from `first` on.
-template <class Shape>
-void narrow(detail::Erased<Shape>& tensor, Index Shape::* axis, Index first, Index count = 1) {
-  require(first + count <= tensor.shape.*axis, "a tensor of shape ", tensor.shape,
-          " is too small for the call");
-  tensor.data += first * tensor.strides.*axis * size_of(tensor.type);
-  tensor.shape.*axis = count;
-  if (count == 1) tensor.strides.*axis = 0;
-}
 
 /// ggml's ALiBi is a slope for each head times the mask, which holds minus the distances.
 inline std::vector<float> alibi_slopes(float max_bias, Index heads) {
@@ -116,10 +54,7 @@ inline bool has_coarse_queries(const ggml_tensor& op) {
 
 /// `precision` needs no reading, as all sums are float, and `most_visible_keys` is only a hint.
 inline detail::Call call_of(const ggml_tensor& op, Span<const float> slopes) {
-  const auto is_set = [](auto value) { return value != decltype(value){}; };
-  require(std::none_of(op.src + known_sources, std::end(op.src), is_set) &&
-              std::none_of(op.op_params + known_parameters, std::end(op.op_params), is_set),
-          "the operation has an input or a parameter that is new in this ggml");
+  refuse_what_is_new(op, known_sources, known_parameters);
   require(op.src[queries]->type == GGML_TYPE_F32, "Q is ", ggml_type_name(op.src[queries]->type),
           "; expected f32");
 
@@ -201,7 +136,7 @@ inline void run(const detail::Call& call) {
 }
 
 /// Throws Error for an operation that it does not serve.
-inline void compute(const ggml_tensor& op, Executor& threads, Workspace& workspace) {
+inline void flash_attn_ext(const ggml_tensor& op, Executor& threads, Workspace& workspace) {
   const std::vector<float> slopes = alibi_slopes(parameter(op, max_bias), op.src[queries]->ne[2]);
   detail::Call call = call_of(op, slopes);
   call.options.executor = &threads;

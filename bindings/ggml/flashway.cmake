@@ -1,4 +1,5 @@
-# Gives the flash attention of ggml's CPU back ends to flashway; docs/ggml.md is the manual.
+# Gives the flash attention and the gated delta rule of ggml's CPU back ends to flashway.
+# docs/ggml.md is the manual.
 #
 #   cmake -B build -DCMAKE_PROJECT_ggml_INCLUDE=/path/to/flashway/bindings/ggml/flashway.cmake
 #
@@ -33,6 +34,20 @@ function(flashway_check_ggml dispatcher)
   endif()
 endfunction()
 
+# Many programs have no use for this operation, so one that flashway does not know stays ggml's own.
+function(flashway_knows_delta_rule dispatcher result)
+  file(STRINGS "${dispatcher}" calls REGEX "ggml_compute_forward_gated_delta_net\\(params, tensor\\)")
+  file(READ "${ggml_SOURCE_DIR}/include/ggml.h" text)
+  string(REGEX REPLACE "//[^\n]*" "" text "${text}")
+  string(REGEX REPLACE "[ \t\r\n]+|struct ggml_(tensor|context) \\*" "" text "${text}")
+  if(calls AND text MATCHES "ggml_gated_delta_net\\(ctx,q,k,v,g,beta,state,int64_tK\\)"
+      AND NOT text MATCHES "ggml_gated_delta_net_")
+    set(${result} ON PARENT_SCOPE)
+  elseif(text MATCHES "ggml_gated_delta_net")
+    message(STATUS "flashway: leaves the gated delta rule to ggml, whose form of it is another")
+  endif()
+endfunction()
+
 # flashway's objects go into the back end's own library. They are built for its instruction set
 # alone, and so take only Highway's headers: ggml installs and exports nothing new.
 function(flashway_join_back_end back_end)
@@ -60,6 +75,8 @@ function(flashway_join_ggml)
   endif()
   set(dispatcher "${ggml_SOURCE_DIR}/src/ggml-cpu/ggml-cpu.c")
   flashway_check_ggml("${dispatcher}")
+  set(knows_delta_rule OFF)
+  flashway_knows_delta_rule("${dispatcher}" knows_delta_rule)
   get_directory_property(back_ends DIRECTORY "${ggml_SOURCE_DIR}/src" BUILDSYSTEM_TARGETS)
   list(FILTER back_ends INCLUDE REGEX "^ggml-cpu(-|$)")
   list(FILTER back_ends EXCLUDE REGEX "-feats$")
@@ -73,11 +90,18 @@ function(flashway_join_ggml)
   endif()
   set_property(SOURCE "${dispatcher}" DIRECTORY "${ggml_SOURCE_DIR}/src" APPEND PROPERTY
     COMPILE_DEFINITIONS ggml_compute_forward_flash_attn_ext=flashway_compute_forward_flash_attn_ext)
+  set(operations "flash attention")
+  if(knows_delta_rule)
+    string(APPEND operations " and the gated delta rule")
+    set_property(SOURCE "${dispatcher}" DIRECTORY "${ggml_SOURCE_DIR}/src" APPEND PROPERTY
+      COMPILE_DEFINITIONS ggml_compute_forward_gated_delta_net=flashway_compute_forward_gated_delta_net)
+  endif()
   foreach(back_end IN LISTS back_ends)
     flashway_join_back_end(${back_end})
+    target_compile_definitions(flashway-${back_end} PRIVATE $<$<BOOL:${knows_delta_rule}>:FLASHWAY_GGML_DELTA_RULE>)
   endforeach()
   list(JOIN back_ends ", " names)
-  message(STATUS "flashway: serves flash attention in ${names}")
+  message(STATUS "flashway: serves ${operations} in ${names}")
 endfunction()
 
 # ggml has not made its targets yet.

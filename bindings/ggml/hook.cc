@@ -1,4 +1,4 @@
-// What ggml's dispatcher calls in place of its flash attention, on every thread of its team.
+// What ggml's dispatcher calls in place of its own kernels, on every thread of its team.
 #include <ggml-cpu-impl.h>
 #include <ops.h>
 
@@ -8,6 +8,9 @@
 #include <string_view>
 
 #include "flash_attn_ext.h"
+#ifdef FLASHWAY_GGML_DELTA_RULE
+#include "gated_delta_net.h"
+#endif
 
 static_assert(std::is_same_v<decltype(ggml_compute_forward_flash_attn_ext),
                              void(const ggml_compute_params*, ggml_tensor*)>,
@@ -61,7 +64,8 @@ class Switch {
 };
 
 /// All threads get the same answer.
-bool serve(const ggml_compute_params& params, const ggml_tensor& op) {
+bool serve(const ggml_compute_params& params, const ggml_tensor& op,
+           void (*compute)(const ggml_tensor&, Executor&, Workspace&)) {
   static Switch state;
   // ggml's tests take its own kernel as their reference.
   if (!state.is_on() || params.use_ref || params.wsize < sizeof(void*)) return false;
@@ -85,7 +89,17 @@ bool serve(const ggml_compute_params& params, const ggml_tensor& op) {
 extern "C" decltype(ggml_compute_forward_flash_attn_ext) flashway_compute_forward_flash_attn_ext;
 
 void flashway_compute_forward_flash_attn_ext(const ggml_compute_params* params, ggml_tensor* op) {
-  if (!flashway::ggml::serve(*params, *op)) {
+  if (!flashway::ggml::serve(*params, *op, flashway::ggml::flash_attn_ext)) {
     ggml_compute_forward_flash_attn_ext(params, op);
   }
 }
+
+#ifdef FLASHWAY_GGML_DELTA_RULE
+extern "C" decltype(ggml_compute_forward_gated_delta_net) flashway_compute_forward_gated_delta_net;
+
+void flashway_compute_forward_gated_delta_net(const ggml_compute_params* params, ggml_tensor* op) {
+  if (!flashway::ggml::serve(*params, *op, flashway::ggml::gated_delta_net)) {
+    ggml_compute_forward_gated_delta_net(params, op);
+  }
+}
+#endif

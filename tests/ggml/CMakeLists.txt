@@ -50,6 +50,10 @@ check_output(counts_what_it_refuses count "no kernel for the type q4_K.*served 0
 check_output(sample_of_backend_ops count "served [1-9][0-9][0-9]+ calls, and left 0"
   $<TARGET_FILE:test-backend-ops> -b CPU -o FLASH_ATTN_EXT
   -p "hsk=(64|576),.*,kv=113,nb=(1|75),|hsk=80,.*nb=3,.*mask_heads=2|mask_ne23|hs=64,.*nb=[138],")
+# Both kinds of gate, grouped heads, strides and the states of earlier tokens, up to 299 tokens.
+check_output(delta_rule_of_backend_ops count "served [1-9][0-9]+ calls, and left 0"
+  $<TARGET_FILE:test-backend-ops> -b CPU -o GATED_DELTA_NET,GATED_DELTA_NET_CACHE_FUSION
+  -p "n_seq_tokens=[12]?[0-9]?[0-9],")
 
 foreach(check installed unknown_ggml)
   add_test(NAME ${check} COMMAND "${CMAKE_COMMAND}" "-DBUILD=${PROJECT_BINARY_DIR}"

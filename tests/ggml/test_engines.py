@@ -50,6 +50,14 @@ def test_all_of_ggmls_own_cases_pass_and_most_reach_flashway():
     assert served >= 0.95 * cases > 5000
 
 
+def test_all_of_ggmls_cases_of_the_delta_rule_pass_on_flashway():
+    operations = "GATED_DELTA_NET,GATED_DELTA_NET_CACHE_FUSION"
+    done = run(ON, BUILD / "ggml/bin/test-backend-ops", "-b", "CPU", "-o", operations)
+    passed, cases = map(int, re.search(r"(\d+)/(\d+) tests passed", done.stdout).groups())
+    assert passed == cases > 50
+    assert counts(done.stderr) == (cases, 0)
+
+
 def perplexity(setting, *flags):
     done = run(setting, PERPLEXITY, "-m", SMOLLM2, "-f", ROOT / "LICENSE", *flags)
     check_counts(setting, done.stderr)

@@ -1,18 +1,25 @@
-# A ggml with another interface is refused while it is configured, and the message says what differs.
-function(expect_refusal header dispatcher words)
+# What a ggml with another interface is told while it is configured.
+function(expect_message header dispatcher pattern)
   set(work "${BUILD}/unknown_ggml")
   file(REMOVE_RECURSE "${work}")
-  file(WRITE "${work}/CMakeLists.txt" "cmake_minimum_required(VERSION 3.21)\nproject(ggml NONE)\n")
+  file(WRITE "${work}/CMakeLists.txt" "cmake_minimum_required(VERSION 3.21)\nproject(ggml NONE)\n"
+    "add_subdirectory(src)\n")
+  file(WRITE "${work}/src/CMakeLists.txt" "")
   file(WRITE "${work}/include/ggml.h" "${header}\n")
   file(WRITE "${work}/src/ggml-cpu/ggml-cpu.c" "${dispatcher}\n")
   execute_process(COMMAND "${CMAKE_COMMAND}" -S "${work}" -B "${work}/build"
-    "-DCMAKE_PROJECT_ggml_INCLUDE=${WAY_IN}" ERROR_VARIABLE errors RESULT_VARIABLE status)
-  string(REGEX REPLACE "[ \n]+" " " errors "${errors}")
-  if(status EQUAL 0 OR NOT errors MATCHES "does not know this ggml.*${words}")
-    message(FATAL_ERROR "Expected a refusal that names ${words}, but got: ${errors}")
+    "-DCMAKE_PROJECT_ggml_INCLUDE=${WAY_IN}" OUTPUT_VARIABLE text ERROR_VARIABLE text)
+  string(REGEX REPLACE "[ \n]+" " " text "${text}")
+  if(NOT text MATCHES "${pattern}")
+    message(FATAL_ERROR "Expected ${pattern}, but got: ${text}")
   endif()
 endfunction()
 
-expect_refusal("" "ggml_cpu_attention(params, tensor)" "does not call")
-expect_refusal("ggml_flash_attn_ext_set_window(" "ggml_compute_forward_flash_attn_ext(params, tensor)"
-  ggml_flash_attn_ext_set_window)
+set(refusal "CMake Error.*does not know this ggml.*")
+set(calls "ggml_compute_forward_flash_attn_ext(params, tensor) ggml_compute_forward_gated_delta_net(params, tensor)")
+expect_message("" "ggml_cpu_attention(params, tensor)" "${refusal}does not call")
+expect_message("ggml_flash_attn_ext_set_window(" "${calls}" "${refusal}ggml_flash_attn_ext_set_window")
+
+set(delta_rule "ggml_gated_delta_net(ctx, q, k, v, g, beta, state")
+expect_message("${delta_rule})" "${calls}" "leaves the gated delta rule")
+expect_message("${delta_rule}, int64_t K) ggml_gated_delta_net_set_bcast(" "${calls}" "leaves the gated delta rule")
