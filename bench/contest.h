@@ -38,5 +38,6 @@ void add_many_cores();
 void add_decode();
 void add_paged();
 void add_scaling();
+void add_delta_rule();
 
 }  // namespace flashway::bench

@@ -29,6 +29,7 @@ int main(int argc, char** argv) {
   bench::add_decode();
   bench::add_paged();
   bench::add_scaling();
+  bench::add_delta_rule();
   benchmark::RunSpecifiedBenchmarks();
   bench::print_geometric_means(std::cerr);
   return 0;

@@ -34,6 +34,8 @@ COLOURS = {OURS: "#0b5cad", STOCK[0]: "#d9822b", STOCK[1]: "#8a8f98"}
 
 Rates = dict[tuple[str, Side, int], float]
 """Tokens a second, by the kind of test, the side and the depth."""
+Times = dict[tuple[bool, str], float]
+"""Microseconds, by whether flashway is on and the benchmark's name."""
 
 
 def run(on_flashway: bool, *command: str | Path) -> subprocess.CompletedProcess[str]:
@@ -86,15 +88,28 @@ def plot_model(rates: Rates, depths: list[int], path: Path) -> None:
     print(f"\nThe plot is in {path}")
 
 
-def time_layers(program: Path, rounds: int) -> None:
-    best: dict[tuple[bool, str], float] = defaultdict(lambda: float("inf"))
+def best_times(program: Path, rounds: int, our_cases: str, stock_cases: str) -> Times:
+    best: Times = defaultdict(lambda: float("inf"))
     for ours in (True, False) * rounds:
-        only = "flash/" if ours else "/f16/"
+        only = our_cases if ours else stock_cases
         done = run(ours, program, "--benchmark_format=json", f"--benchmark_filter={only}")
         for case in json.loads(done.stdout)["benchmarks"]:
             key = (ours, case["name"].split("/min_time")[0])
             best[key] = min(best[key], case["real_time"])
+    return best
 
+
+def time_delta_rule(program: Path, rounds: int) -> None:
+    best = best_times(program, rounds + 2, "delta_rule", "delta_rule")
+    print("\n| The delta rule | Stock, ms | flashway, ms | Gain |\n|---|--:|--:|--:|")
+    for name in [name for ours, name in best if ours]:
+        _, gates, tokens = name.split("/")
+        stock, ours = (best[side, name] / 1000 for side in (False, True))
+        print(f"| {gates} gates, {tokens} tokens | {stock:.3g} | {ours:.3g} | {stock / ours:.2f} |")
+
+
+def time_layers(program: Path, rounds: int) -> None:
+    best = best_times(program, rounds, "flash/", "/f16/")
     cases = [name.split("/") for ours, name in best if ours]
     columns = list(dict.fromkeys((kind, size) for _, kind, _, size in cases))
     names = [size if kind == "f16" else f"{kind}, over f16" for kind, size in columns]
@@ -129,7 +144,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="./run llama [--avx2]", description=__doc__)
     parser.add_argument("--depths", type=int, nargs="+", default=[0, 1024, 4096])
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--only", choices=["model", "layers", "whisper"])
+    parser.add_argument("--only", choices=["model", "layers", "delta_rule", "whisper"])
     parser.add_argument("--plot", type=Path, default=ROOT / "build/llama.svg")
     parser.add_argument("--build-suffix", required=True, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -146,6 +161,8 @@ def main() -> None:
         plot_model(rates, arguments.depths, arguments.plot)
     if arguments.only in (None, "layers"):
         time_layers(program("ggml", "layer_bench"), arguments.rounds)
+    if arguments.only in (None, "delta_rule"):
+        time_delta_rule(program("ggml", "layer_bench"), arguments.rounds)
     if arguments.only in (None, "whisper"):
         time_whisper(program("whisper", "whisper-cli"), arguments.rounds)
 

@@ -1,5 +1,5 @@
 // One layer's attention as llama.cpp builds it, with flash attention and without, for several
-// heads. beside_stock.py runs it with FLASHWAY_GGML on and off.
+// heads, and its gated delta rule. beside_stock.py runs it with FLASHWAY_GGML on and off.
 #include <benchmark/benchmark.h>
 #include <ggml-alloc.h>
 #include <ggml-cpp.h>
@@ -71,6 +71,21 @@ ggml_tensor* attention(ggml_context* context, const Layer& layer, ggml_tensor* m
   return ggml_cont(context, ggml_permute(context, ggml_mul_mat(context, v, weights), 0, 2, 1, 3));
 }
 
+/// Calls fill(tensor) for each input, and times the graph for each of its layers.
+template <class Fill>
+void time_graph(benchmark::State& state, ggml_context* context, ggml_cgraph* graph, int layers,
+                const Fill& fill) {
+  const ggml_backend_ptr cpu(ggml_backend_cpu_init());
+  ggml_backend_cpu_set_n_threads(cpu.get(), static_cast<int>(std::thread::hardware_concurrency()));
+  const ggml_backend_buffer_ptr memory(ggml_backend_alloc_ctx_tensors(context, cpu.get()));
+  for (ggml_tensor* t = ggml_get_first_tensor(context); t != nullptr;
+       t = ggml_get_next_tensor(context, t)) {
+    if (t->op == GGML_OP_NONE) fill(t);
+  }
+  ggml_backend_graph_compute(cpu.get(), graph);
+  while (state.KeepRunningBatch(layers)) ggml_backend_graph_compute(cpu.get(), graph);
+}
+
 void time_layer(benchmark::State& state, const Layer& layer) {
   // Decoding goes through 8 layers' caches, so that none stays beside a core.
   const int layers = layer.queries <= 4 ? 8 : 1;
@@ -81,15 +96,34 @@ void time_layer(benchmark::State& state, const Layer& layer) {
   for (int i = 0; i < layers; ++i) {
     ggml_build_forward_expand(graph, attention(context.get(), layer, mask));
   }
-  const ggml_backend_ptr cpu(ggml_backend_cpu_init());
-  ggml_backend_cpu_set_n_threads(cpu.get(), static_cast<int>(std::thread::hardware_concurrency()));
-  const ggml_backend_buffer_ptr memory(ggml_backend_alloc_ctx_tensors(context.get(), cpu.get()));
-  for (ggml_tensor* t = ggml_get_first_tensor(context.get()); t != nullptr;
-       t = ggml_get_next_tensor(context.get(), t)) {
-    if (t->op == GGML_OP_NONE) t == mask ? fill_causal(t, layer) : fill_at_random(t);
+  time_graph(state, context.get(), graph, layers,
+             [&](ggml_tensor* t) { t == mask ? fill_causal(t, layer) : fill_at_random(t); });
+}
+
+/// The heads of Qwen3.5-0.8B. Decoding goes through the states of its 18 such layers.
+void time_delta_rule(benchmark::State& state) {
+  constexpr std::int64_t heads = 16, dim = 128;
+  const std::int64_t gates = state.range(0), tokens = state.range(1);
+  const int layers = tokens <= 4 ? 18 : 1;
+  const ggml_context_ptr context(ggml_init({1 << 20, nullptr, /*no_alloc=*/true}));
+  const auto rows = [&](std::int64_t size) {
+    return ggml_new_tensor_3d(context.get(), GGML_TYPE_F32, size, heads, tokens);
+  };
+  ggml_tensor *const q = rows(dim), *const k = rows(dim), *const v = rows(dim);
+  ggml_tensor *const g = rows(gates), *const beta = rows(1);
+  ggml_cgraph* const graph = ggml_new_graph(context.get());
+  for (int i = 0; i < layers; ++i) {
+    ggml_tensor* const first = ggml_new_tensor_3d(context.get(), GGML_TYPE_F32, dim, dim, heads);
+    ggml_build_forward_expand(graph,
+                              ggml_gated_delta_net(context.get(), q, k, v, g, beta, first, 1));
   }
-  ggml_backend_graph_compute(cpu.get(), graph);
-  while (state.KeepRunningBatch(layers)) ggml_backend_graph_compute(cpu.get(), graph);
+  time_graph(state, context.get(), graph, layers, [&](ggml_tensor* t) {
+    if (t == g || t == beta) return void(ggml_set_f32(t, t == g ? -0.05f : 0.5f));
+    fill_at_random(t);
+    // Keys have a norm near 1, as the model's do.
+    float* const numbers = ggml_get_data_f32(t);
+    for (std::int64_t i = 0; i < ggml_nelements(t) && t == k; ++i) numbers[i] /= 11.3f;
+  });
 }
 
 void add(const Layer& layer) {
@@ -126,6 +160,11 @@ int main(int argc, char** argv) {
       }
     }
   }
+  benchmark::RegisterBenchmark("delta_rule", time_delta_rule)
+      ->ArgsProduct({{1, 128}, {1, 4, 512, 2048}})
+      ->UseRealTime()
+      ->MinTime(0.2)
+      ->Unit(benchmark::kMicrosecond);
   benchmark::RunSpecifiedBenchmarks();
   return 0;
 }

@@ -30,7 +30,7 @@ def manual_as_tokens(name: str, tokens: int) -> Any:
     return tokenizer(text, max_length=tokens, truncation=True, return_tensors="pt").input_ids
 
 
-def _contest(
+def contest_of(
     step: Callable[[Any], Any], sides: list[Any], repeats: int = 1, train: bool = False
 ) -> Contest:
     def way(side: Any) -> Any:
@@ -43,7 +43,7 @@ def _contest(
 def prefill(element_type: str, tokens: int = 4096) -> Contest:
     ids = manual_as_tokens(SMOL, tokens)
     models = _load(transformers.AutoModelForCausalLM, SMOL, element_type)
-    return _contest(lambda model: model(ids, logits_to_keep=1).logits, models)
+    return contest_of(lambda model: model(ids, logits_to_keep=1).logits, models)
 
 
 def decode(element_type: str, paged: Any = None, prompt: int = 4096) -> Contest:
@@ -61,7 +61,7 @@ def decode(element_type: str, paged: Any = None, prompt: int = 4096) -> Contest:
         cache.crop(-steps)
         return torch.cat(logits)
 
-    return _contest(step, list(zip(models, caches, strict=True)), steps)
+    return contest_of(step, list(zip(models, caches, strict=True)), steps)
 
 
 def paged_decode(element_type: Any, prompt: int = 4096) -> Contest:
@@ -88,7 +88,7 @@ def generate_batch(element_type: str) -> Contest:
         results = model.generate_batch(prompts, settings, batching)
         return torch.tensor([result.logprobs[0] for result in results.values()])
 
-    return _contest(step, _load(transformers.AutoModelForCausalLM, SMOL, element_type))
+    return contest_of(step, _load(transformers.AutoModelForCausalLM, SMOL, element_type))
 
 
 def train(element_type: str) -> Contest:
@@ -100,7 +100,9 @@ def train(element_type: str) -> Contest:
         model(ids, position_ids=positions, labels=ids, use_cache=False).loss.backward()
         return model.model.layers[15].self_attn.v_proj.weight.grad
 
-    return _contest(step, _load(transformers.AutoModelForCausalLM, SMOL, element_type), train=True)
+    return contest_of(
+        step, _load(transformers.AutoModelForCausalLM, SMOL, element_type), train=True
+    )
 
 
 def whisper(element_type: str) -> Contest:
@@ -111,7 +113,7 @@ def whisper(element_type: str) -> Contest:
     features = extractor(chirp, sampling_rate=16000, return_tensors="pt").input_features.to(
         TYPES[element_type]
     )
-    return _contest(
+    return contest_of(
         lambda model: model.encoder(features)[0], _load(transformers.AutoModel, name, element_type)
     )
 
@@ -121,4 +123,4 @@ def ragged(element_type: str) -> Contest:
     ids = manual_as_tokens(name, 16 * 512).view(16, 512)
     real = torch.arange(512) < torch.arange(32, 513, 32)[:, None]
     models = _load(transformers.AutoModel, name, element_type)
-    return _contest(lambda model: model(ids, attention_mask=real.long())[0][real], models)
+    return contest_of(lambda model: model(ids, attention_mask=real.long())[0][real], models)
