@@ -30,6 +30,11 @@ foreach(example flash_by_hand tree_mask versus_naive)
 endforeach()
 target_link_libraries(versus_naive PRIVATE naive_attention)
 
+add_executable(delta_rule delta_rule.cc)
+target_link_libraries(delta_rule PRIVATE flashway::compiled)
+add_test(NAME example_delta_rule COMMAND delta_rule)
+set_tests_properties(example_delta_rule PROPERTIES PASS_REGULAR_EXPRESSION "= 9.5, dV = 1 2\n")
+
 add_executable(from_c from_c.c)
 target_link_libraries(from_c PRIVATE flashway::c)
 set_target_properties(from_c PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)

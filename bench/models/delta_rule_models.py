@@ -1,4 +1,4 @@
-"""The gated delta rule against transformers' fallback, alone and in layers of Qwen3.5-0.8B's shape."""
+"""The gated delta rule against transformers' fallback, alone and in layers like Qwen3.5-0.8B's."""
 
 import copy
 from collections.abc import Callable

@@ -39,7 +39,7 @@ function(flashway_knows_delta_rule dispatcher result)
   file(STRINGS "${dispatcher}" calls REGEX "ggml_compute_forward_gated_delta_net\\(params, tensor\\)")
   file(READ "${ggml_SOURCE_DIR}/include/ggml.h" text)
   string(REGEX REPLACE "//[^\n]*" "" text "${text}")
-  string(REGEX REPLACE "[ \t\r\n]+|struct ggml_(tensor|context) \\*" "" text "${text}")
+  string(REGEX REPLACE "[ \t\r\n]+|struct ggml_(tensor|context) +\\*" "" text "${text}")
   if(calls AND text MATCHES "ggml_gated_delta_net\\(ctx,q,k,v,g,beta,state,int64_tK\\)"
       AND NOT text MATCHES "ggml_gated_delta_net_")
     set(${result} ON PARENT_SCOPE)

@@ -39,7 +39,7 @@ inline void gated_delta_net(const ggml_tensor& op, Executor& threads, Workspace&
   auto* const numbers = static_cast<float*>(op.data);
   detail::Tensor before = whole.first_state;
   Index first = 0;
-  for (Index later = std::min<Index>(op.op_params[0], tokens) - 1; later >= 0; --later) {
+  for (Index later = std::clamp<Index>(tokens, 1, op.op_params[0]) - 1; later >= 0; --later) {
     detail::DeltaCall call = whole;
     detail::DeltaResults results{detail::erase(bshd(numbers, batch, tokens, heads, dim)), before};
     results.last_state.data = reinterpret_cast<std::byte*>(numbers + outputs + later * state_size);

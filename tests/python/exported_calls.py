@@ -1,6 +1,7 @@
 """Calls that cover every option and mask, as kept in tests/released/exported_programs.
 
-A release that changes `Format.VERSION` adds a file there, by running this script with its path.
+A release that changes `Format.VERSION` or an operator's schema adds a file there, by running this
+script with the name of a class and the file's path.
 """
 
 import sys
@@ -8,6 +9,7 @@ import sys
 import torch
 
 import flashway as fw
+import flashway.fla
 import flashway.flash_attn
 import flashway.torch
 
@@ -100,10 +102,36 @@ class EveryCall(torch.nn.Module):
         return differentiable, forward_only
 
 
+class EveryDeltaRule(torch.nn.Module):
+    """The same for the delta rule, and for the precision that `EveryCall` is older than."""
+
+    def forward(self, q, k, v, bias, table, sinks, ids):
+        q, k, v = k / 4, v / 4, q
+        gates, state = -v.abs(), bias[None, :, :8, :8].expand(2, -1, -1, -1)
+        beta, first_row = v[..., 1].sigmoid(), [x[:1] for x in (q, k, v, gates)]
+        options = {"initial_state": state, "output_final_state": True}
+        differentiable = [
+            fw.fla.fused_recurrent_gated_delta_rule(q, k, v)[0],
+            *fw.fla.chunk_gated_delta_rule(q, k, v, gates[..., 0], beta, scale=2.0, **options),
+            *fw.fla.chunk_kda(
+                *first_row,
+                beta[:1],
+                cu_seqlens=torch.tensor([0, 30, TOKENS]),
+                use_qk_l2norm_in_kernel=True,
+                state_v_first=True,
+                **options,
+            ),
+            fw.attention(
+                v, q, 4 * k, bias=fw.Bias.relative(table, 3), sinks=sinks, precision="int16"
+            ),
+        ]
+        return differentiable, []
+
+
 if __name__ == "__main__":
-    exported = torch.export.export(EveryCall(), inputs())
+    exported = torch.export.export(globals()[sys.argv[1]](), inputs())
     exported.example_inputs = None
     for node in exported.graph.nodes:  # These hold the paths of this machine.
         for key in ("stack_trace", "from_node", "nn_module_stack", "torch_fn"):
             node.meta.pop(key, None)
-    torch.export.save(exported, sys.argv[1])
+    torch.export.save(exported, sys.argv[2])

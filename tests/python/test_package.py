@@ -30,10 +30,14 @@ def test_a_released_program_runs_unchanged(program, tmp_path):
     assert "hold" in run_python(program, cwd=tmp_path)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/delta-rule.md"])
 def test_the_python_in_the_docs_runs(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    run_python("-c", "\n".join([*blocks, "assert fw.stats().calls > 0"]), cwd=tmp_path)
+    run_python(
+        "-c",
+        "\n".join([*blocks, "import flashway", "assert flashway.stats().calls > 0"]),
+        cwd=tmp_path,
+    )
 
 
 def test_no_import_cycle():

@@ -5,20 +5,26 @@ from pathlib import Path
 import pytest
 import torch
 
-from exported_calls import EveryCall, inputs
+from exported_calls import EveryCall, EveryDeltaRule, inputs
 from flashway._core import codes
 
 FOLDER = Path(__file__).parents[1] / "released" / "exported_programs"
 
 
+def results(module):
+    *floats, ids = inputs()
+    differentiable, forward_only = module(*(x.requires_grad_() for x in floats), ids)
+    loss = sum(x.float().nan_to_num(0, 0, 0).sin().sum() for x in differentiable)
+    return [*differentiable, *forward_only, *torch.autograd.grad(loss, floats)]
+
+
+def assert_todays_bits(got, module):
+    for number, (stored, today) in enumerate(zip(got, results(module), strict=True)):
+        assert today.abs().max() > 0.1 and torch.equal(stored, today), number
+
+
 @pytest.mark.parametrize("version", range(1, codes.Format.VERSION + 1))
 def test_each_version_gives_todays_bits(version, kernel_calls):
-    def results(module):
-        *floats, ids = inputs()
-        differentiable, forward_only = module(*(x.requires_grad_() for x in floats), ids)
-        loss = sum(x.float().nan_to_num(0, 0, 0).sin().sum() for x in differentiable)
-        return [*differentiable, *forward_only, *torch.autograd.grad(loss, floats)]
-
     program = torch.export.load(FOLDER / f"version_{version}.pt2")
     first_codes = {
         node.args[1][0] for node in program.graph.nodes if "flashway" in str(node.target)
@@ -26,8 +32,13 @@ def test_each_version_gives_todays_bits(version, kernel_calls):
     assert first_codes == ({0, 1} if version == 1 else {version})
     with kernel_calls():
         got = results(program.module())
-    for number, (stored, today) in enumerate(zip(got, results(EveryCall()), strict=True)):
-        assert today.abs().max() > 0.1 and torch.equal(stored, today), number
+    assert_todays_bits(got, EveryCall())
+
+
+def test_the_delta_rule_gives_todays_bits(kernel_calls):
+    with kernel_calls(8):
+        got = results(torch.export.load(FOLDER / "delta_rule.pt2").module())
+    assert_todays_bits(got, EveryDeltaRule())
 
 
 def test_a_later_version_and_a_damaged_call_are_refused():

@@ -21,6 +21,13 @@ from tiny_models import (
 pytestmark = pytest.mark.skipif(IS_OLDER, reason="its layers pass no keywords to the delta rule")
 
 LAYERS = ["linear_attention", "linear_attention", "full_attention"]
+INDEXER = {
+    "indexer_n_heads": 2,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 8,
+    "indexer_budget": 8,
+    "indexer_compress_ratio": 2,
+}
 FAMILIES = {
     "qwen3_5_text": DELTA_RULE,
     "qwen3_5_moe_text": DELTA_RULE,
@@ -29,10 +36,10 @@ FAMILIES = {
     "lara_mini": DELTA_RULE,
     "qwen4_text": DELTA_RULE,
     "qwen4_moe_text": DELTA_RULE,
-    "qwen4_exp_text": DELTA_RULE,
+    "qwen4_exp_text": DELTA_RULE | INDEXER,
     "kimi_linear": {},
     "bailing_hybrid": {},
-    "glm5_next_text": {},
+    "glm5_next_text": {"qk_rope_head_dim": 0, "linear_head_dim": 8, "linear_num_heads": 4},
 }
 
 

@@ -10,24 +10,20 @@ namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 class DeltaBackward {
  public:
   DeltaBackward(const DeltaCall& call, const DeltaGradients& d, Arena& arena)
-      : call_(call),
-        d_(d),
-        chunk_(call, arena),
-        gradients_(chunk_, arena),
-        copier_(call.dim(), arena) {
+      : call_(call), d_(d), chunk_(call, arena), gradients_(chunk_, arena) {
     const Index longest = longest_sequence(call);
     const Index chunks = std::max<Index>(1, ceil_div(longest, chunk_tokens));
-    checkpoints_ = StateCopier::take(arena, call, ceil_div(chunks, segment_chunks));
-    states_ = StateCopier::take(arena, call, std::min(chunks, segment_chunks));
+    checkpoints_ = take_states(arena, call, ceil_div(chunks, segment_chunks));
+    states_ = take_states(arena, call, std::min(chunks, segment_chunks));
     errors_ = arena.matrices(std::min(chunks, segment_chunks), chunk_tokens, call.v_dim());
-    d_state_ = StateCopier::take(arena, call, 1)[0];
+    d_state_ = take_states(arena, call, 1)[0];
     if (call.group() > 1) group_sums_ = arena.dense_matrices(2, longest, call.dim());
   }
 
   /// The heads of a group have to come in order.
   void run(const DeltaHead& at) {
     const Index segments = ceil_div(at.chunks(), segment_chunks);
-    copier_.read(call_.first_state, at, checkpoints_[0]);
+    read_state(call_.first_state, state_of(call_, at), checkpoints_[0]);
     for (Index number = 0; number < (segments - 1) * segment_chunks; ++number) {
       const Matrix after = checkpoints_[number / segment_chunks + 1];
       const Matrix before =
@@ -36,7 +32,7 @@ class DeltaBackward {
       chunk_.advance(before, after);
     }
 
-    copier_.read(d_.last_state, at, d_state_);
+    read_state(d_.last_state, state_of(call_, at), d_state_);
     for (Index segment = segments - 1; segment >= 0; --segment) {
       const Index first = segment * segment_chunks;
       const Index count = std::min(segment_chunks, at.chunks() - first);
@@ -50,7 +46,7 @@ class DeltaBackward {
       for (Index i = count - 1; i >= 0; --i)
         differentiate(at, first + i, state_before(i), errors_[i]);
     }
-    copier_.write(d_state_, d_.first_state, at);
+    write_tokens(d_state_, d_.first_state, state_of(call_, at));
   }
 
  private:
@@ -128,7 +124,6 @@ class DeltaBackward {
   const DeltaGradients& d_;
   DeltaChunk chunk_;
   ChunkGradients gradients_;
-  StateCopier copier_;
   Matrices checkpoints_{}, states_{}, errors_{};
   Matrix d_state_{};
   Matrices group_sums_{};  ///< dQ and dK of a whole sequence, so far.

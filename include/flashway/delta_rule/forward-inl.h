@@ -10,8 +10,7 @@ class DeltaForward {
       : call_(call),
         results_(results),
         chunk_(call, arena),
-        copier_(call.dim(), arena),
-        state_(StateCopier::take(arena, call, 1)[0]),
+        state_(take_states(arena, call, 1)[0]),
         rows_(arena.matrix(2 * chunk_tokens, call.v_dim())) {}
 
   void run(const DeltaHead& at) {
@@ -19,7 +18,7 @@ class DeltaForward {
     if (1 <= tokens && tokens <= most_steps && (lies_along_columns() || lies_along_channels()))
       return decode(at);
 
-    copier_.read(call_.first_state, at, state_);
+    read_state(call_.first_state, state_of(call_, at), state_);
     for (Index number = 0; number < at.chunks(); ++number) {
       const Place place = DeltaChunk::values_of(at, at.chunk(number));
       const Index count = place.tokens.size();
@@ -46,7 +45,7 @@ class DeltaForward {
       write_tokens(outs, results_.out, place, chunk_.scale());
       chunk_.advance(state_, state_);
     }
-    copier_.write(state_, results_.last_state, at);
+    write_tokens(state_, results_.last_state, state_of(call_, at));
   }
 
  private:
@@ -91,7 +90,6 @@ class DeltaForward {
   const DeltaCall& call_;
   const DeltaResults& results_;
   DeltaChunk chunk_;
-  StateCopier copier_;
   Matrix state_;
   Matrix rows_;  ///< z for all of a chunk's tokens, and then o.
 };

@@ -3,7 +3,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
-/// Up to a chunk's rows of one head.
+/// A part of one head. The tokens of a state are the channels of k.
 struct Place {
   Index batch;
   Range tokens;
@@ -11,92 +11,83 @@ struct Place {
   Range channels;
 };
 
-template <class Visit>
-HWY_INLINE void with_rows(const Tensor& tensor, const Place& at, const Visit& visit) {
-  std::array<std::byte*, chunk_tokens> starts{};
-  for (Index row = 0; row < at.tokens.size(); ++row)
-    starts[to_size(row)] =
-        tensor.address(at.batch, at.tokens.begin + row, at.head, at.channels.begin);
-  visit(Rows{starts.data(), at.tokens.size(), at.channels.size(), tensor.strides.dim});
+/// As a convolution leaves q, k and v, and as ggml keeps a state.
+inline bool has_tokens_innermost(const Tensor& tensor) {
+  return tensor.strides.seq == 1 && tensor.strides.dim != 1 && tensor.shape.dim > 1;
 }
 
-/// Each row gets zeros up to a whole vector.
+/// Calls visit(some of the tensor's rows, the part of `scratch` that they stand for). Where the
+/// tokens are innermost, each row is a channel, and they come in squares.
+template <class Visit>
+HWY_INLINE void for_each_block(const Tensor& tensor, const Place& at, Matrix scratch,
+                               const Visit& visit) {
+  const bool is_square = has_tokens_innermost(tensor);
+  const Index width = is_square ? chunk_tokens : at.channels.size();
+  const Index pitch = (is_square ? tensor.strides.dim : tensor.strides.seq) * size_of(tensor.type);
+  for (Index channel = 0; channel < at.channels.size(); channel += width) {
+    for (Index token = 0; token < at.tokens.size(); token += chunk_tokens) {
+      const Index tokens = std::min(chunk_tokens, at.tokens.size() - token);
+      const Index channels = std::min(width, at.channels.size() - channel);
+      std::byte* const first =
+          tensor.address(at.batch, at.tokens.begin + token, at.head, at.channels.begin + channel);
+      std::array<std::byte*, chunk_tokens> starts{};
+      const Rows rows = is_square ? Rows{starts.data(), channels, tokens, 1}
+                                  : Rows{starts.data(), tokens, channels, tensor.strides.dim};
+      for (Index row = 0; row < rows.count; ++row) starts[to_size(row)] = first + row * pitch;
+      visit(rows, Matrix{scratch.row(token) + channel, scratch.pitch});
+    }
+  }
+}
+
+/// Each row gets zeros up to a whole vector. `to` needs rows for whole chunks.
 inline void read_tokens(const Tensor& tensor, const Place& at, Matrix to) {
-  with_rows(tensor, at, [&](const Rows& rows) HWY_ATTR { read_rows_of(tensor.type, rows, to); });
+  for_each_block(tensor, at, to, [&](const Rows& rows, Matrix part) HWY_ATTR {
+    if (!has_tokens_innermost(tensor)) return read_rows_of(tensor.type, rows, part);
+    alignas(64) float square[chunk_tokens * chunk_tokens];
+    read_rows_of(tensor.type, rows, {square, chunk_tokens});
+    transpose({square, chunk_tokens}, rows.count, rows.width, part);
+  });
 }
 
 /// It does nothing for a tensor that was left out.
 inline void write_tokens(Matrix from, const Tensor& tensor, const Place& at, float factor = 1) {
   if (!tensor.given()) return;
-  with_rows(tensor, at, [&](const Rows& rows) HWY_ATTR {
-    visit_element(tensor.type, [&]<class T>(T) HWY_ATTR { write_rows<T>(from, &factor, 0, rows); });
+  for_each_block(tensor, at, from, [&](const Rows& rows, Matrix part) HWY_ATTR {
+    alignas(64) float square[chunk_tokens * chunk_tokens];
+    if (has_tokens_innermost(tensor)) {
+      transpose(part, rows.width, rows.count, {square, chunk_tokens});
+      part = {square, chunk_tokens};
+    }
+    visit_element(tensor.type, [&]<class T>(T) HWY_ATTR { write_rows<T>(part, &factor, 0, rows); });
   });
 }
 
 inline void prefetch_tokens(const Tensor& tensor, const Place& at, PrefetchQueue& queue) {
-  if (!tensor.given() || at.tokens.size() == 0 ||
-      (tensor.strides.dim != 1 && at.channels.size() > 1))
-    return;
+  if (!tensor.given() || at.tokens.size() == 0) return;
   const Index size = size_of(tensor.type);
-  queue.add(tensor.address(at.batch, at.tokens.begin, at.head, at.channels.begin),
-            at.channels.size() * size, at.tokens.size(), tensor.strides.seq * size);
+  const std::byte* const first =
+      tensor.address(at.batch, at.tokens.begin, at.head, at.channels.begin);
+  if (has_tokens_innermost(tensor)) {
+    queue.add(first, at.tokens.size() * size, at.channels.size(), tensor.strides.dim * size);
+  } else if (tensor.strides.dim == 1 || at.channels.size() == 1) {
+    queue.add(first, at.channels.size() * size, at.tokens.size(), tensor.strides.seq * size);
+  }
 }
 
-/// Moves one head's state between a caller's tensor and [channel of k][column] in scratch.
-class StateCopier {
- public:
-  StateCopier(Index dim, Arena& arena) : dim_(dim), by_columns_(arena.matrix(chunk_tokens, dim)) {}
+/// Room for states, each as [channel of k][column].
+inline Matrices take_states(Arena& arena, const DeltaCall& call, Index count) {
+  return arena.matrices(count, round_up(call.dim(), chunk_tokens), call.v_dim());
+}
 
-  /// Room for a state. A transposition writes whole squares of vectors.
-  static Matrices take(Arena& arena, const DeltaCall& call, Index count) {
-    return arena.matrices(count, round_up(call.dim(), widest_vector), call.v_dim());
-  }
+inline Place state_of(const DeltaCall& call, const DeltaHead& at) {
+  return {at.sequence.number, {0, call.dim()}, at.head, at.columns};
+}
 
-  /// A tensor that was left out reads as 0.
-  void read(const Tensor& tensor, const DeltaHead& at, Matrix state) const {
-    if (!tensor.given()) return zero(state, dim_);
-    for_each_part(tensor, at, [&](const Tensor& view, const Place& part, bool by_columns) HWY_ATTR {
-      read_tokens(view, part, by_columns ? by_columns_ : state.from(part.tokens.begin));
-      if (!by_columns) return;
-      transpose(by_columns_, part.tokens.size(), dim_,
-                {state.data + part.tokens.begin - at.columns.begin, state.pitch});
-    });
-  }
-
-  void write(Matrix state, const Tensor& tensor, const DeltaHead& at) const {
-    if (!tensor.given()) return;
-    for_each_part(tensor, at, [&](const Tensor& view, const Place& part, bool by_columns) HWY_ATTR {
-      if (by_columns) {
-        transpose({state.data + part.tokens.begin - at.columns.begin, state.pitch}, dim_,
-                  part.tokens.size(), by_columns_);
-      }
-      write_tokens(by_columns ? by_columns_ : state.from(part.tokens.begin), view, part);
-    });
-  }
-
- private:
-  /// Goes along whichever axis of the tensor is contiguous.
-  template <class Visit>
-  void for_each_part(Tensor view, const DeltaHead& at, const Visit& visit) const {
-    const bool by_columns = view.strides.seq == 1 && view.strides.dim != 1;
-    Range rows{0, dim_};
-    Range channels = at.columns;
-    if (by_columns) {
-      std::swap(view.strides.seq, view.strides.dim);
-      std::swap(rows, channels);
-    }
-    for (Index row = rows.begin; row < rows.end; row += chunk_tokens) {
-      visit(
-          view,
-          Place{
-              at.sequence.number, {row, std::min(row + chunk_tokens, rows.end)}, at.head, channels},
-          by_columns);
-    }
-  }
-
-  Index dim_;
-  Matrix by_columns_;
-};
+/// A tensor that was left out reads as 0.
+inline void read_state(const Tensor& tensor, const Place& at, Matrix state) {
+  if (!tensor.given()) return zero(state, at.tokens.size());
+  read_tokens(tensor, at, state);
+}
 
 /// Calls visit(an array of vectors to sum into, its first channel) along a row. A caller has to be
 /// inlined or flattened, or each store makes `visit` read its captures again.

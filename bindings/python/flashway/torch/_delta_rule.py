@@ -140,7 +140,7 @@ torch.library.register_autograd(_forward_operator, _differentiate, setup_context
 
 def delta_rule(call: Call, with_last_state: bool) -> tuple[Tensor, Tensor | None]:
     """For plain tensors on the CPU with the right numbers of axes, and a float32 state."""
-    tensors = [x for x in call[: _DIFFERENTIABLE + 1] if x is not None]
+    tensors = [x for x in call[: _DIFFERENTIABLE + 1] if isinstance(x, Tensor)]
     if is_unobserved(*tensors):
         out, last_state = _forward(*call, with_last_state)
     elif any(x.is_meta != call.v.is_meta for x in tensors):

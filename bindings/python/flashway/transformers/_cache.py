@@ -34,6 +34,8 @@ class PagedCache(DynamicCache):
     """
 
     __module__ = "flashway.transformers"  # Pickles hold this name, and those of the attributes.
+    layers: list[Any]
+    layer_class_to_replicate: Any
 
     def __init__(
         self,
@@ -73,7 +75,7 @@ class PagedCache(DynamicCache):
     def __setstate__(self, state: dict[str, Any]) -> None:
         PagedCache.__init__(self, *state["storage"])
         make = self.layer_class_to_replicate if state["layer_class_to_replicate"] else None
-        vars(self).update(state, storage=self.storage, layer_class_to_replicate=make)
+        self.__dict__.update(state, storage=self.storage, layer_class_to_replicate=make)
 
     def __copy__(self) -> "PagedCache":
         return copy.deepcopy(self)
@@ -120,7 +122,7 @@ class PagedCache(DynamicCache):
         return default
 
 
-class PagedEncoderDecoderCache(EncoderDecoderCache, PagedCache):  # type: ignore[misc]
+class PagedEncoderDecoderCache(EncoderDecoderCache, PagedCache):
     """What a PagedCache becomes in a model with cross-attention, which asks for its class."""
 
     __module__ = "flashway.transformers"

@@ -119,7 +119,7 @@ class PagedLayer(cache_utils.CacheLayerMixin):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         forms = tuple(_Form(*form) for form in state["_forms"])
-        vars(self).update(state, storage=Storage(*state["storage"]), _forms=forms)
+        self.__dict__.update(state, storage=Storage(*state["storage"]), _forms=forms)
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         keys, values = self._forms = _forms_of(key_states, value_states)
@@ -304,7 +304,7 @@ class PagedLayer(cache_utils.CacheLayerMixin):
         self.is_initialized = False
 
 
-class PagedHybridLayer(PagedLayer, _StateLayer):  # type: ignore[misc]
+class PagedHybridLayer(PagedLayer, _StateLayer):
     """For a layer that has a recurrent state beside its keys. The state is transformers' own."""
 
     __module__ = "flashway.transformers"
