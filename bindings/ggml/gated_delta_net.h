@@ -13,9 +13,9 @@ namespace flashway::ggml {
 /// The result is the outputs, and then the states after each of the last K tokens, latest first.
 /// Throws Error for an operation that it does not serve.
 inline void gated_delta_net(const ggml_tensor& op, Executor& threads, Workspace& workspace) {
-  enum Source { q, k, v, g, beta, state, sources };
+  enum Operand { q, k, v, g, beta, state, sources };
   refuse_what_is_new(op, sources, 1);
-  const auto tokens_of = [&](Source source) {
+  const auto tokens_of = [&](Operand source) {
     return tensor_of<Axes>(*op.src[source], {3, 2, 1, 0});
   };
   const detail::DeltaCall whole{.q = tokens_of(q),

@@ -15,8 +15,7 @@ class DeltaForward {
 
   void run(const DeltaHead& at) {
     const Index tokens = at.sequence.tokens.size();
-    if (1 <= tokens && tokens <= most_steps && (lies_along_columns() || lies_along_channels()))
-      return decode(at);
+    if (1 <= tokens && tokens <= most_steps()) return decode(at);
 
     read_state(call_.first_state, state_of(call_, at), state_);
     for (Index number = 0; number < at.chunks(); ++number) {
@@ -49,8 +48,11 @@ class DeltaForward {
   }
 
  private:
-  /// Up to here, steps cost less than copying the state in and out.
-  static constexpr Index most_steps = 3;
+  /// Up to here, steps cost less than copying the state in and out, or transposing it.
+  Index most_steps() const {
+    if (lies_along_columns()) return 3;
+    return lies_along_channels() ? chunk_tokens : 0;
+  }
 
   bool lies_along_columns() const {
     return call_.first_state.strides.dim == 1 && results_.last_state.strides.dim == 1 &&
