@@ -4,6 +4,7 @@
 // layer's PagedCache saved. The tokens and each layer have their number of bytes before them.
 #pragma once
 
+#include <future>
 #include <random>
 
 #include "llama.h"
@@ -13,7 +14,9 @@ namespace llama {
 class PromptCache {
  public:
   PromptCache(std::filesystem::path path, Model& model)
-      : path_(std::move(path)), model_(model), fingerprint_(model.fingerprint()) {}
+      : path_(std::move(path)),
+        model_(model),
+        fingerprint_(std::async(std::launch::async, &Model::fingerprint, &model)) {}
 
   /// Has a new model read `tokens`, with as many as it can from the file, and returns how many
   /// those were. Unless they were all, it replaces the file. It never replaces a file that it
@@ -50,7 +53,7 @@ class PromptCache {
       file.write(reinterpret_cast<const char*>(bytes.data()), size);
     };
     file << magic;
-    file.write(reinterpret_cast<const char*>(&fingerprint_), sizeof fingerprint_);
+    file.write(reinterpret_cast<const char*>(&fingerprint_.get()), sizeof(std::uint64_t));
     put(std::as_bytes(std::span(tokens)));
     for (Index layer = 0; layer < model_.config.layers; ++layer) put(model_.save(layer));
     file.close();
@@ -84,7 +87,9 @@ class PromptCache {
     require(std::ranges::equal(take(std::min(left, std::ssize(magic))),
                                std::as_bytes(std::span(magic))),
             path_.string(), " is no prompt cache");
-    require(take_number() == fingerprint_, path_.string(), " was saved from another model");
+    const auto check_model = [&, saved_from = take_number()] {
+      require(saved_from == fingerprint_.get(), path_.string(), " was saved from another model");
+    };
     const std::span<const std::byte> listed = take_part();
     std::vector<Index> tokens(listed.size() / sizeof(Index));
     std::ranges::copy(listed.first(tokens.size() * sizeof(Index)),
@@ -93,16 +98,22 @@ class PromptCache {
       try {
         model_.load(layer, take_part());
       } catch (const flashway::Error& error) {
+        check_model();
         throw std::runtime_error(path_.string() + ": " + error.what());
+      } catch (...) {
+        check_model();
+        throw;
       }
     }
+    check_model();
     require(left == 0, path_.string(), " is damaged: it goes on after its last layer");
     return tokens;
   }
 
   std::filesystem::path path_;
   Model& model_;
-  std::uint64_t fingerprint_;
+  /// The weights are hashed while the file is read.
+  std::shared_future<std::uint64_t> fingerprint_;
 };
 
 }  // namespace llama
