@@ -215,6 +215,26 @@ def test_compiled_with_changing_lengths(kernel_calls):
         assert all(map(torch.equal, got, with_gradients(usual_call, inputs)))
 
 
+def test_exported_with_any_number_of_sequences():
+    class Packed(torch.nn.Module):
+        def forward(self, starts):
+            return fla.chunk_gated_delta_rule(**inputs, cu_seqlens=starts)[0]
+
+    inputs = operands(batch=1) | {"initial_state": None}
+    shapes = [{0: torch.export.Dim.DYNAMIC}]
+    program = torch.export.export(Packed(), (torch.tensor([0, 9, 37]),), dynamic_shapes=shapes)
+    starts = torch.tensor([0, 4, 20, 21, 37])
+    assert torch.equal(program.module()(starts), Packed()(starts))
+
+
+def test_safe_gate_only_describes_gates_that_the_caller_made():
+    inputs = operands(per_channel=True)
+    got = fla.chunk_kda(**inputs, safe_gate=True, lower_bound=-5.0)[0]
+    assert torch.equal(got, fla.chunk_kda(**inputs)[0])
+    with pytest.raises(ValueError, match="needs lower_bound"):
+        fla.chunk_kda(**inputs, safe_gate=True, use_gate_in_kernel=True)
+
+
 def test_the_operator_passes_pytorchs_checks():
     tensors = [x.requires_grad_() for x in operands().values()]
     operator = torch.ops.flashway.delta_rule.default
@@ -239,6 +259,8 @@ def test_the_operator_passes_pytorchs_checks():
         ({"scale": float("nan")}, ValueError, "finite"),
         ({"allow_neg_eigval": True}, ValueError, "needs use_beta_sigmoid_in_kernel"),
         ({"A_log": torch.ones(4)}, ValueError, "need use_gate_in_kernel"),
+        ({"use_gate_in_kernel": True}, ValueError, "needs A_log"),
+        ({"use_gate_in_kernel": True, "A_log": torch.ones(3)}, ValueError, "A_log has the shape"),
         ({"return_intermediate_states": True}, NotImplementedError, "return_intermediate_states"),
         ({"cp_context": object()}, NotImplementedError, "cp_context"),
         ({"head_first": True}, TypeError, "head_first"),

@@ -170,6 +170,50 @@ def test_keys_that_are_kept_assigned_or_written_to():
     assert torch.equal(*results)
 
 
+def test_keys_that_a_cache_gave_can_be_assigned_and_edited_later():
+    tokens = torch.randn(2, 1, 6, 4)
+    results = []
+    for cache in (transformers.DynamicCache(), PagedCache()):
+        cache.update(tokens, -tokens, 0)
+        layer = cache.layers[0]
+        snapshot = layer.keys, layer.values
+        cache.update(2 * tokens, tokens, 0)
+        layer.keys, layer.values = snapshot
+        assert cache.get_seq_length() == 6
+        keys = layer.keys
+        copy.deepcopy(cache)
+        keys[:, :, 0] = 7
+        results.append(torch.cat(cache.update(tokens, tokens, 0), 2))
+        layer.keys = layer.values = None
+        layer.is_initialized = False
+        assert cache.get_seq_length() == 0
+    assert torch.equal(*results)
+
+
+def test_a_reset_cache_takes_the_next_models_layers():
+    cache = PagedCache()
+    pair("mistral")[1](IDS, past_key_values=cache)
+    cache.reset()
+    default, ours = pair("llama")
+    want = logits_in_steps(default, transformers.DynamicCache(), [9, 1, 1])
+    assert_near(logits_in_steps(ours, cache, [9, 1, 1]), want, 2e-4)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma2"])
+def test_a_full_cache_goes_on_only_if_its_layers_agree(model_type):
+    model, cache = pair(model_type, max_position_embeddings=256)[1], PagedCache(max_tokens=128)
+    want = logits_in_steps(model, PagedCache(), [56, 2])
+    logits_in_steps(model, cache, [56])
+    with pytest.raises(fw.CacheFull):
+        logits_in_steps(model, cache, [14])
+    if model_type == "gemma2":  # Its first layer has a window, and so had room.
+        with pytest.raises(ValueError, match="layers hold different tokens"):
+            logits_in_steps(model, cache, [2])
+        cache.reset()
+        logits_in_steps(model, cache, [56])
+    assert_near(logits_in_steps(model, cache, [2]), want[:, 56:], 1e-5)
+
+
 @pytest.mark.parametrize("implementation", [None, "fw"])
 def test_a_compiled_step_gives_the_eager_result(implementation):
     model = tiny_generator(tiny_config("llama", num_hidden_layers=1), implementation)
@@ -181,6 +225,8 @@ def test_a_compiled_step_gives_the_eager_result(implementation):
 def test_refusals():
     with pytest.raises(ValueError, match="keys is 'fp8'"):
         PagedCache(keys="fp8")
+    with pytest.raises(TypeError, match="max_tokens"):
+        PagedCache("int8")
     model = pair("mistral", max_position_embeddings=256)[1]
     cache = PagedCache()
     logits_in_steps(model, cache, [70, 1])

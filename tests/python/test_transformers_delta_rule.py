@@ -1,5 +1,7 @@
 """transformers' models with layers of the gated delta rule, on "fw" against their default."""
 
+import pickle
+
 import pytest
 import torch
 
@@ -148,7 +150,42 @@ def test_float64_goes_back_and_is_counted():
     assert profile.fallbacks == {"float64": len(LAYERS)}
 
 
-def test_offsets_of_documents_are_refused_as_by_default():
-    offsets = torch.tensor([0, 5, IDS.shape[1]], dtype=torch.int32)
-    with pytest.raises(ValueError, match="packed sequences apart"):
-        tiny_model(config_of(), "fw")(IDS[:1], cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
+LENGTHS = [5, 1, 2, 6]
+OFFSETS = torch.tensor([0, *LENGTHS]).cumsum(0).int()
+POSITIONS = {"position_ids": torch.cat([torch.arange(n) for n in LENGTHS])[None]}
+FLASH = POSITIONS | {
+    "cu_seq_lens_q": OFFSETS,
+    "cu_seq_lens_k": OFFSETS,
+    "seq_idx": torch.arange(len(LENGTHS)).repeat_interleave(torch.tensor(LENGTHS))[None],
+}
+
+
+@pytest.mark.parametrize("marks", [POSITIONS, FLASH], ids=["positions", "offsets"])
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "qwen3_next", "olmo_hybrid", "kimi_linear"])
+def test_packed_documents_give_what_each_gives_alone(model_type, marks, kernel_calls):
+    def with_gradients(model, out):
+        weights = list(model.layers[0].parameters())
+        return [out, *torch.autograd.grad(out.sin().sum(), weights, materialize_grads=True)]
+
+    default, ours = (tiny_model(config_of(model_type), x) for x in (None, "fw"))
+    alone = [default(ids).last_hidden_state for ids in IDS[:1].split(LENGTHS, 1)]
+    with kernel_calls(2 * len(LAYERS)):
+        got = with_gradients(ours, ours(IDS[:1], **marks).last_hidden_state)
+    assert_same(got, with_gradients(default, torch.cat(alone, 1)), 1e-3)
+
+
+@torch.no_grad()
+def test_packed_documents_in_a_compiled_model(kernel_calls):
+    model, options = tiny_model(config_of(), "fw"), POSITIONS | {"use_cache": False}
+    want = model(IDS[:1], **options).last_hidden_state
+    with kernel_calls(len(LAYERS)):
+        got = torch.compile(model, fullgraph=True, backend="aot_eager")(IDS[:1], **options)
+    assert_same([got.last_hidden_state], [want])
+
+
+def test_models_can_be_pickled_after_a_call(kernel_calls):
+    default, ours = (tiny_model(config_of(), x) for x in (None, "fw"))
+    ours(IDS)
+    default, ours = pickle.loads(pickle.dumps((default, ours)))
+    with kernel_calls(len(LAYERS)):
+        assert_same([ours(IDS).last_hidden_state], [default(IDS).last_hidden_state])

@@ -6,6 +6,7 @@ here, and both have gradients. The arguments that only arrange a GPU's work are 
 `max_num_seqs`.
 """
 
+import math
 from numbers import Real
 from typing import Any
 
@@ -63,6 +64,11 @@ def _refuse(**options: Any) -> None:
             raise NotImplementedError(f"flashway: the delta rule does not take {name}")
 
 
+def _parameter(name: str, x: Any, shape: tuple[int, ...]) -> Tensor:
+    flat = x.flatten() if isinstance(x, Tensor) else x
+    return _checked(name, flat, math.prod(shape)).float().view(shape)
+
+
 def _gate(
     g: Any,
     shape: tuple[int, ...],
@@ -78,8 +84,9 @@ def _gate(
         return None if g is None else _checked("g", g, *shape)
     raw = _checked("g", g, *shape).float()
     if dt_bias is not None:
-        raw = raw + dt_bias.reshape(shape[2:])
-    rate = 1.0 if a_log is None else a_log.float().exp().reshape(shape[2], *[1] * len(shape[3:]))
+        raw = raw + _parameter("dt_bias", dt_bias, shape[2:])
+    for_each_head = (shape[2], *[1] * len(shape[3:]))
+    rate = 1.0 if a_log is None else _parameter("A_log", a_log, for_each_head).exp()
     return -rate * softplus(raw) if lower_bound is None else lower_bound * (rate * raw).sigmoid()
 
 
@@ -109,7 +116,11 @@ def _run(
         raise TypeError(f"flashway: scale is {scale!r}; expected a number")
     if starts is not None:
         starts = asarray("cu_seqlens", starts)
-        if starts.dtype not in (torch.int32, torch.int64) or starts.ndim != 1 or not len(starts):
+        if (
+            starts.dtype not in (torch.int32, torch.int64)
+            or starts.ndim != 1
+            or starts.shape[0] == 0
+        ):
             raise TypeError("flashway: expected cu_seqlens to be one or more int32 or int64")
         if sequences != 1:
             raise ValueError(f"flashway: cu_seqlens needs a batch of 1, but v has {sequences} rows")
@@ -156,20 +167,18 @@ def chunk_gated_delta_rule(
         k,
         v,
         g,
-        None,
-        None,
-        beta,
-        scale,
-        initial_state,
-        output_final_state,
-        use_qk_l2norm_in_kernel,
-        use_gate_in_kernel,
-        A_log,
-        dt_bias,
-        use_beta_sigmoid_in_kernel,
-        allow_neg_eigval,
-        state_v_first,
-        cu_seqlens,
+        beta=beta,
+        scale=scale,
+        initial_state=initial_state,
+        output_final_state=output_final_state,
+        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
+        use_gate_in_kernel=use_gate_in_kernel,
+        A_log=A_log,
+        dt_bias=dt_bias,
+        use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
+        allow_neg_eigval=allow_neg_eigval,
+        state_v_first=state_v_first,
+        cu_seqlens=cu_seqlens,
     )
 
 
@@ -195,6 +204,8 @@ def fused_recurrent_gated_delta_rule(
 ) -> _Results:
     """The same, where `gk` is a further gate for each channel of k."""
     _refuse(gv=gv)
+    if use_gate_in_kernel and A_log is None:
+        raise ValueError("flashway: use_gate_in_kernel needs A_log")
     q, k, v = operands = _operands(q, k, v)
     g = _gate(g, v.shape[:3], use_gate_in_kernel, A_log, dt_bias)
     if gk is not None:
@@ -244,6 +255,10 @@ def chunk_kda(
 ) -> _Results:
     """Kimi's form, whose `g` is [batch, tokens, heads, dim]."""
     _refuse(cp_context=cp_context, return_intermediate_states=return_intermediate_states)
+    if safe_gate and use_gate_in_kernel and lower_bound is None:
+        raise ValueError("flashway: safe_gate with use_gate_in_kernel needs lower_bound")
+    if safe_gate and not use_gate_in_kernel:
+        lower_bound = None  # It then only says in what range the caller's gates are.
     return fused_recurrent_kda(
         q,
         k,
@@ -287,11 +302,10 @@ def fused_recurrent_kda(
     """`chunk_kda`, with its arguments in another order."""
     q, k, v = operands = _operands(q, k, v)
     gate = _gate(g, (*v.shape[:3], k.shape[3]), use_gate_in_kernel, A_log, dt_bias, lower_bound)
-    rate = _beta(beta, v, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     return _run(
         operands,
         gate,
-        rate,
+        _beta(beta, v, use_beta_sigmoid_in_kernel, allow_neg_eigval),
         scale,
         initial_state,
         output_final_state,

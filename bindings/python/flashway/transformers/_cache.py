@@ -53,12 +53,13 @@ class PagedCache(DynamicCache):
         paged_cache.PagedCache(
             kv_heads=1,
             dim=1,
-            max_tokens=max_tokens if max_tokens is None else min(max_tokens, 64),
+            max_tokens=min(max_tokens, 64) if type(max_tokens) is int else max_tokens,
             keys="f32" if keys is None else keys,
             values="f32" if values is None else values,
         )
         Cache.__init__(self, layer_class_to_replicate=functools.partial(PagedLayer, self.storage))
         self.knows_its_model = False
+        self._was_reset = False
         self._recording: dict[str, Any] | None = None
         _watch_calls_of_models()
         if config is not None:
@@ -85,8 +86,17 @@ class PagedCache(DynamicCache):
         self._recording = options
         super().activate_past_recording(**options)
 
+    def reset(self) -> None:
+        """The next model may be another."""
+        super().reset()
+        self.knows_its_model, self._was_reset = False, True
+
     def _fit(self, config: PreTrainedConfig, has_encoder: bool) -> None:
         """Takes the layers that the model's default cache has. Those that were filled stay."""
+        if self._was_reset and not any(x.get_seq_length() for x in self._paged_layers()):
+            self.layers = []
+            self.layer_class_to_replicate = functools.partial(PagedLayer, self.storage)
+        self._was_reset = False
         layers = [self._paged(layer) for layer in DynamicCache(config=config).layers]
         if has_encoder:
             own = PagedCache(*self.storage)
@@ -104,9 +114,14 @@ class PagedCache(DynamicCache):
                 filled.sliding_window, filled.is_sliding = wanted.sliding_window, wanted.is_sliding
             self.layers += layers[len(self.layers) :]
             self.layer_class_to_replicate = None
+            if type(self.layers[0]) is PagedLayer:
+                self.layers[0].is_first = True
         self.knows_its_model = True
         if self._recording is not None:
             self.activate_past_recording(**self._recording)
+
+    def _paged_layers(self) -> list[PagedLayer]:
+        return [layer for layer in self.layers if isinstance(layer, PagedLayer)]
 
     def _paged(self, default: Any) -> Any:
         kind, window = type(default).__name__, getattr(default, "sliding_window", None)

@@ -98,6 +98,10 @@ class PagedLayer(cache_utils.CacheLayerMixin):
 
     __module__ = "flashway.transformers"  # Pickles hold this name, and those of the attributes.
     is_croppable = True
+    is_first = False
+    """Whether a model updates no other layer before this one."""
+    _has_missed_tokens = False
+    _was_assigned = False
 
     def __init__(self, storage: Storage, sliding_window: int | None = None) -> None:
         self.storage = storage
@@ -115,7 +119,8 @@ class PagedLayer(cache_utils.CacheLayerMixin):
     def __getstate__(self) -> dict[str, Any]:
         self._take_edits()
         forms = [tuple(form) for form in vars(self).get("_forms", ())]
-        return {**vars(self), "storage": tuple(self.storage), "_forms": forms, "_lent": []}
+        own = {"storage": tuple(self.storage), "_forms": forms, "_shown": [], "_lent": []}
+        return vars(self) | own
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         forms = tuple(_Form(*form) for form in state["_forms"])
@@ -137,9 +142,18 @@ class PagedLayer(cache_utils.CacheLayerMixin):
 
     @_plain_if_compiled
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
+        if self._has_missed_tokens:
+            raise ValueError(
+                "flashway: this PagedCache was full in the middle of a model, so its layers hold "
+                "different tokens; reset() it"
+            )
         self._before_change()
         earlier = self._seen_by_next()
-        self._append(key_states, value_states)
+        try:
+            self._append(key_states, value_states)
+        except CacheFull:
+            self._has_missed_tokens = not self.is_first
+            raise
         return self._lend(earlier + key_states.shape[2])
 
     def _append(self, keys: Tensor, values: Tensor) -> None:
@@ -192,6 +206,7 @@ class PagedLayer(cache_utils.CacheLayerMixin):
     def _before_change(self) -> None:
         """A lazy tensor that someone has kept is made now, while the pages still hold it."""
         self._take_edits()
+        self._shown = []
         for reference in self._lent:
             if stored := reference():
                 _ = stored.tensors
@@ -209,7 +224,7 @@ class PagedLayer(cache_utils.CacheLayerMixin):
 
     @keys.setter
     def keys(self, tensor: Any) -> None:
-        self._shown = [tensor, self.values]
+        self._assign(tensor, self.values)
 
     @property
     def values(self) -> Any:
@@ -217,29 +232,36 @@ class PagedLayer(cache_utils.CacheLayerMixin):
 
     @values.setter
     def values(self, tensor: Any) -> None:
-        self._shown = [self.keys, tensor]
+        self._assign(self.keys, tensor)
 
-    def _was_assigned(self) -> bool:
-        return any(x is not None and not isinstance(x, LazyTensor) for x in self._shown)
+    def _assign(self, keys: Any, values: Any) -> None:
+        self._was_assigned |= keys is not self._shown[0] or values is not self._shown[1]
+        self._shown = [keys, values]
+
+    def _was_written_to(self) -> bool:
+        if not self._shown or self._shown[0] is None:
+            return False
+        stored = self._shown[0].recipe.source[0]
+        return stored.was_read and not all(map(torch.equal, stored.tensors, stored.read()))
 
     def _take_edits(self) -> None:
         """Stores `keys` and `values` anew, if the caller has assigned or written to them."""
-        if not self._shown:
+        if not self._was_assigned and not self._was_written_to():
             return
-        is_edited = self._was_assigned()
-        if not is_edited and self._shown[0] is not None:
-            stored = self._shown[0].recipe.source[0]
-            is_edited = stored.was_read and not all(map(torch.equal, stored.tensors, stored.read()))
-        if is_edited:
-            keys, values = map(plain, self._shown)
-            length = self._dropped + self._held
-            self.is_initialized, self._held = False, 0
-            self._append(keys, values)
-            self._dropped = max(0, length - self._held) if self.is_sliding else 0
-        self._shown = []
+        if all(x is None for x in self._shown):
+            PagedLayer.reset(self)
+            return
+        if any(x is None for x in self._shown):
+            raise ValueError("flashway: a layer of a PagedCache has only one of keys and values")
+        edited = PagedLayer(self.storage, self.sliding_window)
+        edited._append(plain(self._shown[0]), plain(self._shown[1]))
+        self._dropped = max(0, self._dropped + self._held - edited._held) if self.is_sliding else 0
+        for name in ("pages", "_sequences", "_held", "_forms", "dtype", "device", "is_initialized"):
+            setattr(self, name, getattr(edited, name))
+        self._shown, self._was_assigned = [], False
 
     def get_seq_length(self) -> int:
-        if self._shown and self._was_assigned():
+        if self._was_assigned:
             self._take_edits()
         return self._dropped + self._held
 
@@ -290,12 +312,12 @@ class PagedLayer(cache_utils.CacheLayerMixin):
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self._take_edits()
+        self._before_change()
         self.reorder_cache(torch.arange(len(self._sequences)).repeat_interleave(repeats))
 
     @torch.compiler.disable
     def reset(self) -> None:
-        self._shown = []
+        self._shown, self._was_assigned, self._has_missed_tokens = [], False, False
         self._before_change()
         for sequence in self._sequences:
             assert self.pages is not None

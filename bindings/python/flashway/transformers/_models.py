@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from .._core.stats import Stats, count_fallback, stats
 from ._batching import is_step_without_masks, with_masks
-from ._delta_rule import KEYWORD, prepare_delta_rule
+from ._delta_rule import keywords_for_delta_rule
 from ._documents import from_position_ids
 from ._modes import weights_request
 from ._private import implementation_of
@@ -128,7 +128,7 @@ def _before_forward(model: PreTrainedModel, args: Any, kwargs: dict[str, Any]) -
     # Each part of a model with several has its own positions and its own implementation.
     if not takes_any_keyword or model.config.sub_configs:
         return None
-    more: dict[str, Any] = {KEYWORD: True} if prepare_delta_rule(type(model)) else {}
+    more = keywords_for_delta_rule(type(model), given)
     documents = from_position_ids(given.get("position_ids"), given.get("attention_mask"))
     if documents is not None:
         more["flashway_documents"] = documents
