@@ -62,6 +62,8 @@ TEST(DeltaReference, ShowsAScaleThatIsOneThousandthOff) {
   Choices choices(2);
   DeltaProblem<float> p(choices, {});
   p.got.d.last_state = p.want.d.last_state = {};
+  for (Index head = 0; head < 2; ++head)
+    *p.g.address(0, 0, head, 0) = 0;  // The first state counts.
   p.options.scale = 1.001f;
   p.run();
   p.options.scale = 1;
