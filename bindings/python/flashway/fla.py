@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from .torch._delta_rule import Call, delta_rule
+from .torch._direct import FLOAT_TYPES
 from .torch._frontend import asarray
 
 __all__ = [
@@ -29,12 +30,11 @@ __all__ = [
 ]
 
 _Results = tuple[Tensor, Tensor | None]
-_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def _checked(name: str, x: Any, *shape: int | None) -> Tensor:
     """A size of None is any."""
-    if not isinstance(x, Tensor) or x.dtype not in _TYPES:
+    if not isinstance(x, Tensor) or x.dtype not in FLOAT_TYPES:
         found = x.dtype if isinstance(x, Tensor) else type(x).__name__
         raise TypeError(
             f"flashway: {name} is {found}; expected a tensor of float32, bfloat16 or float16"

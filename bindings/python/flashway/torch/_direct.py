@@ -23,7 +23,7 @@ from ._operators import empty_in_order_of
 PRECISIONS = {"tf32": "int16", "bf16": "bf16"}
 """For each of PyTorch's settings for float32 that lets the matmuls round."""
 
-_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _ANY = np.empty((1, 1, 1, 1), np.float32)
 _NUMBER = (float, type(None))
 _SIDE = (int, type(None))
@@ -59,7 +59,7 @@ def are_operands(first: Tensor, second: Tensor, third: Tensor) -> bool:
     dtype = first.dtype
     return (
         dtype is second.dtype is third.dtype
-        and dtype in _TYPES
+        and dtype in FLOAT_TYPES
         and first.ndim == second.ndim == third.ndim == 4
     )
 

@@ -12,7 +12,6 @@ from .._core.stats import count_fallback
 from . import _direct, _frontend, _private
 
 REFUSED = "arguments that flashway refuses"
-_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 # Releases of PyTorch differ in these.
 _FUSES_THREE_AXES = _private.fuses_shapes((2, 2, 2), (2, 2, 2))
 _FUSES_ONE_KV_HEAD = _private.fuses_shapes((2, 2, 2, 2), (2, 1, 2, 2))
@@ -55,7 +54,7 @@ def scaled_dot_product_attention(
 
 
 def type_obstacle(tensor: Tensor) -> str | None:
-    return None if tensor.dtype in _TYPES else type_name(tensor.dtype)
+    return None if tensor.dtype in _direct.FLOAT_TYPES else type_name(tensor.dtype)
 
 
 def obstacle(first: Tensor, *others: Tensor | None) -> str | None:

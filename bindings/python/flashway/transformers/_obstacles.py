@@ -7,11 +7,11 @@ from torch import Tensor
 
 from .._core.native import type_name
 from .._core.stats import count_fallback
+from ..torch._direct import FLOAT_TYPES
 from ..torch._private import has_dispatch_of_its_own
 from ._lazy import source_of
 from ._modes import needs_gradients
 
-_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 # Arguments by which some models change the result, in ways that flashway does not compute.
 _UNSERVED = ("block_indices", "sinks", "head_mask")
 
@@ -22,7 +22,7 @@ def find_obstacle_to_kernels(query: Tensor) -> str | None:
         return f"tensors on {query.device.type}"
     if has_dispatch_of_its_own(query):
         return f"a tensor of the class {type(query).__name__}"
-    if query.dtype not in _TYPES:
+    if query.dtype not in FLOAT_TYPES:
         return type_name(query.dtype)
     if torch.jit.is_tracing():
         return "tracing for TorchScript"
@@ -54,7 +54,7 @@ def find_obstacle(
     if arguments.get("dropout") == 1:
         return "a dropout of 1"
     if mask is not None:
-        if not (mask.dtype == torch.bool or mask.dtype in _TYPES):
+        if not (mask.dtype == torch.bool or mask.dtype in FLOAT_TYPES):
             return f"a mask of {type_name(mask.dtype)}"
         if source_of(mask) and mask.shape[2:] != (query.shape[2], key.shape[2]):
             return "a mask that was made for other lengths"
