@@ -20,7 +20,7 @@ struct CDeltaRule : testing::Test {
     return bshd(values.data(), 1, tokens, heads, channels);
   }
   static View<float> state_in_cpp(std::vector<float>& values) {
-    return bhsd(values.data(), 2, 2, dim, v_dim);
+    return bhsd(values.data(), 2, 2, /*seq=*/Index{dim}, /*dim=*/Index{v_dim});
   }
 
   std::vector<float> q = normals(tokens * dim, 1), k = normals(tokens * dim, 2);

@@ -72,7 +72,7 @@ TEST(DeltaReference, ShowsAScaleThatIsOneThousandthOff) {
 }
 
 TEST(DeltaRefusals, NameTheArgumentAndWriteNothing) {
-  std::vector<float> x(6 * 4 * 8, 0.1f), written(x.size(), 7);
+  std::vector<float> x(std::size_t{6} * 4 * 8, 0.1f), written(x.size(), 7);
   const auto view = [&](Index tokens, Index heads, Index dim) {
     return bshd(x.data(), 1, tokens, heads, dim);
   };

@@ -43,7 +43,7 @@ TEST_P(DeltaRule, AnyDecayFromNoneToTotalIsAccurate) {
   Choices choices(2);
   for (const Index gates : {1, 32}) {
     DeltaProblem<float> p(choices, {.gates = gates});
-    for (Index flat = 0; flat < 70 * 2 * gates; ++flat) {
+    for (Index flat = 0; flat < gates * 70 * 2; ++flat) {
       *p.g.address(0, flat / gates / 2, flat / gates % 2, flat % gates) = choices.among(
           {0.0f, 0.0f, 0.0f, -1e-8f, -0.5f, -20.0f, -88.0f, -1e4f, -3e38f, -INFINITY});
     }
@@ -93,17 +93,18 @@ TEST_P(DeltaRule, DecodingInPlaceContinuesAPrompt) {
 }
 
 TEST_P(DeltaRule, ANanReachesNoEarlierTokenAndNoOtherHead) {
-  std::vector q = normals(40 * 2 * 16, 1), k = normals(40 * 2 * 16, 2), v = normals(40 * 2 * 16, 3);
+  constexpr Index dim = 16, head = 40 * dim;
+  std::vector q = normals(2 * head, 1), k = normals(2 * head, 2), v = normals(2 * head, 3);
   std::vector g(q.size(), -0.1f), clean = q, out = q;
-  const auto view = [](std::vector<float>& values) { return bhsd(values.data(), 1, 2, 40, 16); };
+  const auto view = [](std::vector<float>& values) { return bhsd(values.data(), 1, 2, 40, dim); };
   const delta_rule::Inputs<float> in{view(q), view(k), view(v), view(g)};
   delta_rule::forward(in, {view(clean)}, {.normalise = true});
   for (std::vector<float>* spoilt : {&k, &v, &g}) {
     const float kept = std::exchange(*view(*spoilt).address(0, 21, 0, 5), NAN);
     delta_rule::forward(in, {view(out)}, {.normalise = true});
     *view(*spoilt).address(0, 21, 0, 5) = kept;
-    EXPECT_TRUE(std::equal(out.begin(), out.begin() + 21 * 16, clean.begin()));
-    EXPECT_TRUE(std::equal(out.begin() + 40 * 16, out.end(), clean.begin() + 40 * 16));
+    EXPECT_TRUE(std::equal(out.begin(), out.begin() + 21 * dim, clean.begin()));
+    EXPECT_TRUE(std::equal(out.begin() + head, out.end(), clean.begin() + head));
     for (Index t = 21; t < 40; ++t) EXPECT_TRUE(std::isnan(*view(out).address(0, t, 0, 5))) << t;
   }
 }

@@ -88,7 +88,7 @@ TEST(SavedBytes, AreRefusedByNameAndChangeNothing) {
   OneSequence one(CacheType::int8, 100);
   one.append();
   const Bytes bytes = one.cache.save(0);
-  const auto load = [&](Bytes edited) { return [&, edited] { one.cache.load(edited); }; };
+  const auto load = [&](const Bytes& edited) { return [&, edited] { one.cache.load(edited); }; };
   const auto with = [&](std::size_t place, int bits) {
     Bytes edited = bytes;
     edited[place] ^= static_cast<std::byte>(bits);

@@ -23,14 +23,18 @@ HWY_AFTER_NAMESPACE();
 
 static_assert(HWY_TARGET == HWY_STATIC_TARGET);
 
+namespace {
+
 /// One token from an empty state gives (q · k) v.
-static bool delta_rule_is_right() {
+bool delta_rule_is_right() {
   const float q = 2, k = 3, v = 5;
   float out = 0;
   const auto one = [](auto* number) { return flashway::bshd(number, 1, 1, 1, 1); };
   flashway::delta_rule::forward({one(&q), one(&k), one(&v)}, {one(&out)});
   return out == 30;
 }
+
+}  // namespace
 
 int main() {
   const bool is_right = attention_is_right() && delta_rule_is_right() && right_with_other_flags();

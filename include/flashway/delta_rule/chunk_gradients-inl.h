@@ -72,7 +72,7 @@ class ChunkGradients {
     for (; c + 4 <= chunk_.dim; c += 4) {
       Vector sums[4];
       HWY_UNROLL(4)
-      for (int r = 0; r < 4; ++r) sums[r] = hn::Zero(df);
+      for (Vector& sum : sums) sum = hn::Zero(df);
       for (Index i = 0; i < chunk_.columns; i += vector_lanes) {
         HWY_UNROLL(4)
         for (int r = 0; r < 4; ++r)

@@ -61,7 +61,7 @@ inline void step_along_channels(const DeltaStep& given, Index dim, Index columns
     float* const after = step.after + first * step.after_pitch;
     Vector sums[4], updates[4];
     HWY_UNROLL(4)
-    for (int j = 0; j < 4; ++j) sums[j] = hn::Zero(df);
+    for (Vector& sum : sums) sum = hn::Zero(df);
     for (Index c = 0; c < dim; c += vector_lanes) {
       HWY_UNROLL(4)
       for (int j = 0; j < 4; ++j)

@@ -57,7 +57,7 @@ void run_tasks(const DeltaCall& call, const Results& results, Threads threads, I
   const FloatMode mode;
   Arena arena(call.options.workspace);
   const Index count = std::min(threads.workers, tasks);
-  Worker** const workers = arena.take<Worker*>(count);
+  auto** const workers = arena.take<Worker*>(count);
   for (Index number = 0; number < count; ++number)
     workers[number] = std::construct_at(arena.take<Worker>(1), call, results, arena);
   std::atomic<Index> next = 0;
