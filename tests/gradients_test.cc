@@ -40,6 +40,11 @@ TEST_P(RealData, ADirectionThatAllKeysShareStaysOutOfDQ) {
   }
 }
 
+TEST_P(RealData, TheCheckerAllowsForTheRoundingOfDQsCorrection) {
+  Dense<bf16> p({.queries = 256, .keys = 256, .v_dim = 2});
+  EXPECT_TRUE(p.is_right(Prefix{1}, {.soft_cap = 3, .dropout = {0.1f, 1}}));
+}
+
 TEST_P(RealData, AMeanOfTheValuesStaysOutOfDKWhereOperandsAreRounded) {
   Dense p(real_head);
   const Options options{.precision = Precision::bf16};

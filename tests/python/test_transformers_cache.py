@@ -28,6 +28,8 @@ def _without_gradients():
 
 def pair(model_type, **changes):
     config = tiny_config(model_type, **changes)
+    if IS_OLDER and model_type == "gemma2":  # There the default is SDPA, which drops the soft cap.
+        config.attn_logit_softcapping = None
     return tiny_generator(config), tiny_generator(config, "fw")
 
 

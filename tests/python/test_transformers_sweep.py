@@ -57,7 +57,6 @@ HYBRIDS = "falcon_h1 jamba qwen3_5_text qwen3_next"
 OTHER_GENERATORS = " bloom gemma3 git gpt_neo llava mpt paligemma speech_to_text whisper xglm"
 GENERATORS = (DECODERS + ENCODER_DECODERS + HYBRIDS + OTHER_GENERATORS).split()
 GENERATORS.remove("qwen3_vl_text")  # It has no head of its own.
-GENERATORS.remove("minimax")  # It refuses every cache but that of its own class.
 
 
 def config_of(model_type):
@@ -104,6 +103,12 @@ def test_no_difference(model_type, recwarn):
 def test_generation_from_a_paged_cache(model_type):
     config = config_of(model_type)
     default, cache = tiny_generator(config), fw.transformers.PagedCache()
+    if IS_OLDER and model_type == "t5gemma":
+        pytest.skip("this transformers cannot generate with it, whatever the cache")
+    if model_type == "minimax" or (IS_OLDER and model_type in ["lfm2", *HYBRIDS.split()]):
+        with pytest.raises(ValueError, match="needs a cache of its own class"):
+            generated(default, past_key_values=cache)
+        return
     want = generated(default)
     got = generated(tiny_generator(config, "fw"), past_key_values=cache)
     assert torch.equal(got.sequences, want.sequences)

@@ -11,6 +11,7 @@ from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache
 from .._api import paged_cache
 from .._api.paged_cache import CacheType
 from ._cache_layers import PagedHybridLayer, PagedLayer, Storage
+from ._private import takes_the_default_cache
 
 # The default layers, by the names of their classes, since older releases lack some.
 _OF_KEYS = ("DynamicLayer", "DynamicSlidingWindowLayer")
@@ -185,6 +186,10 @@ def _is_new(cache: Cache) -> bool:
 
 @torch.compiler.disable
 def _fit_to(model: PreTrainedModel, cache: Any, has_encoder_states: bool) -> None:
+    if not takes_the_default_cache(model):
+        raise ValueError(
+            f"flashway: {type(model).__name__} needs a cache of its own class, and no PagedCache"
+        )
     if isinstance(cache, PagedCache):
         cache._fit(model.config, model.config.is_encoder_decoder or has_encoder_states)
     else:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
-from transformers import PreTrainedModel
+from transformers import GenerationMixin, PreTrainedModel
 from transformers.utils.output_capturing import _active_collector
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "implementation_of",
     "is_collecting_weights",
     "supports_sdpa",
+    "takes_the_default_cache",
     "tensor_without_storage",
     "tree_map_only",
 ]
@@ -31,6 +32,11 @@ def implementation_of(model: PreTrainedModel) -> str | None:
 
 def supports_sdpa(kind: type[PreTrainedModel]) -> bool:
     return bool(kind._supports_sdpa)
+
+
+def takes_the_default_cache(model: PreTrainedModel) -> bool:
+    ask: Any = GenerationMixin._supports_default_dynamic_cache
+    return bool(ask.__func__(type(model)))
 
 
 def is_collecting_weights() -> bool:

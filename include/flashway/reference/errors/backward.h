@@ -63,7 +63,10 @@ class BackwardErrors {
     }
     d_k = {by_scaled_product(with_delta, h.scale).transposed().times(h.q),
            product((from_given_out * derivative_ * h.scale).transpose(), finite_part(h.q))};
-    d_q.errors = query_errors(by_scaled_product(d_logits, h.scale), float_variance, known);
+    // The known error of Δ is rounded twice before it cancels: in dS, and in the mean of the keys.
+    const Errors corrected{d_logits.independent + 2 * (term * from_given_out).square(),
+                           d_logits.aligned};
+    d_q.errors = query_errors(by_scaled_product(corrected, h.scale), float_variance, known);
     if (arithmetic.weights == Rounding::int16) add_int16_factor_errors(with_delta);
   }
 
