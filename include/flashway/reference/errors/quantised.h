@@ -112,7 +112,8 @@ struct QuantisedDoubts {
     const Numbers sizes = values.abs().rowwise().maxCoeff().transpose().replicate(p.rows(), 1);
     const Numbers half_step =
         finite_part((p * sizes).rowwise().maxCoeff().replicate(1, p.cols()) / sizes / 510);
-    Errors errors{product(p.min(half_step).square(), values.square()), product(p, v)};
+    // These errors fill their whole range, so the bound needs a quarter more for a large result.
+    Errors errors{product((1.25 * p.min(half_step)).square(), values.square()), product(p, v)};
 
     // Weights below half a step may all be lost, which counts as far as their values agree.
     const Numbers faint = (p < half_step).select(p, 0);
