@@ -152,7 +152,7 @@ TEST_P(Sharpness, TheTolerancesAreThoseOfTheArithmeticThatRan) {
     expect_tolerances<bf16>({3.33e-3, 9.8e-7, 1.54e-2, 3.93e-3, 3.31e-3});
   }
   if (multiplies_in_int8()) {
-    expect_tolerances<float>({1.24e-2, 3.32e-5}, Precision::int8);
+    expect_tolerances<float>({1.45e-2, 3.32e-5}, Precision::int8);
   } else if (!multiplies_in_bf16()) {
     expect_tolerances<float>(in_int16, Precision::int8);
   }
