@@ -45,6 +45,12 @@ TEST_P(RealData, TheCheckerAllowsForTheRoundingOfDQsCorrection) {
   EXPECT_TRUE(p.is_right(Prefix{1}, {.soft_cap = 3, .dropout = {0.1f, 1}}));
 }
 
+TEST_P(RealData, TheCheckerAllowsForAnUnroundedMeanOfKeysInInt16) {
+  Dense p({.keys = 1, .heads = 2});
+  p.k[3] = 1e-6f;  // Its code is 0.
+  EXPECT_TRUE(p.is_right(Full{}, {.precision = Precision::int16}));
+}
+
 TEST_P(RealData, AMeanOfTheValuesStaysOutOfDKWhereOperandsAreRounded) {
   Dense p(real_head);
   const Options options{.precision = Precision::bf16};

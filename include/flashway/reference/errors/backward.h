@@ -19,7 +19,10 @@ class BackwardErrors {
 
   BackwardErrors(const Call& call, const NaiveHead& h, const Arithmetic& arithmetic,
                  const ForwardErrors& forward)
-      : call_(call), h_(h), p_(finite_part(h.weights)) {
+      : call_(call),
+        h_(h),
+        is_int16_(arithmetic.weights == Rounding::int16),
+        p_(finite_part(h.weights)) {
     const double term = term_error(arithmetic);
     const Numbers by_lse = (p_.colwise() * forward.stored_lse.col(0)).square();
     const Errors kept{forward.kept_weights.independent + by_lse * h.dropout.square(),
@@ -67,7 +70,7 @@ class BackwardErrors {
     const Errors corrected{d_logits.independent + 2 * (term * from_given_out).square(),
                            d_logits.aligned};
     d_q.errors = query_errors(by_scaled_product(corrected, h.scale), float_variance, known);
-    if (arithmetic.weights == Rounding::int16) add_int16_factor_errors(with_delta);
+    if (is_int16_) add_int16_factor_errors(with_delta);
   }
 
  private:
@@ -155,11 +158,15 @@ class BackwardErrors {
     const Numbers in_use = seen.colwise().maxCoeff().transpose().replicate(1, k.cols());
     const Numbers centre = (k * in_use).colwise().sum() / in_use.colwise().sum().max(1);
     const Numbers reach = ((k.rowwise() - centre.row(0)) * in_use).abs().colwise().maxCoeff();
-    return (mean_key - plain).abs() + 2 * product(shares.square().rowwise().sum().sqrt(), reach);
+    // In int16, the plain mean is of the keys before they were rounded.
+    const double half_step = is_int16_ ? (int16_steps(k) * in_use.col(0)).maxCoeff() / 2 : 0;
+    return (mean_key - plain).abs() + half_step +
+           2 * product(shares.square().rowwise().sum().sqrt(), reach);
   }
 
   const Call& call_;
   const NaiveHead& h_;
+  bool is_int16_;
   Numbers p_;
   Numbers centred_d_p_;  ///< |dP - Δ|
   Numbers derivative_;   ///< Of each logit by its scaled product.
