@@ -48,6 +48,8 @@ TEST_P(RealData, TheCheckerAllowsForTheRoundingOfDQsCorrection) {
 TEST_P(RealData, TheCheckerAllowsForAnUnroundedMeanOfKeysInInt16) {
   Dense p({.keys = 1, .heads = 2});
   p.k[3] = 1e-6f;  // Its code is 0.
+  const std::vector<float> sinks{0.5f, 1};
+  p.in.sinks = Sinks::shared(sinks);
   EXPECT_TRUE(p.is_right(Full{}, {.precision = Precision::int16}));
 }
 
