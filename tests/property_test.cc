@@ -14,17 +14,25 @@ namespace {
 
 FLASHWAY_SUITE_ON_EACH_TARGET(Property);
 
+void expect_mix_right(std::uint64_t seed, const ProblemSizes& sizes) {
+  Choices choices(seed);
+  const auto problem = draw_problem(choices, sizes);
+  problem->run(nullptr);
+  EXPECT_EQ(problem->faults(), "") << "seed " << seed << ": " << problem->description();
+}
+
 void expect_right(std::uint64_t cases, const ProblemSizes& sizes) {
   std::uint64_t first_seed = 0;  // Each instruction set gets cases of its own.
   for (const char letter : Property::GetParam().name) {
     first_seed += std::uint64_t{1000000} * static_cast<unsigned char>(letter);
   }
-  for (std::uint64_t seed = first_seed; seed < first_seed + cases; ++seed) {
-    Choices choices(seed);
-    const auto problem = draw_problem(choices, sizes);
-    problem->run(nullptr);
-    EXPECT_EQ(problem->faults(), "") << "seed " << seed << ": " << problem->description();
-  }
+  for (std::uint64_t seed = first_seed; seed < first_seed + cases; ++seed)
+    expect_mix_right(seed, sizes);
+}
+
+TEST_P(Property, RareMixesMatchTheReference) {
+  expect_mix_right(687007809, {});  // The roundings of 80 int8 weights add up to 5.4 deviations.
+  expect_mix_right(285022424, {});  // A decoded sequence and another share a bias's gradient.
 }
 
 TEST_P(Property, EveryMixMatchesTheReference) { expect_right(case_count(), {}); }

@@ -30,6 +30,10 @@ inline constexpr float int16_largest_reach = 65000;
 /// The most tokens in such a sum. Rounding may add half a code for each.
 inline constexpr Index int16_longest_sum = 128;
 
+/// Up to this many rows for each KV head, forward decodes: channels along the lanes are then faster
+/// than queries.
+inline constexpr Index most_decode_rows = 16;
+
 /// Beyond this size, a float lse has lost too much of the log of its sum to give the weights.
 inline constexpr float largest_fine_lse = 256;
 

@@ -45,7 +45,7 @@ inline Index heads_per_panel(const Call& call, Index queries) {
 /// Backward has no decode matmuls, and so has to recompute the lse of such a sequence.
 inline bool forward_decodes(const Call& call, const Sequence& sequence) {
   const Index queries = within_a_block(call, sequence.queries.count, panel_lanes);
-  return call.key_shard == nullptr && call.group() * queries <= tuning::most_decode_rows;
+  return call.key_shard == nullptr && call.group() * queries <= most_decode_rows;
 }
 
 inline Index query_block(const Call& call, const Sequence& sequence) {

@@ -46,9 +46,6 @@ inline constexpr Index usual_group = 8;
 
 // Decoding
 
-/// Up to this many rows for each KV head, channels along the lanes are faster than queries.
-inline constexpr Index most_decode_rows = 16;
-
 /// A block has to stay in the second-level cache beside the next one, which is arriving.
 constexpr Index keys_per_decode_block(Index channels) { return channels >= 1024 ? 32 : 64; }
 

@@ -39,7 +39,13 @@ class Tolerances {
                                            {&NaiveResults::d_bias, &backward.d_bias},
                                            {&NaiveResults::d_sinks, &backward.d_sinks}}) {
       add(result, h, gradient->errors);
-      from_given_out_.add(result, h, gradient->from_given_out);
+      // Backward takes Δ anew for these rows, so their errors cannot cancel those of the others.
+      if (call_.group() * h.q.rows() <= most_decode_rows ||
+          (finite_part(h.lse).abs() > largest_fine_lse).any()) {
+        aligned_.add(result, h, 2 * gradient->from_given_out.abs());
+      } else {
+        from_given_out_.add(result, h, gradient->from_given_out);
+      }
     }
   }
 
