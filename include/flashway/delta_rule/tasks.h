@@ -4,11 +4,11 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cstring>
 #include <functional>
 #include <memory>
 
 #include "flashway/cpu/schedule/threads.h"
+#include "flashway/cpu/tile/rows.h"
 #include "flashway/delta_rule/call.h"
 
 namespace flashway::detail {
@@ -104,22 +104,12 @@ void run_backward_tasks(const DeltaCall& call, const DeltaGradients& d) {
 
 /// Zeroes the tokens that no sequence has.
 inline void zero_unused_rows(const DeltaCall& call, const Tensor& tensor) {
-  const Index run = tensor.strides.dim == 1 ? tensor.shape.dim : 1;
-  const auto zero = [&](Index batch, Index begin, Index end) {
-    for (Index token = begin; token < end; ++token) {
-      for (Index head = 0; head < tensor.shape.heads; ++head) {
-        for (Index channel = 0; channel < tensor.shape.dim; channel += run)
-          std::memset(tensor.address(batch, token, head, channel), 0,
-                      to_size(run * size_of(tensor.type)));
-      }
-    }
-  };
   const Ints starts = call.lengths.bounds.begins;
   for (Index batch = 0; batch < tensor.shape.batch; ++batch) {
     const Range used = call.lengths.packed ? Range{starts[0], starts[call.sequences()]}
                                            : call.sequence(batch).tokens;
-    zero(batch, 0, used.begin);
-    zero(batch, used.end, tensor.shape.seq);
+    zero(tensor, batch, {0, used.begin});
+    zero(tensor, batch, {used.end, tensor.shape.seq});
   }
 }
 

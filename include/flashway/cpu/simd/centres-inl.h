@@ -9,27 +9,6 @@ namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 /// are then stored on their own.
 inline constexpr float most_left_by_centring = 0.5f;
 
-template <Element T>
-HWY_INLINE float squared_distance(const float* a, const T* b, Index width) {
-  Vector sum = hn::Zero(df);
-  for (Index i = 0; i < width; i += vector_lanes) {
-    const Vector difference = hn::Sub(load(a + i), widen(b + i));
-    sum = hn::MulAdd(difference, difference, sum);
-  }
-  return hn::ReduceSum(df, sum);
-}
-
-template <Element T>
-HWY_INLINE float dot_product(const float* a, const T* b, Index width) {
-  Vector sum = hn::Zero(df);
-  for (Index i = 0; i < width; i += vector_lanes) sum = hn::MulAdd(load(a + i), widen(b + i), sum);
-  return hn::ReduceSum(df, sum);
-}
-
-HWY_INLINE float squared_norm(const float* row, Index width) {
-  return dot_product(row, row, width);
-}
-
 /// Calls visit(number) for each bit that is set.
 template <class Visit>
 HWY_INLINE void for_each_bit(std::uint64_t bits, const Visit& visit) {

@@ -49,6 +49,27 @@ inline void scale_rows(Matrix rows, Index count, Index width, float factor) {
   }
 }
 
+template <Element T>
+HWY_INLINE float dot_product(const float* a, const T* b, Index width) {
+  Vector sum = hn::Zero(df);
+  for (Index i = 0; i < width; i += vector_lanes) sum = hn::MulAdd(load(a + i), widen(b + i), sum);
+  return hn::ReduceSum(df, sum);
+}
+
+HWY_INLINE float squared_norm(const float* row, Index width) {
+  return dot_product(row, row, width);
+}
+
+template <Element T>
+HWY_INLINE float squared_distance(const float* a, const T* b, Index width) {
+  Vector sum = hn::Zero(df);
+  for (Index i = 0; i < width; i += vector_lanes) {
+    const Vector difference = hn::Sub(load(a + i), widen(b + i));
+    sum = hn::MulAdd(difference, difference, sum);
+  }
+  return hn::ReduceSum(df, sum);
+}
+
 /// sums[i] = a[i] · b[i], with `a` rounded as an operand is. A zero in `b` adds nothing.
 template <class Cell>
 void dot_rows(Matrix a, Matrix b, Index rows, Index width, float* sums) {
