@@ -18,6 +18,7 @@ from .._core.native import Array, library
 from .._core.serialise import flag, serialise, weights_shape, write_lse
 from .._core.settings import has_float_out, result_shapes
 from .frontends import direct_way_for, eager_frontend_of
+from .never_compiled import never_compiled
 
 CacheType = Literal["f32", "bf16", "f16", "int8", "int4"]
 _TYPES = by_name(codes.CacheType)
@@ -42,28 +43,6 @@ def _one_at_a_time(
             return method(self, *args, **kwargs)
 
     return locked
-
-
-def _is_under_torch_compile() -> bool:
-    """It imports no adapter, as one may refuse a PyTorch that a NumPy program has beside it."""
-    if private := sys.modules.get("flashway.torch._private"):
-        return bool(private.is_under_compile())
-    return "torch._dynamo" in sys.modules
-
-
-def _never_compiled(
-    method: Callable[_Arguments, _Result],
-) -> Callable[_Arguments, _Result]:
-    """torch.compile cannot follow a change to native memory, so its graph breaks at the call."""
-
-    @functools.wraps(method)
-    def eager(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        if _is_under_torch_compile():
-            disabled = sys.modules["torch"].compiler.disable(method)
-            return disabled(*args, **kwargs)  # type: ignore[no-any-return]
-        return method(*args, **kwargs)
-
-    return eager
 
 
 def _numbers(**numbers: int) -> SerialisedCall:
@@ -130,7 +109,7 @@ class PagedCache:
 
     __module__ = "flashway"
 
-    @_never_compiled
+    @never_compiled
     def __init__(
         self,
         *,
@@ -173,7 +152,7 @@ class PagedCache:
         weakref.finalize(self, native.free_cache, handle)
         self._lock = new_lock()
 
-    @_never_compiled
+    @never_compiled
     def __copy__(self) -> "PagedCache":
         handle = ctypes.c_void_p()
         self._call(library.flashway_cache_copy, ctypes.byref(handle))
@@ -216,27 +195,27 @@ class PagedCache:
         self._call(function, *arguments, *map(ctypes.byref, found))
         return [x.value for x in found]
 
-    @_never_compiled
+    @never_compiled
     def add_sequence(self) -> int:
         """Returns the id of an empty sequence."""
         return self._ask(library.flashway_cache_add_sequence)[0]
 
-    @_never_compiled
+    @never_compiled
     def fork(self, sequence: int) -> int:
         """Returns the id of a copy, which shares the pages."""
         return self._ask(library.flashway_cache_fork, *_in_c(sequence=sequence))[0]
 
-    @_never_compiled
+    @never_compiled
     def release(self, sequence: int) -> None:
         """Frees a sequence. Its id is refused from then on."""
         self._call(library.flashway_cache_release, *_in_c(sequence=sequence))
 
-    @_never_compiled
+    @never_compiled
     def save(self, sequence: int) -> bytes:
         """A sequence as bytes, from which `load` resumes it bit for bit, on any CPU."""
         return self._saved_by(library.flashway_cache_save, *_in_c(sequence=sequence))
 
-    @_never_compiled
+    @never_compiled
     def load(self, saved: bytes | bytearray | memoryview) -> int:
         """Adds a sequence that a cache of the same shape, types and window saved. Returns its id.
 
@@ -246,19 +225,19 @@ class PagedCache:
         address, size = ctypes.c_void_p(array.ctypes.data), ctypes.c_int64(array.size)
         return self._ask(library.flashway_cache_load, address, size)[0]
 
-    @_never_compiled
+    @never_compiled
     def roll_back(self, sequence: int, tokens: int) -> None:
         """Forgets the last tokens."""
         self._call(library.flashway_cache_roll_back, *_in_c(sequence=sequence, tokens=tokens))
 
-    @_never_compiled
+    @never_compiled
     def keep(self, sequence: int, start: int, numbers: Array) -> None:
         """Of the tokens from position `start` on, keeps those with these rising numbers."""
         call = _numbers(sequence=sequence, start=start)
         call.integers("numbers", np.asarray(numbers), ".", 1)
         self._run(library.flashway_python_cache_keep, call)
 
-    @_never_compiled
+    @never_compiled
     def append(
         self,
         sequences: Array,
@@ -281,7 +260,7 @@ class PagedCache:
         _refuse_gradients(call)
         return self._run(library.flashway_python_cache_append, call)
 
-    @_never_compiled
+    @never_compiled
     def attend(
         self,
         /,
@@ -331,7 +310,7 @@ class PagedCache:
         self._run(library.flashway_python_cache_attend, call, Step.FORWARD)
         return (out, lse) if return_lse else out
 
-    @_never_compiled
+    @never_compiled
     @_one_at_a_time
     def weights(
         self,
@@ -364,7 +343,7 @@ class PagedCache:
         _refuse_gradients(call)
         return call
 
-    @_never_compiled
+    @never_compiled
     @_one_at_a_time
     def read(self, /, sequence: int) -> tuple[Array, Array]:
         """A sequence's keys and values, as float32 NumPy arrays of [tokens, KV heads, dim]."""
@@ -380,22 +359,22 @@ class PagedCache:
         call.arrays += (k, v)
         self._run(library.flashway_python_cache_read, call)
 
-    @_never_compiled
+    @never_compiled
     def length(self, sequence: int) -> int:
         """The position of the sequence's next token."""
         return self._ask(library.flashway_cache_length, *_in_c(sequence=sequence), results=2)[0]
 
-    @_never_compiled
+    @never_compiled
     def first_held(self, sequence: int) -> int:
         """The position of the first token that the sequence still holds: 0 without a window."""
         return self._ask(library.flashway_cache_length, *_in_c(sequence=sequence), results=2)[1]
 
-    @_never_compiled
+    @never_compiled
     def free_tokens(self) -> int:
         """The tokens that fit the free pages: 2⁶³ - 1, without `max_tokens`."""
         return self._ask(library.flashway_cache_usage, results=2)[0]
 
-    @_never_compiled
+    @never_compiled
     def bytes_used(self) -> int:
         """The size of the pages that sequences hold."""
         return self._ask(library.flashway_cache_usage, results=2)[1]

@@ -121,11 +121,6 @@ def _delta_rule(own: _Function, *tensors: Tensor, **arguments: Any) -> Any:
 
 @torch.compiler.assume_constant_result
 def _prepare(kind: type) -> bool:
-    return _prepare_class(kind)
-
-
-@functools.cache
-def _prepare_class(kind: Any) -> bool:
     return sum(_prepare_file(base.__module__) for base in kind.__mro__) > 0
 
 
