@@ -18,6 +18,7 @@ ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / "build"
 LLAMA_SOURCE = ROOT / ".deps/llama/vendor/llama.cpp"
 SMOLLM2 = ROOT / ".deps/ggml-models/smollm2-f32.gguf"
+QWEN = SMOLLM2.with_name("random-qwen3.5.gguf")
 PERPLEXITY = BUILD / "llama/bin/llama-perplexity"
 WAY_IN = f"-DCMAKE_PROJECT_ggml_INCLUDE={ROOT}/bindings/ggml/flashway.cmake"
 TEXT = (ROOT / "LICENSE").read_text()
@@ -58,8 +59,8 @@ def test_all_of_ggmls_cases_of_the_delta_rule_pass_on_flashway():
     assert counts(done.stderr) == (cases, 0)
 
 
-def perplexity(setting, *flags):
-    done = run(setting, PERPLEXITY, "-m", SMOLLM2, "-f", ROOT / "LICENSE", *flags)
+def perplexity(setting, *flags, model=SMOLLM2):
+    done = run(setting, PERPLEXITY, "-m", model, "-f", ROOT / "LICENSE", *flags)
     check_counts(setting, done.stderr)
     return float(re.search(r"Final estimate: PPL = ([\d.]+)", done.stdout + done.stderr)[1])
 
@@ -72,8 +73,9 @@ def exact_logits(tmp_path_factory):
 
 
 @pytest.mark.parametrize("flags", ["-c 1024 -b 1024", "-c 256 -b 1024"], ids=["one", "four"])
-def test_perplexity_is_stocks_for_one_sequence_and_for_four(flags):
-    ours, stock = (perplexity(setting, *flags.split()) for setting in (ON, OFF))
+@pytest.mark.parametrize("model", [SMOLLM2, QWEN], ids=["smollm2", "qwen"])
+def test_perplexity_is_stocks_for_one_sequence_and_for_four(model, flags):
+    ours, stock = (perplexity(setting, *flags.split(), model=model) for setting in (ON, OFF))
     print(f"{ours} against {stock}")
     assert ours == pytest.approx(stock, rel=1e-3)
 
@@ -101,10 +103,10 @@ def ask(port, path, body=None):
         return json.load(answer)
 
 
-def greedy_tokens(setting, prompts, flags, log):
+def greedy_tokens(setting, model, prompts, flags, log):
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
-    command = [BUILD / "llama/bin/llama-server", "-m", SMOLLM2, "-c", "4096", *flags]
+    command = [BUILD / "llama/bin/llama-server", "-m", model, "-c", "4096", *flags]
     command += ["--host", "127.0.0.1", "--port", str(port), "-np", str(len(prompts))]
     environment = os.environ | {"FLASHWAY_GGML": setting}
     with log.open("w") as file, subprocess.Popen(command, env=environment, stderr=file) as server:
@@ -128,11 +130,19 @@ def greedy_tokens(setting, prompts, flags, log):
 
 
 @pytest.mark.parametrize(
-    ("sequences", "flags"), [(1, []), (4, ["--kv-unified"]), (4, ["--no-kv-unified"])]
+    ("model", "sequences", "flags"),
+    [
+        (SMOLLM2, 1, ""),
+        (SMOLLM2, 4, "--kv-unified"),
+        (SMOLLM2, 4, "--no-kv-unified"),
+        # Without flash attention, each call that is counted is one of the delta rule.
+        (QWEN, 1, "-fa off -ctk f32 -ctv f32"),
+        (QWEN, 4, "-fa off -ctk f32 -ctv f32"),
+    ],
 )
-def test_the_server_gives_stocks_greedy_tokens(sequences, flags, tmp_path):
+def test_the_server_gives_stocks_greedy_tokens(model, sequences, flags, tmp_path):
     prompts = [" ".join(TEXT[2000 * i :].split()[: 330 - 90 * i]) for i in range(sequences)]
-    ours, stock = (greedy_tokens(s, prompts, flags, tmp_path / s) for s in (ON, OFF))
+    ours, stock = (greedy_tokens(s, model, prompts, flags.split(), tmp_path / s) for s in (ON, OFF))
     assert [len(tokens) for tokens in stock] == [48] * sequences
     assert ours == stock
 
