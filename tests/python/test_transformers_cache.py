@@ -131,10 +131,21 @@ def test_a_prompt_is_reused(duplicate, model_type):
 
 
 @needs_newest
-def test_options_reach_a_cross_attention_cache_that_the_model_replaces():
+@pytest.mark.parametrize("self_attention", [None, PagedCache, transformers.DynamicCache])
+def test_options_reach_a_cross_attention_cache_that_the_model_replaces(self_attention):
     cache = PagedCache(keys="int8")
+    if self_attention:
+        cache = transformers.EncoderDecoderCache(self_attention(), cache)
     generated(pair("t5gemma")[1], past_key_values=cache)
-    assert cache.cross_attention_cache.layers[0].storage.keys == "int8"
+    for kept in (cache, through_torch(cache)):
+        assert kept.cross_attention_cache.layers[0].storage.keys == "int8"
+
+
+def test_a_cross_attention_cache_that_the_caller_assigns_keeps_its_own_options():
+    model, cache = pair("t5")[1], PagedCache(keys="int8")
+    model(input_ids=IDS, decoder_input_ids=IDS[:, :1], past_key_values=cache)
+    cache.cross_attention_cache = assigned = PagedCache(keys="f16")
+    assert cache.cross_attention_cache is assigned
 
 
 def test_an_encoder_decoders_cache_is_copied():
@@ -199,6 +210,17 @@ def test_a_reset_cache_takes_the_next_models_layers():
     default, ours = pair("llama")
     want = logits_in_steps(default, transformers.DynamicCache(), [9, 1, 1])
     assert_near(logits_in_steps(ours, cache, [9, 1, 1]), want, 2e-4)
+
+
+@needs_newest
+def test_a_reset_cache_of_an_encoder_decoder_takes_the_next_models_layers():
+    cache = PagedCache()
+    generated(pair("t5gemma")[1], past_key_values=cache)
+    assert any(cache.self_attention_cache.is_sliding)
+    cache.reset()
+    default, ours = pair("t5")
+    assert_same_generation(generated(ours, past_key_values=cache), generated(default))
+    assert not any(cache.self_attention_cache.is_sliding)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gemma2"])

@@ -13,7 +13,7 @@ from ._attention import attention
 from ._batching import allow_continuous_batching
 
 # Pickles name these classes here.
-from ._cache import PagedCache, PagedEncoderDecoderCache  # noqa: F401
+from ._cache import EncoderDecoderCacheWithPages, PagedCache, PagedEncoderDecoderCache  # noqa: F401
 from ._cache_layers import PagedHybridLayer, PagedLayer  # noqa: F401
 from ._masks import make_mask
 from ._models import NAME, prepare_new_models

@@ -104,7 +104,7 @@ class PagedCache(DynamicCache):
             own.layers, self.layers = self.layers, []
             own._fit(config, has_encoder=False)
             self.__class__ = PagedEncoderDecoderCache
-            EncoderDecoderCache.__init__(self, own, PagedCache())
+            EncoderDecoderCache.__init__(self, own, PagedCache(*self.storage))
         elif layers:
             for filled, wanted in zip(self.layers, layers, strict=False):
                 if type(wanted) is not PagedLayer:
@@ -138,21 +138,28 @@ class PagedCache(DynamicCache):
         return default
 
 
-class PagedEncoderDecoderCache(EncoderDecoderCache, PagedCache):
-    """What a PagedCache becomes in a model with cross-attention, which asks for its class."""
+class EncoderDecoderCacheWithPages(EncoderDecoderCache):
+    """An EncoderDecoderCache whose cross-attention part is a PagedCache, and keeps its options."""
 
     __module__ = "flashway.transformers"
 
     def __setattr__(self, name: str, value: Any) -> None:
         # T5Gemma replaces this part by a new one of its class, which would lack the options.
+        replaced = vars(self).get(name)
         if (
             name == "cross_attention_cache"
-            and type(value) is PagedCache
+            and type(replaced) is type(value) is PagedCache
+            and value.storage == Storage()
             and not value.get_seq_length()
         ):
-            value = PagedCache(*self.storage)
-            value.knows_its_model = True
+            value = PagedCache(*replaced.storage)
         super().__setattr__(name, value)
+
+
+class PagedEncoderDecoderCache(EncoderDecoderCacheWithPages, PagedCache):
+    """What a PagedCache becomes in a model with cross-attention, which asks for its class."""
+
+    __module__ = "flashway.transformers"
 
 
 @functools.cache
@@ -162,6 +169,8 @@ def _watch_calls_of_models() -> None:
 
     def fit_caches(model: PreTrainedModel, args: Any, kwargs: dict[str, Any]) -> None:
         for given in (*args, *kwargs.values()):
+            if type(given) is EncoderDecoderCache and _has_options(given.cross_attention_cache):
+                given.__class__ = EncoderDecoderCacheWithPages
             if isinstance(given, Cache) and _is_new(given):
                 _fit_to(model, given, kwargs.get("encoder_hidden_states") is not None)
 
@@ -178,8 +187,12 @@ def _watch_calls_of_models() -> None:
     GenerationMixin.generate = fit_and_generate
 
 
+def _has_options(cache: Cache) -> bool:
+    return isinstance(cache, PagedCache) and cache.storage != Storage()
+
+
 def _is_new(cache: Cache) -> bool:
-    if type(cache) is EncoderDecoderCache:
+    if isinstance(cache, EncoderDecoderCache):
         return _is_new(cache.self_attention_cache)
     return isinstance(cache, PagedCache) and not cache.knows_its_model
 
@@ -190,7 +203,7 @@ def _fit_to(model: PreTrainedModel, cache: Any, has_encoder_states: bool) -> Non
         raise ValueError(
             f"flashway: {type(model).__name__} needs a cache of its own class, and no PagedCache"
         )
-    if isinstance(cache, PagedCache):
-        cache._fit(model.config, model.config.is_encoder_decoder or has_encoder_states)
-    else:
+    if isinstance(cache, EncoderDecoderCache):
         cache.self_attention_cache._fit(model.config, has_encoder=False)
+    else:
+        cache._fit(model.config, model.config.is_encoder_decoder or has_encoder_states)
