@@ -1,6 +1,7 @@
 """flashway.fla against the recurrence in float64, and under PyTorch's transformations."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -40,13 +41,14 @@ def recurrence(q, k, v, g, beta, initial_state=None, scale=None, normalise=False
     if normalise:
         q, k = (x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt() for x in (q, k))
     g = g.double() if g.ndim == 4 else g.double()[..., None]
+    beta = beta.double() if beta.ndim == 4 else beta.double()[..., None]
     state = k.new_zeros(len(v), v.shape[2], k.shape[3], v.shape[3])
     state = state if initial_state is None else initial_state.double()
     outs = [v[:, :0].double()]
     for t in range(v.shape[1]):
         state = state * g[:, t, ..., None].exp()
         error = v[:, t] - torch.einsum("bhk,bhkv->bhv", k[:, t], state)
-        state = state + torch.einsum("bh,bhk,bhv->bhkv", beta[:, t].double(), k[:, t], error)
+        state = state + torch.einsum("bhk,bhv->bhkv", k[:, t], beta[:, t] * error)
         outs.append(torch.einsum("bhk,bhkv->bhv", q[:, t], state)[:, None])
     return torch.cat(outs, 1) * (scale or k.shape[3] ** -0.5), state
 
@@ -157,6 +159,89 @@ def test_gates_and_beta_from_their_logits(function, bound):
     assert_all_near(got, with_gradients(by_hand, inputs))
 
 
+def gated(function, bound=None, **options):
+    options |= {"use_gate_in_kernel": True, "output_final_state": True}
+    return partial(function, **options, **{"lower_bound": bound} if bound else {})
+
+
+GATES = [*((x, None) for x in FUNCTIONS[::2]), (fla.fused_recurrent_kda, -5.0)]
+
+
+@pytest.mark.parametrize(("function", "bound"), GATES)
+@pytest.mark.parametrize("by_tokens", [False, True])
+def test_unused_tokens_reach_no_gradient(function, bound, by_tokens):
+    inputs = operands("kda" in function.__name__, batch=1, tokens=12, sequences=2)
+    inputs |= {"A_log": torch.linspace(-1, 0, 4), "dt_bias": torch.ones(inputs["g"][0, 0].numel())}
+    call = gated(
+        function,
+        bound,
+        cu_seqlens=torch.tensor([2, 5, 9]),
+        use_beta_sigmoid_in_kernel=True,
+        use_qk_l2norm_in_kernel=True,
+    )
+    want = with_gradients(call, inputs)
+    for name in ("q", "k", "v", "g", "beta"):
+        inputs[name][:, :2], inputs[name][:, 9:] = torch.inf, torch.nan
+    if by_tokens:
+        got = [*torch.func.grad(lambda x: loss_of(call(**x)))(inputs).values()]
+        assert_all_near(got, want[2:])
+    else:
+        assert_all_near(with_gradients(call, inputs), want)
+
+
+@pytest.mark.parametrize(("function", "bound"), GATES)
+def test_no_gate_overflows_where_float64_is_finite(function, bound):
+    """Head 0 has ordinary gates from huge factors, 1 keeps all, and 2 and 3 forget at times."""
+    inputs = operands("kda" in function.__name__, tokens=20)
+    inputs["A_log"] = torch.tensor([110.0, 100, 100, 30])
+    inputs["g"][:, :, 0] -= 111
+    inputs["g"][:, :, 1] -= 200
+    inputs["g"][:, ::3, 2:] += 1
+    inputs["g"][:, 1::3, 2:] -= 200
+
+    def by_hand(g, A_log, **rest):  # noqa: N803
+        rate, g = A_log.double().exp().view(4, *[1] * (g.ndim - 3)), g.double()
+        return recurrence(g=bound * (rate * g).sigmoid() if bound else -rate * softplus(g), **rest)
+
+    want = with_gradients(by_hand, inputs)
+    assert all(x.isfinite().all() for x in want)
+    assert_all_near(with_gradients(gated(function, bound), inputs), want)
+
+
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_the_gates_parameters_count_only_with_the_gate_in_the_kernel(function):
+    inputs = operands("kda" in function.__name__)
+    unused = {"A_log": torch.ones(4), "dt_bias": torch.ones(4)}
+    unused |= {"lower_bound": -5.0} if "kda" in function.__name__ else {}
+    assert_all_near(function(**inputs, **unused)[:1], recurrence(**inputs)[:1])
+
+
+def test_only_chunk_kda_needs_a_parameter_for_its_gate():
+    inputs = operands(per_channel=True)
+    with pytest.raises(ValueError, match="needs A_log or lower_bound"):
+        gated(fla.chunk_kda)(**inputs)
+    want = recurrence(**inputs | {"g": -softplus(inputs["g"])})
+    assert_all_near(gated(fla.fused_recurrent_kda)(**inputs), want)
+    want = recurrence(**inputs | {"g": -2 * inputs["g"].sigmoid()})
+    assert_all_near(gated(fla.chunk_kda, -2.0)(**inputs), want)
+
+
+@pytest.mark.parametrize("function", FUNCTIONS[1::2])
+def test_the_recurrent_functions_take_a_beta_for_each_channel(function):
+    inputs = operands("kda" in function.__name__, tokens=9)
+    inputs["beta"] = inputs["v"].cos().abs()
+    with fw.profile() as profile:
+        got = with_gradients(partial(function, output_final_state=True), inputs)
+    assert_all_near(got, with_gradients(recurrence, inputs))
+    assert profile.fallbacks == {"a beta for each channel of V": 1}
+
+
+def test_a_beta_that_is_left_out_is_one_also_as_a_logit():
+    q, k, v, g, beta, _ = operands().values()
+    got = fla.fused_recurrent_gated_delta_rule(q, k, v, g, use_beta_sigmoid_in_kernel=True)
+    assert_all_near(got[:1], recurrence(q, k, v, g, torch.ones_like(beta).sigmoid())[:1])
+
+
 def test_the_recurrent_function_adds_its_two_gates_and_needs_none():
     q, k, v, gk, beta, _ = operands(True).values()
     g = operands(seed=1)["g"]
@@ -258,7 +343,6 @@ def test_the_operator_passes_pytorchs_checks():
         ({"scale": True}, TypeError, "scale is True"),
         ({"scale": float("nan")}, ValueError, "finite"),
         ({"allow_neg_eigval": True}, ValueError, "needs use_beta_sigmoid_in_kernel"),
-        ({"A_log": torch.ones(4)}, ValueError, "need use_gate_in_kernel"),
         ({"use_gate_in_kernel": True}, ValueError, "needs A_log"),
         ({"use_gate_in_kernel": True, "A_log": torch.ones(3)}, ValueError, "A_log has the shape"),
         ({"return_intermediate_states": True}, NotImplementedError, "return_intermediate_states"),

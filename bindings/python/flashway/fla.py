@@ -3,7 +3,7 @@
 They have its arguments and conventions. A chunked and a recurrent function give the same result
 here, and both have gradients. The arguments that only arrange a GPU's work are not needed:
 `chunk_size`, `chunk_indices`, `cu_seqlens_cpu`, `disable_recompute`, `safe_gate`, `use_graph` and
-`max_num_seqs`.
+`max_num_seqs`. `A_log`, `dt_bias` and `lower_bound` count only with `use_gate_in_kernel`.
 """
 
 import math
@@ -66,37 +66,69 @@ def _refuse(**options: Any) -> None:
 
 def _parameter(name: str, x: Any, shape: tuple[int, ...]) -> Tensor:
     flat = x.flatten() if isinstance(x, Tensor) else x
-    return _checked(name, flat, math.prod(shape)).float().view(shape)
+    return _checked(name, flat, math.prod(shape)).double().view(shape)
+
+
+def _starts(cu_seqlens: Any, v: Tensor) -> Tensor | None:
+    if cu_seqlens is None:
+        return None
+    starts = asarray("cu_seqlens", cu_seqlens)
+    if starts.dtype not in (torch.int32, torch.int64) or starts.ndim != 1 or starts.shape[0] == 0:
+        raise TypeError("flashway: expected cu_seqlens to be one or more int32 or int64")
+    if v.shape[0] != 1:
+        raise ValueError(f"flashway: cu_seqlens needs a batch of 1, but v has {v.shape[0]} rows")
+    return starts
+
+
+def _without_unused(x: Tensor, starts: Tensor | None) -> Tensor:
+    """Zeros for the tokens outside all sequences, where a gradient of 0 times NaN would be NaN."""
+    if starts is None:
+        return x
+    tokens = torch.arange(x.shape[1], device=x.device).view(-1, *[1] * (x.ndim - 2))
+    return x.where((tokens >= starts[:1]) & (tokens < starts[-1:]), 0)
 
 
 def _gate(
     g: Any,
     shape: tuple[int, ...],
+    starts: Tensor | None,
     in_kernel: bool,
     a_log: Tensor | None,
     dt_bias: Tensor | None,
     lower_bound: float | None = None,
 ) -> Tensor | None:
-    """The logarithm of the decay."""
+    """The logarithm of the decay. Its factors are doubles, as each may leave float's range."""
     if not in_kernel:
-        if a_log is not None or dt_bias is not None or lower_bound is not None:
-            raise ValueError("flashway: A_log, dt_bias and lower_bound need use_gate_in_kernel")
         return None if g is None else _checked("g", g, *shape)
-    raw = _checked("g", g, *shape).float()
-    if dt_bias is not None:
-        raw = raw + _parameter("dt_bias", dt_bias, shape[2:])
+    raw = _without_unused(_checked("g", g, *shape), starts)
+    raw = raw.double() if dt_bias is None else raw + _parameter("dt_bias", dt_bias, shape[2:])
     for_each_head = (shape[2], *[1] * len(shape[3:]))
     rate = 1.0 if a_log is None else _parameter("A_log", a_log, for_each_head).exp()
-    return -rate * softplus(raw) if lower_bound is None else lower_bound * (rate * raw).sigmoid()
+    gate = -rate * softplus(raw) if lower_bound is None else lower_bound * (rate * raw).sigmoid()
+    return gate.float()
 
 
-def _beta(beta: Any, v: Tensor, is_logit: bool, up_to_two: bool) -> Tensor | None:
+def _beta(
+    beta: Any, v: Tensor, starts: Tensor | None, is_logit: bool, up_to_two: bool
+) -> Tensor | None:
     if up_to_two and not is_logit:
         raise ValueError("flashway: allow_neg_eigval needs use_beta_sigmoid_in_kernel")
-    if beta is None and not is_logit:
-        return None
-    beta = _checked("beta", beta, *v.shape[:3])
-    return (2 if up_to_two else 1) * beta.float().sigmoid() if is_logit else beta
+    if beta is None:
+        if not is_logit:
+            return None
+        beta = v.new_ones(v.shape[:3])
+    beta = _checked("beta", beta, *v.shape[: 4 if getattr(beta, "ndim", 0) == 4 else 3])
+    if not is_logit:
+        return beta
+    return (2 if up_to_two else 1) * _without_unused(beta, starts).float().sigmoid()
+
+
+def _refuse_beta_per_channel(beta: Any) -> None:
+    if isinstance(beta, Tensor) and beta.ndim == 4:
+        raise ValueError(
+            f"flashway: beta has the shape {list(beta.shape)}; "
+            "only the fused_recurrent functions take one for each channel"
+        )
 
 
 def _run(
@@ -108,22 +140,13 @@ def _run(
     with_last_state: bool,
     normalise: bool,
     v_first: bool,
-    starts: Any,
+    starts: Tensor | None,
 ) -> _Results:
     q, k, v = operands
     sequences, _, heads, v_dim = v.shape
     if scale is not None and (isinstance(scale, bool) or not isinstance(scale, Real)):
         raise TypeError(f"flashway: scale is {scale!r}; expected a number")
     if starts is not None:
-        starts = asarray("cu_seqlens", starts)
-        if (
-            starts.dtype not in (torch.int32, torch.int64)
-            or starts.ndim != 1
-            or starts.shape[0] == 0
-        ):
-            raise TypeError("flashway: expected cu_seqlens to be one or more int32 or int64")
-        if sequences != 1:
-            raise ValueError(f"flashway: cu_seqlens needs a batch of 1, but v has {sequences} rows")
         sequences = starts.shape[0] - 1
     if state is not None:
         sides = (v_dim, k.shape[3]) if v_first else (k.shape[3], v_dim)
@@ -162,6 +185,7 @@ def chunk_gated_delta_rule(
 ) -> _Results:
     """The output and the final state or None. `g` and `beta` are [batch, tokens, heads]."""
     _refuse(cp_context=cp_context, return_intermediate_states=return_intermediate_states)
+    _refuse_beta_per_channel(beta)
     return fused_recurrent_gated_delta_rule(
         q,
         k,
@@ -202,16 +226,17 @@ def fused_recurrent_gated_delta_rule(
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
 ) -> _Results:
-    """The same, where `gk` is a further gate for each channel of k."""
+    """The same, with `gk` as a gate for each channel of k. `beta` may have the shape of v."""
     _refuse(gv=gv)
     if use_gate_in_kernel and A_log is None:
         raise ValueError("flashway: use_gate_in_kernel needs A_log")
     q, k, v = operands = _operands(q, k, v)
-    g = _gate(g, v.shape[:3], use_gate_in_kernel, A_log, dt_bias)
+    starts = _starts(cu_seqlens, v)
+    g = _gate(g, v.shape[:3], starts, use_gate_in_kernel, A_log, dt_bias)
     if gk is not None:
         gk = _checked("gk", gk, *v.shape[:3], k.shape[3])
         g = gk if g is None else gk.float() + g[..., None]
-    beta = _beta(beta, v, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    beta = _beta(beta, v, starts, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     return _run(
         operands,
         g,
@@ -221,7 +246,7 @@ def fused_recurrent_gated_delta_rule(
         output_final_state,
         use_qk_l2norm_in_kernel,
         state_v_first,
-        cu_seqlens,
+        starts,
     )
 
 
@@ -257,8 +282,9 @@ def chunk_kda(
     _refuse(cp_context=cp_context, return_intermediate_states=return_intermediate_states)
     if safe_gate and use_gate_in_kernel and lower_bound is None:
         raise ValueError("flashway: safe_gate with use_gate_in_kernel needs lower_bound")
-    if safe_gate and not use_gate_in_kernel:
-        lower_bound = None  # It then only says in what range the caller's gates are.
+    if use_gate_in_kernel and A_log is None and lower_bound is None:
+        raise ValueError("flashway: use_gate_in_kernel needs A_log or lower_bound")
+    _refuse_beta_per_channel(beta)
     return fused_recurrent_kda(
         q,
         k,
@@ -299,17 +325,20 @@ def fused_recurrent_kda(
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
 ) -> _Results:
-    """`chunk_kda`, with its arguments in another order."""
+    """`chunk_kda`, with its arguments in another order. `beta` may have the shape of v."""
     q, k, v = operands = _operands(q, k, v)
-    gate = _gate(g, (*v.shape[:3], k.shape[3]), use_gate_in_kernel, A_log, dt_bias, lower_bound)
+    starts = _starts(cu_seqlens, v)
+    gate = _gate(
+        g, (*v.shape[:3], k.shape[3]), starts, use_gate_in_kernel, A_log, dt_bias, lower_bound
+    )
     return _run(
         operands,
         gate,
-        _beta(beta, v, use_beta_sigmoid_in_kernel, allow_neg_eigval),
+        _beta(beta, v, starts, use_beta_sigmoid_in_kernel, allow_neg_eigval),
         scale,
         initial_state,
         output_final_state,
         use_qk_l2norm_in_kernel,
         state_v_first,
-        cu_seqlens,
+        starts,
     )

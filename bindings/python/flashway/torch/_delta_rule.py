@@ -141,11 +141,12 @@ torch.library.register_autograd(_forward_operator, _differentiate, setup_context
 def delta_rule(call: Call, with_last_state: bool) -> tuple[Tensor, Tensor | None]:
     """For plain tensors on the CPU with the right numbers of axes, and a float32 state."""
     tensors = [x for x in call[: _DIFFERENTIABLE + 1] if isinstance(x, Tensor)]
-    if is_unobserved(*tensors):
+    has_kernel = call.beta is None or call.beta.ndim == 3
+    if has_kernel and is_unobserved(*tensors):
         out, last_state = _forward(*call, with_last_state)
     elif any(x.is_meta != call.v.is_meta for x in tensors):
         raise ValueError("flashway: some arguments are on the CPU, and some on meta")
-    elif is_transformed():
+    elif is_transformed() or not has_kernel:
         out, last_state = by_tokens(*call)
     else:
         out, last_state = _forward_operator(*call, with_last_state)
