@@ -41,9 +41,10 @@ def attention_fn(
 ) -> Array:
     """For the `attention_fn` of `nnx.MultiHeadAttention` and `linen.MultiHeadDotProductAttention`.
 
-    `mask` may also be one of flashway's. The softmax is always in float32, and `precision` HIGH
-    means "int16". What the kernels cannot serve, such as `sow_weights`, goes back to Flax, counted.
-    Linen passes only the arguments that a signature names, so this one names them all.
+    `mask` may also be one of flashway's. The softmax is always in float32, and `precision` rounds
+    only if it is a bfloat16 algorithm. What the kernels cannot serve, such as `sow_weights`, goes
+    back to Flax, counted. Linen passes only the arguments that a signature names, so this one names
+    them all.
     """
     q, k, v = promote_dtype((query, key, value), dtype=dtype)
     if mask is not None and not isinstance(mask, Mask):

@@ -139,7 +139,7 @@ def flash_attention(
     first key, the bias is added before the scale, and no segment id means padding. `attention_mask`
     is applied exactly, and beside the ids. The differences of `cum_seqlens_q` and `cum_seqlens_k`
     are the lengths of the padded rows. `softmax_aux` is [sinks], or [heads, sinks]. The params give
-    their `q_blocksize` and `kv_blocksize`. `precision` HIGH means flashway's "int16".
+    their `q_blocksize` and `kv_blocksize`. Each `lax.Precision` is exact, as in JAX on a CPU.
     """
     if not normalize_output:
         raise ValueError(

@@ -2,27 +2,30 @@
 
 from typing import Any
 
-import jax
+import jax.numpy as jnp
+from jax.lax import DotAlgorithm, DotAlgorithmPreset
 
-_BY_NAME = {
-    **dict.fromkeys(("high", "tensorfloat32", "bfloat16_3x", "tf32_tf32_f32"), "int16"),
-    **dict.fromkeys(("bfloat16", "fastest", "bf16_bf16_f32"), "bf16"),
-}
-_FINEST_FIRST = ("tensor", "int16", "bf16")
+from ._private import canonical_precision
 
 
 def precision_for(q: Any, request: Any) -> str:
     """JAX's requests are about float32, and other types keep their own precision."""
-    return precision_of(request) if jax.numpy.result_type(q) == jax.numpy.float32 else "tensor"
+    precision = precision_of(request)
+    return precision if jnp.result_type(q) == jnp.float32 else "tensor"
 
 
 def precision_of(request: Any = None) -> str:
-    """For a `precision` argument. None and DEFAULT leave it to `jax.default_matmul_precision`.
+    """For a `precision` argument. None leaves it to `jax.default_matmul_precision`.
 
-    A request that is not known here gets exact products, as does JAX's own default on a CPU.
+    Only an algorithm of one product in bfloat16 rounds. The name "bfloat16" is none: to JAX it is
+    `Precision.DEFAULT`, which is exact on a CPU.
     """
-    if isinstance(request, tuple | list) and not isinstance(request, jax.lax.DotAlgorithm):
-        return min(map(precision_of, request), key=_FINEST_FIRST.index)
-    if request is None or request is jax.lax.Precision.DEFAULT:
-        request = jax.config.jax_default_matmul_precision
-    return _BY_NAME.get(str(getattr(request, "name", request)).lower(), "tensor")
+    request = canonical_precision(request)
+    if isinstance(request, DotAlgorithm):
+        types = request.lhs_precision_type, request.rhs_precision_type
+        rounds = request.num_primitive_operations == 1 and all(
+            jnp.dtype(x) == jnp.bfloat16 for x in types
+        )
+    else:
+        rounds = request in (DotAlgorithmPreset.BF16_BF16_F32, DotAlgorithmPreset.BF16_BF16_BF16)
+    return "bf16" if rounds else "tensor"

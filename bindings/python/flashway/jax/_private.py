@@ -4,6 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from jax._src import dispatch, xla_bridge
+from jax._src.lax import lax
+
+
+def canonical_precision(request: Any) -> Any:
+    """None, a pair of `Precision` or an algorithm, as JAX's own matmuls read the argument."""
+    return lax.canonicalize_precision(request)
 
 
 def mark_as_needing_devices(primitive: Any) -> None:
