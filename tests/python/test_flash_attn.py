@@ -1,7 +1,10 @@
 """FlashAttention 2's functions."""
 
+import contextlib
+
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from flashway import flash_attn as fa
 from problems import assert_near, assert_values
@@ -157,9 +160,13 @@ def test_a_compiled_step_writes_to_the_cache():
         ("cache_seqlens", {"cache_seqlens": None}),
         ("rotary_cos has no row", dict.fromkeys(["rotary_cos", "rotary_sin"], torch.ones(1, 4))),
         ("num_splits", {"num_splits": 3}),
+        ("kv_begin|Lengths|lengths", {"cache_leftpad": torch.tensor([0, 3])}),
+        ("page", {"block_table": torch.tensor([[7, 0], [1, 1]]), "cache_seqlens": 4}),
+        ("on meta", {"alibi_slopes": torch.ones(1, device="meta")}),
     ],
 )
-def test_a_refused_step_writes_nothing(words, change):
+@pytest.mark.parametrize("way", ["eager", "profiler", "dispatch mode", "compiled"])
+def test_a_refused_step_writes_nothing(words, change, way):
     new, caches = torch.ones(2, 1, 1, 8), torch.zeros(2, 2, 4, 1, 8)
     arguments = {
         "q": new,
@@ -169,9 +176,47 @@ def test_a_refused_step_writes_nothing(words, change):
         "v": new,
         "cache_seqlens": 1,
     }
-    with pytest.raises(ValueError, match=words):
-        fa.flash_attn_with_kvcache(**{**arguments, **change})
+    step = fa.flash_attn_with_kvcache
+    if way == "compiled":
+        torch.compiler.reset()
+        step = torch.compile(step, backend="aot_eager")
+    observer = {
+        "profiler": torch.autograd.profiler.profile(),
+        "dispatch mode": FlopCounterMode(display=False),
+    }.get(way, contextlib.nullcontext())
+    with pytest.raises(ValueError, match=words), observer:
+        step(**{**arguments, **change})
     assert not caches.any()
+
+
+def test_inductor_keeps_every_check_before_the_writes():
+    torch.compiler.reset()
+    step = torch.compile(fa.flash_attn_with_kvcache, fullgraph=True)
+    new, turns = torch.ones(1, 1, 1, 8), torch.ones(3, 4)
+    caches = torch.zeros(1, 4, 1, 8), torch.zeros(1, 4, 1, 8)
+    for words, length, pad in (("no row", 3, 0), ("no row", -1, 0), ("engths", 1, 3)):
+        lengths = {"cache_seqlens": torch.tensor([length]), "cache_leftpad": torch.tensor([pad])}
+        with pytest.raises(ValueError, match=words):
+            step(new, *caches, new, new, turns, turns, **lengths)
+        assert not any(map(torch.any, caches))
+
+
+def test_a_cache_from_inference_mode_is_refused_before_the_write():
+    new = torch.ones(1, 1, 1, 8)
+    with torch.inference_mode():
+        caches = torch.zeros(2, 1, 4, 1, 8)
+    with pytest.raises(ValueError, match="inference_mode"):
+        fa.flash_attn_with_kvcache(new, *caches, new, new, cache_seqlens=1)
+    assert not caches.any()
+
+
+def test_steps_under_vmap():
+    def step(*tensors):
+        return fa.flash_attn_with_kvcache(*tensors, cache_seqlens=2)
+
+    (q, k, v), caches = torch.randn(3, 2, 1, 1, 2, 8), torch.randn(2, 2, 1, 4, 2, 8)
+    want = torch.stack([step(*row) for row in zip(q, *caches.clone(), k, v, strict=True)])
+    assert_near(torch.vmap(step)(q, *caches, k, v), want)
 
 
 def test_dropouts_mask_is_not_returned():

@@ -1,6 +1,7 @@
 """PyTorch's own signature, and activate()."""
 
 import contextlib
+import itertools
 import math
 
 import pytest
@@ -98,6 +99,20 @@ def test_a_call_without_gradients(is_causal, scale, kernel_calls):
     for v in (k, torch.complex(k, k).conj().imag):
         with kernel_calls(1), sdpa_kernel(SDPBackend.MATH):
             assert_near(ours(q, k, v, **options), theirs(q, k, v, **options))
+
+
+@pytest.mark.parametrize("function", [ours, activated])
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_the_result_has_pytorchs_strides_for_any_query(function, requires_grad, kernel_calls):
+    numbers, k = torch.randn(500, requires_grad=requires_grad), torch.randn(2, 3, 7, 4)
+    for queries in (1, 5):
+        for strides in itertools.product((0, 2, 12, 60), repeat=3):  # Expanded, overlapping, apart.
+            q = numbers.as_strided((2, 3, queries, 4), (*strides, 1))
+            with kernel_calls(1):
+                got = function(q, k, k)
+            want = theirs(q, k, k)
+            assert got.stride() == want.stride(), strides
+            assert_near(got, want)
 
 
 def test_causal_biases_and_dropping_everything():

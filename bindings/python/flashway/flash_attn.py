@@ -8,7 +8,6 @@ They also take float32, any head size and any page size. Results are always dete
 
 from typing import Any
 
-from ._core.codes import Step
 from ._core.requirements import require
 
 require("torch")
@@ -16,14 +15,12 @@ require("torch")
 import torch
 from torch import Tensor
 
-from ._core import native
 from ._core.arguments import Lengths
 from ._core.call import SerialisedCall
 from ._core.masks import Window
-from ._core.serialise import serialise
+from ._core.serialise import flag, serialise
 from .torch import _frontend as torch_frontend
-from .torch._direct import is_unobserved
-from .torch._kv_cache_update import rotated, slots_of
+from .torch._kv_cache_update import append, rotated, within
 
 __all__ = [
     "flash_attn_func",
@@ -279,6 +276,7 @@ def flash_attn_with_kvcache(
         raise ValueError("flashway: rotary_cos needs new k and v, and those need cache_seqlens")
     if cache_batch_idx is not None and block_table is not None:
         raise ValueError("flashway: cache_batch_idx cannot go with a block_table")
+    return_softmax_lse = flag("return_softmax_lse", return_softmax_lse)
     batch = q.shape[0]
     table = block_table if cache_batch_idx is None else cache_batch_idx[:, None]
     caches = (k_cache[:batch], v_cache[:batch]) if table is None else (k_cache, v_cache)
@@ -289,25 +287,25 @@ def flash_attn_with_kvcache(
     )
 
     with torch.no_grad(), torch.autocast("cpu", enabled=False):  # A cast would copy the caches.
-        appends = []
+        new = None
         if k is not None and v is not None and ends is not None:
             _check_new_tokens(batch, ends, (k, v), caches)
             positions = ends[:, None] + torch_frontend.arange(k.shape[1])
-            slots = slots_of(positions, table, k_cache)
             if rotary_cos is not None and rotary_sin is not None:
                 in_order = causal or tuple(window_size) != (-1, -1)
                 q_positions = ends[:, None] + torch_frontend.arange(q.shape[1] if in_order else 1)
+                problem = "rotary_cos has no row for a new token's position"
+                q_positions = within(q_positions, rotary_cos.shape[0], problem)
+                positions = within(positions, rotary_cos.shape[0], problem)
                 q = rotated(q, rotary_cos, rotary_sin, q_positions, rotary_interleaved)
                 k = rotated(k, rotary_cos, rotary_sin, positions, rotary_interleaved)
-            appends, ends = [(caches[0], k), (caches[1], v)], ends + k.shape[1]
+            new, ends = (k, v), ends + k.shape[1]
 
         settings = (0.0, softmax_scale, causal, window_size, softcap, alibi_slopes)
         lengths = Lengths.ranges(kv_begin=cache_leftpad, kv_end=ends)
         call = _serialise((q, *caches), *settings, lengths=lengths, pages=table)
-        if appends and is_unobserved(*call.arrays):
-            native.run(Step.CHECK, native.packed(call.code, call.reals, call.arrays))
-        for cache, tokens in appends:
-            cache[slots] = tokens
+        if new is not None:
+            append(call, new, positions, table)
         out, lse = _attend(call, return_softmax_lse)
     return (out, lse) if return_softmax_lse else out
 
@@ -322,7 +320,7 @@ def _check_new_tokens(
         )
     for name, tokens, cache in zip("kv", new, caches, strict=True):
         shape = (batch, *new[0].shape[1:2], *cache.shape[2:])
-        if tokens.shape != shape or tokens.dtype != cache.dtype:
+        if torch_frontend.asarray(name, tokens).shape != shape or tokens.dtype != cache.dtype:
             raise ValueError(
                 f"flashway: {name} is {tokens.dtype} of shape {tuple(tokens.shape)}; "
                 f"expected {cache.dtype} of shape {shape}"

@@ -61,8 +61,9 @@ def attention(
             bias or ALiBi reads positions. "bottom_right" makes the queries the last tokens.
         pages: `Pages`, or its table.
         precision: How far the matmuls may round their operands, where that is faster: "tensor" not
-            beyond q's type, "int16" about as TF32 does, then "bf16" and "int8". The last has no
-            gradients. None is "tensor", unless PyTorch's or JAX's settings allow float32 less.
+            beyond q's type, or to "int16", "bf16" or "int8". Channels share an integer's scale, so
+            a large one costs the others their digits, and "int8" has no gradients. None is
+            "tensor", or "bf16" where PyTorch's or JAX's setting allows that for float32.
         blocks: The block sizes.
         backward_blocks: Those of the backward pass, if they differ.
         float_out: Makes the output float32, whatever the inputs are.

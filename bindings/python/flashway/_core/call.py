@@ -104,6 +104,8 @@ class SerialisedCall:
         self.axes: list[str] = []
         """For each array, a letter for each axis: b(atch), h(eads), k (KV heads) or a dot."""
         self.heads_stay_whole = False
+        self.follows_setting = False
+        """Whether the precision is left to the framework's setting for float32."""
         self.batch = self.heads = self.kv_heads = self.queries = 0
         self.keys: int | None = 0
         """None if it depends on the lengths."""

@@ -48,6 +48,7 @@ class Field:
     KV_OFFSET = 27
     KV_OFFSETS = 28
     FINITE_BIAS_IS_ADDED = 29  # Only -inf hides a pair.
+    PRECISION_WHEN_RUN = 30  # Comes first. PyTorch's operators make it the `PRECISION` then set.
 
 
 class MaskCode:

@@ -80,8 +80,8 @@ def serialise(
         call.code.append(Field.BIAS_ORDER)
         call.choice("bias_order", bias_order, _BIAS_ORDERS)
     if precision is None:
-        is_float32 = type_name(call.arrays[0].dtype) == "float32"
-        precision = frontend.float32_precision() if is_float32 else "tensor"
+        call.follows_setting = type_name(call.arrays[0].dtype) == "float32"
+        precision = frontend.float32_precision() if call.follows_setting else "tensor"
     if precision != "tensor":
         call.code.append(Field.PRECISION)
         call.choice("precision", precision, _PRECISIONS)

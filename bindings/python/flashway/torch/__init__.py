@@ -8,7 +8,7 @@ from .._core.requirements import require
 require("torch")
 
 from .._core.switch import Activation, Switch
-from . import _delta_rule  # noqa: F401  It registers operators.
+from . import _delta_rule, _kv_cache_update  # noqa: F401  They register operators.
 from ._override import override
 from ._sdpa import scaled_dot_product_attention
 

@@ -154,8 +154,13 @@ def _register(operator: Any, function: type[_Operator]) -> None:
         with _private.below_autograd():
             return operator(arrays, *rest)
 
+    def for_torch_func(arrays: list[Tensor], *rest: Any) -> list[Tensor]:
+        if any(_private.functionalizing_levels()[-1:]):  # That takes no autograd.Function.
+            return _private.below_functionalize(operator, arrays, *rest)
+        return differentiable(arrays, *rest)
+
     library.impl(operator, for_autograd, "Autograd")
-    library.impl(operator, differentiable, _private.BEFORE_TORCH_FUNC)
+    library.impl(operator, for_torch_func, _private.BEFORE_TORCH_FUNC)
 
 
 _register(forward_operator, _Forward)

@@ -20,9 +20,6 @@ from .._core.serialise import serialise
 from . import _private
 from ._operators import empty_in_order_of
 
-PRECISIONS = {"tf32": "int16", "bf16": "bf16"}
-"""For each of PyTorch's settings for float32 that lets the matmuls round."""
-
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _ANY = np.empty((1, 1, 1, 1), np.float32)
 _NUMBER = (float, type(None))
@@ -112,9 +109,7 @@ def _header(
 
 
 def _precision_for(q: Tensor) -> str:
-    if q.dtype is not torch.float32:
-        return "tensor"
-    return PRECISIONS.get(_private.float32_setting("mkldnn", "matmul"), "tensor")
+    return "bf16" if q.dtype is torch.float32 and _private.allows_bf16() else "tensor"
 
 
 def attention(

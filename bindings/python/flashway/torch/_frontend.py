@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._core.call import SerialisedCall
+from .._core.codes import Field
 from . import _autograd, _direct, _private  # noqa: F401  The first adds the derivatives.
 from ._operators import forward, forward_operator, weights_operator
 
@@ -43,19 +44,15 @@ def empty(like: Tensor, shape: tuple[int, ...], in_float32: bool) -> Tensor:
 
 
 def float32_precision() -> str:
-    """`torch.set_float32_matmul_precision` sets this too, and its own getter may raise."""
-    if torch.compiler.is_compiling():
-        return "int16" if _allows_tf32_everywhere() else "tensor"
-    return _direct.PRECISIONS.get(torch.backends.mkldnn.matmul.fp32_precision, "tensor")
+    """TF32 is finer than any of the kernels' roundings beside a large channel, so it is exact."""
+    return "bf16" if not _private.is_recorded() and _private.allows_bf16() else "tensor"
 
 
-@torch.compiler.assume_constant_result
-def _allows_tf32_everywhere() -> bool:
-    """Compiled code is traced again only if CUDA's setting changes, which knows nothing of bf16."""
-    on_cpu, on_cuda = (
-        x.matmul.fp32_precision for x in (torch.backends.mkldnn, torch.backends.cuda)
-    )
-    return on_cpu in _direct.PRECISIONS and on_cuda == "tf32"
+def code_for_operator(call: SerialisedCall) -> list[int]:
+    """A graph is not traced again when the setting changes, so its operators have to read that."""
+    if call.follows_setting and _private.is_recorded():
+        return [call.code[0], Field.PRECISION_WHEN_RUN, 1, *call.code[1:]]
+    return call.code
 
 
 def is_integer(value: Any) -> bool:
@@ -96,10 +93,10 @@ def attend(call: SerialisedCall, return_lse: bool) -> tuple[Tensor, Tensor]:
         return out, lse
     if not arrays[0].is_meta and any(x.is_meta for x in arrays):
         raise ValueError("flashway: q is on the CPU, but another argument is on meta")
-    out, lse = forward_operator(arrays, call.code, call.reals)
+    out, lse = forward_operator(arrays, code_for_operator(call), call.reals)
     return out, lse
 
 
 def weights(call: SerialisedCall, shape: tuple[int, ...]) -> Tensor:
-    result: Tensor = weights_operator(call.arrays, call.code, call.reals, shape)[0]
+    result: Tensor = weights_operator(call.arrays, code_for_operator(call), call.reals, shape)[0]
     return result

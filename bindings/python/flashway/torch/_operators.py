@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from .._core import native
-from .._core.codes import Step, Wanted
+from .._core.codes import Field, Precision, Step, Wanted
 from .._core.settings import gradient_bits, has_float_out, result_shapes, settings_of
 from .._core.upgrade import current
 from . import _private
@@ -47,7 +47,11 @@ Reals = Sequence[float]
 
 
 def run(step: int, code: Code, reals: Reals, arrays: Sequence[Tensor], wanted: int = 0) -> None:
-    native.run(step, native.packed(current(code), reals, arrays, torch_threads=True), wanted)
+    code = current(code)
+    if len(code) > 1 and code[1] == Field.PRECISION_WHEN_RUN:
+        precision = Precision.BF16 if _private.allows_bf16() else Precision.TENSOR
+        code = [code[0], Field.PRECISION, precision, *code[3:]]
+    native.run(step, native.packed(code, reals, arrays, torch_threads=True), wanted)
 
 
 def empty_in_order_of(model: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:

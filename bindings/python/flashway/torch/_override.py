@@ -146,7 +146,7 @@ def _differentiable_flash_backward() -> Callable[..., Any]:
             return original.call_boxed(keys, d_out, *arguments, **options)
         call = _serialise(q, k, v, *rest, **options)
         arrays = [*call.arrays, out.detach(), lse.detach(), d_out]
-        return tuple(backward_operator(arrays, call.code, call.reals, _QKV))
+        return tuple(backward_operator(arrays, _frontend.code_for_operator(call), call.reals, _QKV))
 
     return replacement
 

@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctorchFunctionalizeAPI
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -21,10 +23,16 @@ BEFORE_TORCH_FUNC = "FuncTorchDynamicLayerFrontMode"
 """A kernel under this dispatch key runs before any transform, as if it were the user's Python."""
 
 below_autograd = torch._C._AutoDispatchBelowAutograd
-float32_setting = torch._C._get_fp32_precision_getter
 allows_flash = torch._C._get_flash_sdp_enabled
 has_amx = torch.cpu._is_amx_tile_supported()
-assert_in_graph = torch._assert_async
+_is_included = torch._C._dispatch_tls_is_dispatch_key_included
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
+_FUNCTIONALIZE = torch._C.DispatchKey.Functionalize
+
+
+def allows_bf16() -> bool:
+    """Whether float32 matmuls on the CPU may round to bfloat16. "medium" sets this too."""
+    return bool(torch._C._get_fp32_precision_getter("mkldnn", "matmul") == "bf16")
 
 
 def thread_pool_functions() -> tuple[Any, Any]:
@@ -48,6 +56,21 @@ def is_in_torch_func() -> bool:
     return bool(torch._C._are_functorch_transforms_active())
 
 
+def functionalizing_levels() -> list[bool]:
+    """For each transform of torch.func from the outermost on, whether it is `functionalize`."""
+    stack = torch._C._functorch.get_interpreter_stack() or ()
+    return [x.key() == torch._C._functorch.TransformType.Functionalize for x in stack]
+
+
+def below_functionalize(operator: Any, arrays: list[Tensor], *rest: Any) -> list[Tensor]:
+    """Runs an operator that changes no tensor, where `functionalize` is the innermost transform."""
+    level = FunctorchFunctionalizeAPI(retrieve_current_functorch_interpreter())
+    plain = level.unwrap_tensors(tuple(arrays))
+    with level.redispatch_to_next():
+        results = operator(list(plain), *rest)
+    return list(level.wrap_tensors(tuple(results)))
+
+
 def is_in_forward_mode() -> bool:
     return bool(forward_ad._current_level >= 0)
 
@@ -60,13 +83,23 @@ def outer_tangents_followed() -> Iterator[None]:
 
 
 def is_watched() -> bool:
-    """Whether a transform, a dispatch mode, the tracer or the profiler has to see each operator."""
+    """Whether a transform, any kind of mode, the tracer or the profiler must see each operator."""
     return bool(
         torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or _is_included(_PRE_DISPATCH)
+        or _is_included(_FUNCTIONALIZE)
         or torch._C._is_tracing()
         or torch.autograd._profiler_enabled()
+    )
+
+
+def is_recorded() -> bool:
+    """Whether operators are going into a graph, which may run later under other settings."""
+    return torch.compiler.is_compiling() or (
+        is_watched() and (torch._C._is_tracing() or get_proxy_mode() is not None)
     )
 
 

@@ -68,8 +68,11 @@ def obstacle(first: Tensor, *others: Tensor | None) -> str | None:
             return "not on the CPU"
         if _private.has_dispatch_of_its_own(x):
             return f"a tensor of the class {type(x).__name__}"
-    if not torch.compiler.is_dynamo_compiling() and torch.onnx.is_in_onnx_export():
-        return "export to ONNX"
+    if not torch.compiler.is_dynamo_compiling():
+        if torch.onnx.is_in_onnx_export():
+            return "export to ONNX"
+        if any(_private.functionalizing_levels()[:-1]):
+            return "a transform within torch.func.functionalize"
     return type_obstacle(first)
 
 
@@ -138,7 +141,7 @@ def attend(
         mask, attn_mask = Causal(), None
 
     is_fused = pytorch_fuses(query, key, value, attn_mask, dropout_p, enable_gqa)
-    batch = None
+    batch, given_query = None, query
     if not _is_plain(query, key, value, enable_gqa):
         query, key, value, attn_mask, batch = _broadcast(query, key, value, attn_mask, enable_gqa)
     v_dim = value.shape[-1]
@@ -168,8 +171,9 @@ def attend(
     if drops_all or v_dim == 0:
         out = out[..., :v_dim] * 0
     if is_fused:
-        out = _with_strides_of(query, out)
-        return out[0] if batch is not None and len(batch) == 1 else out
+        if given_query.ndim == 3:
+            return _with_strides_of(given_query[None], out)[0]
+        return _with_strides_of(given_query, out)
     # PyTorch's unfused result is contiguous, and may be changed in place before backward.
     out = out if batch is None else out.reshape(*batch, *out.shape[2:])
     return (
@@ -178,10 +182,9 @@ def attend(
 
 
 def _with_strides_of(query: Tensor, out: Tensor) -> Tensor:
-    """PyTorch's fused result has its axes in the query's order, which the batch need not lead."""
-    if query.shape[0] == 1 or query.stride(0) >= max(query.stride(1), query.stride(2)):
-        return out
-    return torch.zeros_like(query) + out
+    """PyTorch's fused result lies as `empty_like(query)` does, whatever the query's strides are."""
+    strides = torch.empty_like(query).stride()
+    return out if out.stride() == strides else out.new_empty_strided(out.shape, strides).copy_(out)
 
 
 def _is_plain(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
