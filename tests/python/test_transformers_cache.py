@@ -203,6 +203,28 @@ def test_keys_that_a_cache_gave_can_be_assigned_and_edited_later():
     assert torch.equal(*results)
 
 
+@pytest.mark.parametrize("model_type", ["llama", "gemma2"])
+def test_iterating_gives_the_default_caches_keys_values_and_windows(model_type):
+    default, ours = pair(model_type)
+    want, got = transformers.DynamicCache(config=default.config), PagedCache()
+    default(IDS, past_key_values=want)
+    ours(IDS, past_key_values=got)
+    torch.testing.assert_close(list(got), list(want))
+    assert transformers.DynamicCache(got).is_sliding == want.is_sliding
+
+
+@pytest.mark.parametrize(
+    "model_type", ["deepseek_v3", "gemma2", pytest.param("falcon_h1", marks=needs_newest)]
+)
+def test_the_first_tokens_set_the_shapes_after_early_initialization(model_type):
+    default, ours = pair(model_type)
+    caches = transformers.DynamicCache(config=default.config), PagedCache(config=ours.config)
+    for cache in caches:
+        cache.early_initialization(1, 4, 8, torch.float32, "cpu")
+    want = logits_in_steps(default, caches[0], [9, 1])
+    assert_near(logits_in_steps(ours, caches[1], [9, 1]), want, 2e-4)
+
+
 def test_a_reset_cache_takes_the_next_models_layers():
     cache = PagedCache()
     pair("mistral")[1](IDS, past_key_values=cache)

@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,8 +12,10 @@ from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache
 
 from .._api import paged_cache
 from .._api.paged_cache import CacheType
+from .._core.native import CacheFull
 from ._cache_layers import PagedHybridLayer, PagedLayer, Storage
 from ._private import takes_the_default_cache
+from ._steps import Guarded, as_one_step, in_one_step, mark, parts_of, refuse_half_a_step
 
 # The default layers, by the names of their classes, since older releases lack some.
 _OF_KEYS = ("DynamicLayer", "DynamicSlidingWindowLayer")
@@ -22,10 +26,11 @@ _HYBRIDS = (
 _WITHOUT_KEYS = ("LinearAttentionLayer", "DummyLayer")
 
 
-class PagedCache(DynamicCache):
+class PagedCache(DynamicCache, Guarded):
     """For any model's `past_key_values`. Beams and copies share their pages.
 
-    It takes its layers from the first model that it is given to.
+    It takes its layers from the first model that it is given to. After an exception that may have
+    left it with half a step, it refuses to go on until `reset()`.
 
     Args:
         max_tokens: The most that all batch rows and beams hold together in one layer, in pages of
@@ -78,9 +83,34 @@ class PagedCache(DynamicCache):
         PagedCache.__init__(self, *state["storage"])
         make = self.layer_class_to_replicate if state["layer_class_to_replicate"] else None
         self.__dict__.update(state, storage=self.storage, layer_class_to_replicate=make)
+        # Pickles of version 0.2 have this mark on a layer.
+        self.has_half_a_step |= any([vars(x).pop("_has_missed_tokens", False) for x in self.layers])
 
     def __copy__(self) -> "PagedCache":
         return copy.deepcopy(self)
+
+    def __iter__(self) -> Iterator[tuple[Any, Any, Any]]:
+        refuse_half_a_step(self)
+        for layer in self.layers:
+            window = getattr(layer, "sliding_window", None)
+            yield layer.keys, layer.values, None if window is None else torch.tensor(window)
+
+    def update(
+        self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        """A caller that is no model of transformers is only seen here."""
+        refuse_half_a_step(self)
+        try:
+            return super().update(key_states, value_states, layer_idx, *args, **kwargs)
+        except BaseException as error:
+            is_refusal = isinstance(error, CacheFull | TypeError | ValueError)
+            self.has_half_a_step = layer_idx > 0 or not is_refusal
+            raise
+
+    crop = in_one_step(DynamicCache.crop)
+    reorder_cache = in_one_step(DynamicCache.reorder_cache)
+    batch_repeat_interleave = in_one_step(DynamicCache.batch_repeat_interleave)
+    batch_select_indices = in_one_step(DynamicCache.batch_select_indices)
 
     def activate_past_recording(self, **options: Any) -> None:
         """It also holds for the layers that the first model adds."""
@@ -89,8 +119,9 @@ class PagedCache(DynamicCache):
 
     def reset(self) -> None:
         """The next model may be another."""
+        self.has_half_a_step = True
         super().reset()
-        self.knows_its_model, self._was_reset = False, True
+        self.knows_its_model, self._was_reset, self.has_half_a_step = False, True, False
 
     def _fit(self, config: PreTrainedConfig, has_encoder: bool) -> None:
         """Takes the layers that the model's default cache has. Those that were filled stay."""
@@ -115,8 +146,6 @@ class PagedCache(DynamicCache):
                 filled.sliding_window, filled.is_sliding = wanted.sliding_window, wanted.is_sliding
             self.layers += layers[len(self.layers) :]
             self.layer_class_to_replicate = None
-            if type(self.layers[0]) is PagedLayer:
-                self.layers[0].is_first = True
         self.knows_its_model = True
         if self._recording is not None:
             self.activate_past_recording(**self._recording)
@@ -139,9 +168,20 @@ class PagedCache(DynamicCache):
 
 
 class EncoderDecoderCacheWithPages(EncoderDecoderCache):
-    """An EncoderDecoderCache whose cross-attention part is a PagedCache, and keeps its options."""
+    """An EncoderDecoderCache with a PagedCache in it. Its two parts change in one step."""
 
     __module__ = "flashway.transformers"
+
+    reorder_cache = in_one_step(EncoderDecoderCache.reorder_cache)
+    batch_repeat_interleave = in_one_step(EncoderDecoderCache.batch_repeat_interleave)
+    batch_select_indices = in_one_step(EncoderDecoderCache.batch_select_indices)
+
+    def reset(self) -> None:
+        try:
+            super().reset()
+        except BaseException:
+            mark(self, True)
+            raise
 
     def __setattr__(self, name: str, value: Any) -> None:
         # T5Gemma replaces this part by a new one of its class, which would lack the options.
@@ -164,31 +204,53 @@ class PagedEncoderDecoderCache(EncoderDecoderCacheWithPages, PagedCache):
 
 @functools.cache
 def _watch_calls_of_models() -> None:
-    """transformers tells a cache nothing of its model, so the model's call has to."""
-    generate = GenerationMixin.generate
+    """transformers tells a cache nothing of its model or of a failure, so the call has to."""
+    define = vars(PreTrainedModel)["__init_subclass__"].__func__
 
-    def fit_caches(model: PreTrainedModel, args: Any, kwargs: dict[str, Any]) -> None:
-        for given in (*args, *kwargs.values()):
-            if type(given) is EncoderDecoderCache and _has_options(given.cross_attention_cache):
-                given.__class__ = EncoderDecoderCacheWithPages
-            if isinstance(given, Cache) and _is_new(given):
-                _fit_to(model, given, kwargs.get("encoder_hidden_states") is not None)
-
-    def fit_and_call(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
-        fit_caches(model, args, kwargs)
+    def call(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
         return super(PreTrainedModel, model).__call__(*args, **kwargs)
 
-    @functools.wraps(generate)
-    def fit_and_generate(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
-        fit_caches(model, args, kwargs)
-        return generate(model, *args, **kwargs)
+    def define_and_watch(kind: type, /, **options: Any) -> None:
+        define(kind, **options)
+        _watch_methods(kind)
 
-    PreTrainedModel.__call__ = fit_and_call
-    GenerationMixin.generate = fit_and_generate
+    PreTrainedModel.__call__ = _watched(call)
+    PreTrainedModel.__init_subclass__ = classmethod(define_and_watch)
+    for kind in {GenerationMixin, *_descendants_of(GenerationMixin, PreTrainedModel)}:
+        _watch_methods(kind)
 
 
-def _has_options(cache: Cache) -> bool:
-    return isinstance(cache, PagedCache) and cache.storage != Storage()
+def _descendants_of(*kinds: type) -> list[type]:
+    children = [child for kind in kinds for child in kind.__subclasses__()]
+    return children + _descendants_of(*children) if children else []
+
+
+def _watch_methods(kind: type) -> None:
+    for name in ("forward", "generate"):
+        if inspect.isfunction(method := vars(kind).get(name)):
+            setattr(kind, name, _watched(method))
+
+
+def _watched(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def watched(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+        caches = [x for x in (*args, *kwargs.values()) if isinstance(x, Cache) and _has_pages(x)]
+        if not caches:
+            return method(self, *args, **kwargs)
+        step = functools.partial(method, self, *args, **kwargs)
+        for cache in caches:
+            if type(cache) is EncoderDecoderCache:
+                cache.__class__ = EncoderDecoderCacheWithPages
+            if _is_new(cache):
+                _fit_to(self, cache, kwargs.get("encoder_hidden_states") is not None)
+            step = functools.partial(as_one_step, cache, step)
+        return step()
+
+    return watched
+
+
+def _has_pages(cache: Cache) -> bool:
+    return any(isinstance(part, PagedCache) for part in parts_of(cache))
 
 
 def _is_new(cache: Cache) -> bool:

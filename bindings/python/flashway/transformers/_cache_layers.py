@@ -98,9 +98,6 @@ class PagedLayer(cache_utils.CacheLayerMixin):
 
     __module__ = "flashway.transformers"  # Pickles hold this name, and those of the attributes.
     is_croppable = True
-    is_first = False
-    """Whether a model updates no other layer before this one."""
-    _has_missed_tokens = False
     _was_assigned = False
 
     def __init__(self, storage: Storage, sliding_window: int | None = None) -> None:
@@ -142,22 +139,14 @@ class PagedLayer(cache_utils.CacheLayerMixin):
 
     @_plain_if_compiled
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
-        if self._has_missed_tokens:
-            raise ValueError(
-                "flashway: this PagedCache was full in the middle of a model, so its layers hold "
-                "different tokens; reset() it"
-            )
         self._before_change()
         earlier = self._seen_by_next()
-        try:
-            self._append(key_states, value_states)
-        except CacheFull:
-            self._has_missed_tokens = not self.is_first
-            raise
+        self._append(key_states, value_states)
         return self._lend(earlier + key_states.shape[2])
 
     def _append(self, keys: Tensor, values: Tensor) -> None:
-        if not self.is_initialized:
+        # As in the default layer, the first tokens set the shapes, whatever was announced.
+        if not self.is_initialized or not self._dropped + self._held:
             self.lazy_initialization(keys, values)
         self._check(keys, values)
         assert self.pages is not None
@@ -255,10 +244,20 @@ class PagedLayer(cache_utils.CacheLayerMixin):
             raise ValueError("flashway: a layer of a PagedCache has only one of keys and values")
         edited = PagedLayer(self.storage, self.sliding_window)
         edited._append(plain(self._shown[0]), plain(self._shown[1]))
-        self._dropped = max(0, self._dropped + self._held - edited._held) if self.is_sliding else 0
-        for name in ("pages", "_sequences", "_held", "_forms", "dtype", "device", "is_initialized"):
-            setattr(self, name, getattr(edited, name))
-        self._shown, self._was_assigned = [], False
+        dropped = max(0, self._dropped + self._held - edited._held) if self.is_sliding else 0
+        names = ("pages", "_sequences", "_held", "_forms", "dtype", "device", "is_initialized")
+        taken = {name: getattr(edited, name) for name in names}
+        self.__dict__.update(taken, _dropped=dropped, _shown=[], _was_assigned=False)
+
+    def contents(self) -> tuple[int, list[int]] | None:
+        """Changes when tokens are added or removed, and when rows are chosen."""
+        length = self.get_seq_length()
+        return (length, self._sequences) if length else None
+
+    def is_whole(self) -> bool:
+        """False if a change has reached the pages, but not every row or not the count."""
+        pages = self.pages
+        return pages is None or all(pages.length(x) == self._held for x in self._sequences)
 
     def get_seq_length(self) -> int:
         if self._was_assigned:
@@ -317,7 +316,7 @@ class PagedLayer(cache_utils.CacheLayerMixin):
 
     @torch.compiler.disable
     def reset(self) -> None:
-        self._shown, self._was_assigned, self._has_missed_tokens = [], False, False
+        self._shown, self._was_assigned = [], False
         self._before_change()
         for sequence in self._sequences:
             assert self.pages is not None
