@@ -183,6 +183,23 @@ def test_packed_documents_in_a_compiled_model(kernel_calls):
     assert_same([got.last_hidden_state], [want])
 
 
+@torch.no_grad()
+def test_the_last_document_of_each_row_leaves_its_state():
+    default, ours = (tiny_model(config_of(), x) for x in (None, "fw"))
+    positions = torch.stack([POSITIONS["position_ids"][0], torch.arange(14) % 9])
+    got = ours(IDS[:2], position_ids=positions).past_key_values.get_recurrent_state(1)
+    for row, start in enumerate([8, 9]):
+        want = default(IDS[row : row + 1, start:]).past_key_values.get_recurrent_state(1)
+        assert_near(got[row], want[0], 2e-4)
+
+
+@pytest.mark.filterwarnings("ignore:flashway")
+def test_positions_without_values():
+    model = tiny_model(config_of(), "fw")
+    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        assert model(mode.from_tensor(IDS), **POSITIONS, use_cache=False)[0].shape == (3, 14, 32)
+
+
 def test_models_can_be_pickled_after_a_call(kernel_calls):
     default, ours = (tiny_model(config_of(), x) for x in (None, "fw"))
     ours(IDS)

@@ -16,7 +16,8 @@ from ._batching import allow_continuous_batching
 from ._cache import EncoderDecoderCacheWithPages, PagedCache, PagedEncoderDecoderCache  # noqa: F401
 from ._cache_layers import PagedHybridLayer, PagedLayer  # noqa: F401
 from ._masks import make_mask
-from ._models import NAME, prepare_new_models
+from ._models import prepare_new_models
+from ._modes import NAME
 
 __all__ = ["PagedCache"]
 

@@ -16,8 +16,7 @@ from transformers.activations import ACT2FN
 
 from ..torch._delta_rule import Call, delta_rule
 from ..torch._frontend import is_transformed
-from ._documents import from_offsets, from_position_ids
-from ._modes import values_are_hidden
+from ._documents import refuse_if_packed
 from ._obstacles import count_obstacle, find_obstacle_to_kernels
 
 _KEYWORD = "flashway_delta_rule"
@@ -25,25 +24,20 @@ _Function = Callable[..., Any]
 
 
 class _OnFlashway(NamedTuple):
-    documents: Tensor | None
-    """Ids that broadcast to [batch, tokens], if the rows are packed."""
+    documents: Tensor | None = None
+    """Ids of [batch, tokens] that rise from 0 along each row, if the rows may be packed."""
+    starts: Tensor | None = None
+    """Where each document starts in the rows laid end to end, and where the last one ends."""
 
 
-def keywords_for_delta_rule(kind: type, given: dict[str, Any]) -> dict[str, Any]:
-    """What a class of model needs beside the `given` arguments, if it may have such layers."""
-    return {_KEYWORD: _OnFlashway(_documents_in(given))} if _prepare(kind) else {}
-
-
-def _documents_in(given: dict[str, Any]) -> Tensor | None:
-    tokens = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
-    if given.get("cu_seq_lens_q") is not None and tokens is not None:
-        return from_offsets(given["cu_seq_lens_q"], *tokens.shape[:2])
-    if given.get("seq_idx") is not None:
-        return torch.as_tensor(given["seq_idx"])
-    positions = given.get("position_ids")
-    if positions is not None and positions.ndim == 3 and positions.shape[0] == 4:
-        positions = positions[0]  # Qwen's other three are for images.
-    return from_position_ids(positions, given.get("attention_mask"))
+def keywords_for_delta_rule(kind: type, documents: Tensor | None) -> dict[str, Any]:
+    """What a class of model needs beside its arguments, if it may have such layers."""
+    if not _prepare(kind):
+        return {}
+    if documents is None:
+        return {_KEYWORD: _OnFlashway()}
+    is_start = pad(documents[:, 1:] != documents[:, :-1], (1, 0), value=True).flatten()
+    return {_KEYWORD: _OnFlashway(documents, pad(is_start, (0, 1), value=True).nonzero()[:, 0])}
 
 
 def _convolve_within(
@@ -64,7 +58,7 @@ def _convolve_within(
     for tap, factors in enumerate(weight.float().unbind(1)):
         source = slice(tap * dilation, tap * dilation + tokens)
         is_together = ids[..., source] == ids[..., reach:]
-        out = out + factors[:, None] * (padded[..., source] * is_together)
+        out = out + factors[:, None] * padded[..., source].where(is_together, 0)
     return (out if activation is None else ACT2FN[activation](out)).to(x.dtype)
 
 
@@ -75,22 +69,25 @@ def _convolution(own: _Function, *tensors: Tensor, **arguments: Any) -> Any:
     return _convolve_within(request.documents, *tensors, **arguments)
 
 
-def _forget_between(documents: Tensor, g: Tensor) -> Tensor:
-    """A total decay at each document's first token clears the state."""
-    if g.shape[1] != documents.shape[1] and not values_are_hidden(documents):
-        raise ValueError("flashway: packed documents cannot go into a cache that records its past")
-    starts = pad(documents.diff(dim=1) != 0, (1, 0))[:, : g.shape[1]]
-    return g.masked_fill(starts.view(*starts.shape, *[1] * (g.ndim - 2)), -torch.inf)
+def _by_documents(
+    call: Call, documents: Tensor, starts: Tensor, with_last_state: bool
+) -> tuple[Tensor, Tensor | None]:
+    """A row's first document takes its first state, and its last document gives the last one."""
+    counts = documents[:, -1] + 1
+    ends, states = counts.cumsum(0), call.first_state
+    if states is not None:
+        zeros = states.new_zeros(starts.shape[0] - 1, *states.shape[1:])
+        states = zeros.index_copy(0, ends - counts, states)
+    tokens = {x: getattr(call, x).flatten(0, 1)[None] for x in ("q", "k", "v", "g", "beta")}
+    joined = call._replace(**tokens, first_state=states, starts=starts)
+    out, states = delta_rule(joined, with_last_state)
+    return out.view(call.v.shape), None if states is None else states[ends - 1]
 
 
-def _find_obstacle(
-    tensors: tuple[Tensor, ...], documents: Tensor | None, arguments: dict[str, Any]
-) -> str | None:
+def _find_obstacle(tensors: tuple[Tensor, ...]) -> str | None:
     if len(tensors) != 3 or not tensors[0].dtype is tensors[1].dtype is tensors[2].dtype:
         return "a delta rule that takes more than q, k and v of one type"
-    if documents is None and arguments.get("cu_seqlens") is not None:
-        return "a delta rule with offsets that do not cover its tokens"
-    if documents is None and is_transformed():
+    if is_transformed():
         return "a transform of the delta rule"
     return find_obstacle_to_kernels(tensors[0])
 
@@ -99,16 +96,19 @@ def _delta_rule(own: _Function, *tensors: Tensor, **arguments: Any) -> Any:
     request = arguments.pop(_KEYWORD, None)
     if request is None:
         return own(*tensors, **arguments)
-    if obstacle := _find_obstacle(tensors, request.documents, arguments):
+    documents = request.documents
+    if obstacle := _find_obstacle(tensors):
+        if documents is not None:
+            refuse_if_packed(documents, f"the delta rule would mix them, for {obstacle}")
         count_obstacle(obstacle)
         return own(*tensors, **arguments)
     q, k, v = tensors
-    g, state = arguments["g"], arguments.get("initial_state")
+    state, with_last_state = arguments.get("initial_state"), arguments.get("output_final_state")
     call = Call(
         q,
         k,
         v,
-        g if request.documents is None else _forget_between(request.documents, g),
+        arguments["g"],
         arguments["beta"],
         first_state=None if state is None else state.float(),
         starts=None,
@@ -116,7 +116,11 @@ def _delta_rule(own: _Function, *tensors: Tensor, **arguments: Any) -> Any:
         normalise=bool(arguments.get("use_qk_l2norm_in_kernel")),
         v_first=False,
     )
-    return delta_rule(call, bool(arguments.get("output_final_state")))
+    if documents is not None:
+        if q.shape[1] == documents.shape[1]:
+            return _by_documents(call, documents, request.starts, bool(with_last_state))
+        refuse_if_packed(documents, "its cache records its past")
+    return delta_rule(call, bool(with_last_state))
 
 
 @torch.compiler.assume_constant_result

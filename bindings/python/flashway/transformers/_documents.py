@@ -4,31 +4,83 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
+from transformers.utils.import_utils import is_tracing
 
+from ._lazy import LazyTensor
 from ._modes import values_are_hidden
+from ._private import assert_when_run, stands_for_no_values
+
+KEYWORD = "flashway_documents"
+"""Carries the ids from a model's `forward` to its attention."""
+_HIDES = -1e4  # The mildest number that models add to a logit to hide its pair.
 
 
-def from_position_ids(position_ids: Any, attention_mask: Any = None) -> Tensor | None:
+def marked_in(given: dict[str, Any], batch: int, tokens: int) -> Tensor | None:
+    """Ids of [batch, tokens] from a model's arguments, or None if no row is known to be packed.
+
+    They rise from 0 along each row. Offsets come before `seq_idx`, and that before positions.
+    """
+    if given.get(KEYWORD) is not None:
+        ids = given[KEYWORD]
+    elif (offsets := given.get("cu_seq_lens_q")) is not None:
+        ids = from_offsets(offsets, batch, tokens)
+        if ids is None:
+            raise ValueError(
+                f"flashway: cu_seq_lens_q ends at {int(offsets[-1])}; expected the "
+                f"{batch * tokens} tokens that the model was given"
+            )
+    elif given.get("seq_idx") is not None:
+        ids = torch.as_tensor(given["seq_idx"])
+        if not _fits(ids, batch, tokens):
+            raise ValueError(f"flashway: seq_idx is {list(ids.shape)}; expected {[batch, tokens]}")
+    else:
+        positions = given.get("position_ids")
+        if isinstance(positions, Tensor) and positions.ndim == 3 and positions.shape[0] == 4:
+            positions = positions[0]  # Qwen's other three are for images.
+        ids = from_position_ids(positions, given.get("attention_mask"))
+    if ids is None or not _fits(ids, batch, tokens) or stands_for_no_values(ids):
+        return None
+    ids = pad((ids[:, 1:] != ids[:, :-1]).long(), (1, 0)).cumsum(1).expand(batch, -1)
+    return ids if is_traced(ids) or _unwrapped(ids).any() else None
+
+
+def from_position_ids(positions: Any, mask: Any = None) -> Tensor | None:
     """Ids that broadcast to [batch, tokens], or None if no row is packed.
 
-    A packed row's positions rise, but for going back to its first one where a document starts.
-    As on transformers' flash path, a batch with padding, or with a mask of pairs, is not packed.
+    A packed row's positions rise, but for going back to 0 or to its first one where a document
+    starts. Those of padding say nothing, and a mask of pairs has to agree with them.
     """
-    if not _is_matrix(position_ids) or position_ids.shape[1] < 2:
-        return None
-    if attention_mask is not None and not _is_matrix(attention_mask):
+    if not isinstance(positions, Tensor) or positions.ndim != 2 or positions.shape[1] < 2:
         return None
     # Each layer asks, and for a short prompt the operators below take longer than its attention.
-    if not values_are_hidden(position_ids) and all(
-        row.count(row[0]) == 1 for row in position_ids.tolist()
+    if not values_are_hidden(positions) and all(
+        row.count(row[0]) == 1 and 0 not in row[1:] for row in positions.tolist()
     ):
         return None
-    starts = position_ids == position_ids[:, :1]
-    rises = position_ids[:, 1:] > position_ids[:, :-1]
-    is_packed = (starts[:, 1:] | rises).all(1, keepdim=True)
-    if attention_mask is not None:
-        is_packed = is_packed & (attention_mask != 0).all()
-    ids = (starts.long().cumsum(1) - 1) * is_packed
+    tokens, visible = positions.shape[1], None
+    if mask is None:
+        is_real = torch.ones_like(positions, dtype=torch.bool)
+    elif not isinstance(mask, Tensor) or isinstance(mask, LazyTensor):
+        return None
+    elif mask.ndim == 2 and mask.shape[1] >= tokens:
+        is_real = mask[:, -tokens:] != 0
+    elif mask.ndim == 4 and mask.shape[2] == mask.shape[3] == tokens:
+        visible = (mask > _HIDES if mask.is_floating_point() else mask != 0).any(1)
+        is_real = visible.diagonal(dim1=1, dim2=2)
+    else:
+        return None
+    count = is_real.long().cumsum(1)
+    first = (positions * (is_real & (count == 1))).sum(1, keepdim=True)
+    rises = positions[:, 1:] > positions[:, :-1]
+    follows, may_start = is_real[:, 1:] & is_real[:, :-1], is_real & (count > 1)
+    starts = (may_start & ((positions == first) | (positions == 0)))[:, 1:] & ~(follows & rises)
+    is_packed = (starts | rises | ~follows).all(1, keepdim=True)
+    ids = pad(starts.long(), (1, 0)).cumsum(1)
+    if visible is not None:
+        crosses = visible & is_real[:, :, None] & (ids[:, :, None] != ids[:, None, :])
+        is_packed = is_packed & ~crosses.flatten(1).any(1, keepdim=True)
+    ids = ids * is_packed
     return ids if values_are_hidden(ids) or ids.any() else None
 
 
@@ -50,7 +102,8 @@ def from_offsets(cu_seq_lens: Any, batch: int, tokens: int) -> Tensor | None:
 def positions_within(documents: Tensor) -> Tensor:
     """Each token's distance from the start of its document. The ids must not fall along a row."""
     documents = documents.contiguous()
-    return torch.arange(documents.shape[1]) - torch.searchsorted(documents, documents)
+    indices = torch.arange(documents.shape[1], device=documents.device)
+    return indices - torch.searchsorted(documents, documents)
 
 
 def restart_chunks(mask: Tensor, documents: Tensor, size: int) -> Tensor:
@@ -68,5 +121,33 @@ def restart_chunks(mask: Tensor, documents: Tensor, size: int) -> Tensor:
     return torch.where(is_packed, additive, mask)
 
 
-def _is_matrix(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.ndim == 2
+def is_traced(documents: Tensor) -> bool:
+    """Whether the ids stand for those of later calls, which may or may not be packed."""
+    return bool(is_tracing(documents) or documents.is_meta)
+
+
+def readable(documents: Tensor) -> Tensor | None:
+    """The ids as a plain tensor, unless they are traced or differ along an axis of `vmap`."""
+    if is_traced(documents):
+        return None
+    plain = _unwrapped(documents)
+    return plain if plain.ndim == documents.ndim else None
+
+
+def refuse_if_packed(documents: Tensor, why: str) -> None:
+    """Traced code checks each time that it runs."""
+    message = f"flashway: this batch has packed documents, but {why}"
+    is_whole = (documents == documents[:, :1]).all()
+    if is_traced(documents):
+        assert_when_run(is_whole, message)
+    elif not _unwrapped(is_whole).all():
+        raise ValueError(message)
+
+
+def _unwrapped(tensor: Tensor) -> Tensor:
+    """Integers have no gradients, so nothing is lost by reading them from under `torch.func`."""
+    return torch.func.debug_unwrap(tensor)
+
+
+def _fits(ids: Tensor, batch: int, tokens: int) -> bool:
+    return ids.ndim == 2 and ids.shape[0] in (1, batch) and ids.shape[1] == tokens

@@ -1,7 +1,6 @@
 """Prepares each model that is asked to use "fw", and says so if it cannot."""
 
 import functools
-import inspect
 import sys
 import warnings
 from dataclasses import dataclass
@@ -12,12 +11,10 @@ from transformers import PreTrainedModel
 
 from .._core.stats import Stats, count_fallback, stats
 from ._batching import is_step_without_masks, with_masks
-from ._delta_rule import keywords_for_delta_rule
-from ._documents import from_position_ids
-from ._modes import weights_request
+from ._modes import NAME, weights_request
+from ._packed_calls import Parameters, keep_documents_apart
 from ._private import implementation_of
 
-NAME = "fw"
 _OWN_ATTENTION = "a model that does not call transformers' attention interface"
 # These give a mask only to the implementations that are called "eager" and "sdpa".
 _TIED_TO_NAMES = ("minimax_m3_vl_text",)
@@ -38,6 +35,7 @@ class _Watch:
 def prepare_new_models() -> None:
     """Wraps the method by which a model accepts an implementation, as nothing can be registered."""
     choose = PreTrainedModel.get_correct_attn_implementation
+    finish, restore = PreTrainedModel.post_init, PreTrainedModel.__setstate__
 
     @functools.wraps(choose)
     def choose_or_prepare(
@@ -47,7 +45,25 @@ def prepare_new_models() -> None:
             return choose(model, requested_attention, *a, **k)
         return _prepare(model, default=choose(model, None, *a, **k))
 
+    @functools.wraps(finish)
+    def finish_and_prepare_parts(model: PreTrainedModel) -> None:
+        """The parts of a model that was given its default attention never hear of "fw"."""
+        finish(model)
+        if hasattr(model, "flashway_watch") and model.flashway_watch.is_default:
+            for part in model.modules():
+                if isinstance(part, PreTrainedModel) and not hasattr(part, "flashway_watch"):
+                    part.flashway_watch = _Watch(is_default=True, is_done=True)
+                    keep_documents_apart(type(part))
+
+    def restore_and_prepare(model: PreTrainedModel, state: dict[str, Any]) -> None:
+        """A pickle brings a model's hooks to another process, but not its class's wrapper."""
+        restore(model, state)
+        if "flashway_watch" in state:
+            keep_documents_apart(type(model))
+
     PreTrainedModel.get_correct_attn_implementation = choose_or_prepare
+    PreTrainedModel.post_init = finish_and_prepare_parts
+    PreTrainedModel.__setstate__ = restore_and_prepare
 
 
 def _prepare(model: PreTrainedModel, default: str) -> str:
@@ -57,6 +73,7 @@ def _prepare(model: PreTrainedModel, default: str) -> str:
         # Such a table has a layer class for each implementation, and none of them calls "fw".
         if name.endswith("ATTENTION_CLASSES") and isinstance(table, dict) and "eager" in table:
             table.setdefault(NAME, table.get(default, table["eager"]))
+    keep_documents_apart(type(model))
     if not hasattr(model, "flashway_watch"):
         model.register_forward_pre_hook(_before_forward, with_kwargs=True)
         model.register_forward_hook(_after_forward, always_call=True)
@@ -98,17 +115,9 @@ def _warn_once(model: PreTrainedModel, why: str) -> None:
         warnings.warn(f'flashway: {type(model).__name__} cannot use "{NAME}": {why}', stacklevel=2)
 
 
-@torch.compiler.assume_constant_result
-def _parameters_of(kind: type) -> tuple[tuple[str, ...], bool]:
-    """The positional parameters of `forward`, and whether it takes any keyword."""
-    return _read_parameters(kind)
-
-
 @functools.cache
-def _read_parameters(kind: Any) -> tuple[tuple[str, ...], bool]:
-    parameters = list(inspect.signature(kind.forward).parameters.values())[1:]
-    positional = tuple(x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD)
-    return positional, any(x.kind is x.VAR_KEYWORD for x in parameters)
+def _positional_of(forward: Any) -> tuple[str, ...]:
+    return Parameters.of(forward).positional
 
 
 def _before_forward(model: PreTrainedModel, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -121,18 +130,12 @@ def _before_forward(model: PreTrainedModel, args: Any, kwargs: dict[str, Any]) -
         return None
     if is_step_without_masks(kwargs):
         return args, with_masks(model, kwargs)
-    positional, takes_any_keyword = _parameters_of(type(model))
-    given = {**dict(zip(positional, args, strict=False)), **kwargs}
-    if not is_compiling and given.get("output_attentions") and weights_request.model is None:
-        weights_request.model = model
-    # Each part of a model with several has its own positions and its own implementation.
-    if not takes_any_keyword or model.config.sub_configs:
-        return None
-    more = keywords_for_delta_rule(type(model), given)
-    documents = from_position_ids(given.get("position_ids"), given.get("attention_mask"))
-    if documents is not None:
-        more["flashway_documents"] = documents
-    return (args, {**kwargs, **more}) if more else None
+    if not is_compiling and weights_request.model is None:
+        positional = _positional_of(type(model).forward)
+        given = {**dict(zip(positional, args, strict=False)), **kwargs}
+        if given.get("output_attentions"):
+            weights_request.model = model
+    return None
 
 
 def _start_watching(model: PreTrainedModel) -> None:

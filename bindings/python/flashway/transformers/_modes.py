@@ -1,13 +1,16 @@
 """How the running model was called, as far as its layers are not told."""
 
 import threading
+from typing import Any
 
 import torch
 from transformers.utils.import_utils import is_tracing
 
 from ..torch._direct import is_unobserved
 from ..torch._private import is_in_torch_func
-from ._private import is_collecting_weights
+from ._private import implementation_of, is_collecting_weights
+
+NAME = "fw"
 
 
 class _Request(threading.local):
@@ -16,6 +19,12 @@ class _Request(threading.local):
 
 weights_request = _Request()
 """Holds the outermost model of this thread that is running with `output_attentions`."""
+
+
+def asked_for_fw(model: Any) -> bool:
+    """It also holds for a model that was given its default attention in place of "fw"."""
+    watch = getattr(model, "flashway_watch", None)
+    return watch is not None and (watch.is_default or implementation_of(model) == NAME)
 
 
 def is_asked_for_weights() -> bool:

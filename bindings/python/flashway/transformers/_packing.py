@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ._batching import Requests
-from ._documents import from_offsets, from_position_ids
+from ._documents import KEYWORD, from_offsets, from_position_ids, refuse_if_packed
 from ._lazy import origin_of
 from ._masks import MaskSource
 
@@ -41,10 +41,14 @@ def documents_of(
             if key_ids is not None:
                 return ids, key_ids
     else:
-        ids = arguments.get("flashway_documents")
+        ids = arguments.get(KEYWORD)
         if ids is None and (mask is None or (source is not None and source.padding is None)):
             ids = from_position_ids(arguments.get("position_ids"))
-    if ids is None or not own_keys or ids.shape[0] not in (1, batch) or ids.shape[1] != queries:
+    if ids is None or ids.shape[0] not in (1, batch) or ids.shape[1] != queries:
+        return None
+    if not own_keys:
+        if is_causal:
+            refuse_if_packed(ids, "its cache has other keys, and no cu_seq_lens_k says whose")
         return None
     ids = ids.expand(batch, -1)
     return ids, torch.cat([ids, ids[:, -1:].expand(-1, keys - queries)], 1)

@@ -10,8 +10,10 @@ from transformers.utils.output_capturing import _active_collector
 
 __all__ = [
     "NO_TORCH_FUNCTION",
+    "assert_when_run",
     "implementation_of",
     "is_collecting_weights",
+    "stands_for_no_values",
     "supports_sdpa",
     "takes_the_default_cache",
     "tensor_without_storage",
@@ -23,6 +25,16 @@ NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 
 def tensor_without_storage(kind: Any, shape: Any, dtype: torch.dtype) -> Any:
     return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device="cpu")
+
+
+def assert_when_run(condition: Tensor, message: str) -> None:
+    torch._assert_async(condition, message)
+
+
+def stands_for_no_values(tensor: Tensor) -> bool:
+    """Whether it is only there to find shapes, and no trace is made that will run on values."""
+    mode = None if torch.compiler.is_compiling() else getattr(tensor, "fake_mode", None)
+    return tensor.is_meta or (mode is not None and mode.shape_env is None)
 
 
 def implementation_of(model: PreTrainedModel) -> str | None:
