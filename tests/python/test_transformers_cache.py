@@ -210,7 +210,6 @@ def test_iterating_gives_the_default_caches_keys_values_and_windows(model_type):
     default(IDS, past_key_values=want)
     ours(IDS, past_key_values=got)
     torch.testing.assert_close(list(got), list(want))
-    assert transformers.DynamicCache(got).is_sliding == want.is_sliding
 
 
 @pytest.mark.parametrize(

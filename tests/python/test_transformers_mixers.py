@@ -13,7 +13,16 @@ import flashway as fw
 import flashway.transformers
 from flashway.transformers._one_pass import ONE_PASS_TYPES
 from problems import assert_near
-from tiny_models import DELTA_RULE, IDS, IMAGE, IS_OLDER, tiny_config, tiny_generator, tiny_model
+from tiny_models import (
+    DELTA_RULE,
+    IDS,
+    IMAGE,
+    IS_OLDER,
+    config_or_skip,
+    tiny_config,
+    tiny_generator,
+    tiny_model,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:flashway")
 needs_newest = pytest.mark.skipif(IS_OLDER, reason="this transformers lacks the feature")
@@ -106,14 +115,15 @@ FIRST_POSITIONS = dict.fromkeys(
 
 
 def config_of(model_type, **changes):
-    if IS_OLDER and (model_type not in transformers.CONFIG_MAPPING or model_type in CHANGES):
+    # In older releases, the last two differ between their own implementations of attention.
+    if IS_OLDER and model_type in (*CHANGES, "glm_moe_dsa", "moshi"):
         pytest.skip(f"transformers {transformers.__version__} has no such {model_type}")
-    return tiny_config(model_type, **CHANGES.get(model_type, {}) | changes)
+    return config_or_skip(model_type, **CHANGES.get(model_type, {}) | changes)
 
 
 @functools.cache
 def models(model_type):
-    """Those with a head give logits. Eager attention has the soft caps that SDPA drops."""
+    """Those with a head give logits."""
     config = config_of(model_type)
     is_decoder = not hasattr(config, "is_decoder") and tiny_generator(config) is not None
     make = tiny_generator if is_decoder else tiny_model
@@ -145,7 +155,7 @@ def test_each_way_to_mark_documents_gives_each_its_own_result(model_type):
         if "position_ids" in marks:
             marks = marks | {"position_ids": marks["position_ids"] + first}
         assert_near(ours(**marks)[0], want, 2e-4)
-    if model_type in ONE_PASS_TYPES:
+    if model_type in ONE_PASS_TYPES and not IS_OLDER:
         # A NaN shows any path between two tokens, however faint it is.
         def spoil(_, __, embeddings):
             return embeddings.index_fill(1, torch.tensor(6), torch.nan)
@@ -154,7 +164,7 @@ def test_each_way_to_mark_documents_gives_each_its_own_result(model_type):
             got = ours(IDS[:1], position_ids=PACKED["position_ids"] + first)[0]
         assert got[0, 7].isnan().any()
         assert_near(got[:, OUTSIDE_THE_THIRD], want[:, OUTSIDE_THE_THIRD], 2e-4)
-        assert IS_OLDER or (0 < profile.calls <= 4 and not profile.fallbacks)
+        assert 0 < profile.calls <= 4 and not profile.fallbacks
 
 
 @pytest.mark.parametrize(

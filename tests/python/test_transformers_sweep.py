@@ -2,8 +2,6 @@
 
 import pytest
 import torch
-import transformers
-from huggingface_hub.errors import StrictDataclassFieldValidationError
 
 import flashway as fw
 import flashway.torch
@@ -13,6 +11,7 @@ from tiny_models import (
     IDS,
     IMAGE,
     IS_OLDER,
+    config_or_skip,
     generated,
     outputs_and_gradient,
     tiny_config,
@@ -59,24 +58,9 @@ GENERATORS = (DECODERS + ENCODER_DECODERS + HYBRIDS + OTHER_GENERATORS).split()
 GENERATORS.remove("qwen3_vl_text")  # It has no head of its own.
 
 
-def config_of(model_type):
-    if IS_OLDER and model_type not in transformers.CONFIG_MAPPING:
-        pytest.skip(f"transformers {transformers.__version__} has no {model_type}")
-    try:
-        config = tiny_config(model_type)
-    except StrictDataclassFieldValidationError as error:
-        if not IS_OLDER:
-            raise
-        pytest.skip(f"this transformers refuses its own default config: {error}")
-    if IS_OLDER and model_type in ("gemma2", "t5gemma", "vaultgemma"):
-        # There the default is SDPA, which drops the soft cap.
-        config._attn_implementation = "eager"
-    return config
-
-
 @pytest.mark.parametrize("model_type", SERVED + UNSERVED.split())
 def test_no_difference(model_type, recwarn):
-    config = config_of(model_type)
+    config = config_or_skip(model_type)
     default = tiny_model(config)
     inputs = tiny_inputs(default)
     want = outputs_and_gradient(default, inputs)
@@ -101,7 +85,7 @@ def test_no_difference(model_type, recwarn):
 @pytest.mark.filterwarnings("ignore:flashway")
 @pytest.mark.parametrize("model_type", GENERATORS)
 def test_generation_from_a_paged_cache(model_type):
-    config = config_of(model_type)
+    config = config_or_skip(model_type)
     default, cache = tiny_generator(config), fw.transformers.PagedCache()
     if IS_OLDER and model_type == "t5gemma":
         pytest.skip("this transformers cannot generate with it, whatever the cache")

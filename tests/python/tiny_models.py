@@ -5,8 +5,10 @@ import inspect
 import re
 import sys
 
+import pytest
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassFieldValidationError
 
 IS_OLDER = tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27)
 TOKENS, VOCABULARY, IMAGE, MEL_BINS = 14, 96, 32, 16
@@ -88,6 +90,21 @@ def _tiny_fields(kind):
 def tiny_config(model_type, **changes):
     kind = transformers.CONFIG_MAPPING[model_type]
     return kind(**{**_tiny_fields(kind), **CHANGES.get(model_type, {}), **changes})
+
+
+def config_or_skip(model_type, **changes):
+    if IS_OLDER and model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} has no {model_type}")
+    try:
+        config = tiny_config(model_type, **changes)
+    except StrictDataclassFieldValidationError as error:
+        if not IS_OLDER:
+            raise
+        pytest.skip(f"this transformers refuses its own default config: {error}")
+    if IS_OLDER and model_type in ("gemma2", "t5gemma", "vaultgemma"):
+        # There the default is SDPA, which drops the soft cap.
+        config._attn_implementation = "eager"
+    return config
 
 
 def tiny_model(config, implementation=None, auto=transformers.AutoModel):

@@ -140,7 +140,7 @@ def _prepare_file(file: str) -> bool:
     }
     for name in rules:
         _wrap(names, name, _delta_rule)
-    if rules and "causal_conv1d_fn" in names:
+    if rules and names.get("causal_conv1d_fn") is not None:  # Older releases may have None there.
         _wrap(names, "causal_conv1d_fn", _convolution)
     return bool(rules)
 
