@@ -60,6 +60,28 @@ TEST(Layer, GivesWhatTheCallsGiveAndOwnsWhatBackwardNeeds) {
   }
 }
 
+TEST(Layer, OwnsWhatItsMaskBorrows) {
+  std::vector<int> ids(140), prefixes(2);
+  const Predicate by_ids([&](Index row, Index head, Index query, Index key) {
+    return ids[detail::to_size(row * 70 + key)] <= head || query == key;
+  });
+  const Segments segments{ids, ids};
+  for (const AnyMask& mask :
+       std::vector<AnyMask>{segments, Causal{} & segments, Causal{} | Prefix{prefixes}, by_ids,
+                            ~segments, PerHead({Causal{}, segments, Full{}, by_ids})}) {
+    for (std::size_t i = 0; i < ids.size(); ++i) ids[i] = static_cast<int>(i / 30);
+    prefixes[0] = prefixes[1] = 40;
+    Dense p({.batch = 2});
+    p.run(mask);
+    Layer layer(config);
+    layer.forward(matrix(p.q, 128), matrix(p.k, 64), matrix(p.v, 32), {2, mask});
+    for (auto* list : {&ids, &prefixes}) std::ranges::fill(*list, 0);
+    const Layer::InputGradients& d = layer.backward(matrix(p.d_out, 64));
+    EXPECT_TRUE(d.q.isApprox(matrix(p.d_q, 128)) && d.k.isApprox(matrix(p.d_k, 64)) &&
+                d.v.isApprox(matrix(p.d_v, 32)));
+  }
+}
+
 TEST(Layer, DropsOutAnewEachTrainingStepAndNeverInEvaluation) {
   Dense p;
   p.run();

@@ -11,6 +11,7 @@
 #include "flashway/eigen.h"
 #include "flashway/flashway.h"
 #include "flashway/layer/argument_copies.h"
+#include "flashway/layer/lasting_mask.h"
 
 namespace flashway {
 namespace detail {
@@ -36,8 +37,7 @@ struct LayerConfig {
   BlockSizes backward_blocks{};
 };
 
-/// What may change from step to step. The layer copies all of it for backward, except what the mask
-/// itself borrows, such as segment ids.
+/// What may change from step to step. The layer copies all of it for backward.
 struct LayerStep {
   Index batch = 1;  ///< The matrices' rows are this many sequences of equal length.
   AnyMask mask{};
@@ -177,7 +177,9 @@ class DotProductAttention {
     v_ = v;
     step_copies_ = {};
     step_ = {.batch = step.batch,
-             .mask = step.mask,
+             .mask = detail::lasting_mask(
+                 detail::describe(inputs(q, k, v, step), Outputs<T>{}, step.mask, options, {}),
+                 step.mask),
              .bias = step_copies_.copy(step.bias),
              .sinks = step_copies_.copy(step.sinks),
              .lengths = step_copies_.copy(step.lengths),

@@ -32,6 +32,8 @@ class AnyMask {
     requires(!std::same_as<M, AnyMask> && Mask<M>)
   AnyMask(M mask) : held_(std::make_shared<Held<M>>(std::move(mask))) {}
 
+  bool borrows_nothing() const { return !held_ || held_->borrows_nothing(); }
+
   MaskTraits traits() const { return held_ ? held_->traits() : Full::traits(); }
 
   /// Called by the library at the start of each call.
@@ -42,6 +44,7 @@ class AnyMask {
  private:
   struct Holder {
     virtual ~Holder() = default;
+    virtual bool borrows_nothing() const = 0;
     virtual MaskTraits traits() const = 0;
     virtual Prepared prepare(const MaskExtent& extent,
                              const std::shared_ptr<const Holder>& self) const = 0;
@@ -52,6 +55,7 @@ class AnyMask {
    public:
     explicit Held(M mask) : mask_(std::move(mask)) {}
 
+    bool borrows_nothing() const override { return detail::is_self_contained(mask_); }
     MaskTraits traits() const override { return detail::traits_of(mask_); }
 
     Prepared prepare(const MaskExtent& extent,

@@ -40,6 +40,8 @@ class BlockSparse {
     sorted_ = std::move(sorted);
   }
 
+  static bool borrows_nothing() { return true; }
+
   MaskTraits traits() const {
     return {.reads_query_positions = false,
             .reads_head = shape_.heads > 1,

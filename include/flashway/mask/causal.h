@@ -16,6 +16,8 @@ struct Causal {
     for (std::uint64_t& word : bits) word = ~detail::low_bits(earlier_queries++);
   }
 
+  static bool borrows_nothing() { return true; }
+
   static MaskTraits traits() { return {.reads_head = false}; }
 };
 

@@ -27,6 +27,8 @@ struct Chunked {
     }
   }
 
+  static bool borrows_nothing() { return true; }
+
   static MaskTraits traits() { return {.reads_head = false}; }
 
   void check(const MaskExtent& /*extent*/) const {

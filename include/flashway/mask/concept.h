@@ -82,6 +82,7 @@ concept NeedsPreparing = requires(const M& mask, const MaskExtent& extent) {
 ///                                               word, and bits past the last query are ignored
 ///   MaskTraits traits();                        optional
 ///   void check(const MaskExtent&);              optional; throws if the mask does not fit the call
+///   bool borrows_nothing();                     optional; a layer then keeps a copy for backward
 ///
 /// In place of the first two it may have `auto prepare(const MaskExtent&)`, which is called once
 /// for each call and returns an object that has them.
@@ -140,6 +141,13 @@ MaskTraits traits_of(const M& mask) {
   } else {
     return {};
   }
+}
+
+/// Whether a copy of the mask stays as it is, whatever the caller does to its own memory.
+template <class M>
+bool is_self_contained(const M& mask) {
+  if constexpr (requires { mask.borrows_nothing(); }) return mask.borrows_nothing();
+  return false;
 }
 
 /// Checks a mask against a call. Returns what answers for it: mostly a reference to the mask.

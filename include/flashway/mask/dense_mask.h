@@ -110,6 +110,8 @@ class DenseMask {
     for (std::uint64_t& word : bits) word = (word & 1) != 0 ? detail::all_bits : 0;
   }
 
+  static bool borrows_nothing() { return true; }
+
   MaskTraits traits() const {
     return {.reads_query_positions = false, .reads_head = stored_.heads > 1};
   }

@@ -12,6 +12,8 @@ struct Full {
   static void fill(const MaskTile& /*tile*/, KeyBits bits) {
     std::fill(bits.begin(), bits.end(), detail::all_bits);
   }
+  static bool borrows_nothing() { return true; }
+
   static MaskTraits traits() { return {.reads_query_positions = false, .reads_head = false}; }
 };
 

@@ -15,6 +15,8 @@ struct Neighborhood {
   std::array<Index, 3> window{};    ///< A size for each axis.
   std::array<Index, 3> dilation{};  ///< The step between a window's cells; 1 where it is left out.
 
+  static bool borrows_nothing() { return true; }
+
   static MaskTraits traits() { return {.reads_head = false}; }
 
   /// Called by the library at the start of each call.

@@ -40,6 +40,8 @@ struct Combination {
     }
   }
 
+  bool borrows_nothing() const { return is_self_contained(a) && is_self_contained(b); }
+
   MaskTraits traits() const { return joined(traits_of(a), traits_of(b)); }
 
   void check(const MaskExtent& extent) const
@@ -74,6 +76,8 @@ struct Complement {
     a.fill(tile, bits);
     for (std::uint64_t& word : bits) word = ~word;
   }
+
+  bool borrows_nothing() const { return is_self_contained(a); }
 
   MaskTraits traits() const { return traits_of(a); }
 

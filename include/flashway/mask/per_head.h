@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <utility>
 #include <vector>
 
@@ -22,6 +23,8 @@ class PerHead {
 
  public:
   explicit PerHead(std::vector<AnyMask> masks) : masks_(std::move(masks)) {}
+
+  bool borrows_nothing() const { return std::ranges::all_of(masks_, &AnyMask::borrows_nothing); }
 
   MaskTraits traits() const {
     MaskTraits all{.reads_query_positions = false};

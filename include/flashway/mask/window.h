@@ -37,6 +37,8 @@ struct Window {
     for (std::uint64_t& word : bits) word = detail::low_bits(++last) & ~detail::low_bits(first++);
   }
 
+  static bool borrows_nothing() { return true; }
+
   static MaskTraits traits() { return {.reads_head = false}; }
 
   void check(const MaskExtent& /*extent*/) const {
