@@ -222,6 +222,10 @@ TEST_F(Refusal, OutputsThatBroadcastOrAlias) {
   forward_says("may not broadcast");
   result.out = {q.data(), result.out.shape(), result.out.strides()};
   forward_says("out is written, but starts at the same address as q");
+  result.out = {out.data(), result.out.shape(), {8, 8, 2, 1}};
+  forward_says("may not broadcast or overlap itself");
+  result.out = {q.data() + 8, result.out.shape(), result.out.strides()};
+  forward_says("out is written, but overlaps q");
   result.lse = {out.data(), 48};
   forward_says("same address as lse");
   d.v = {d_k.data(), d.v.shape(), d.v.strides()};

@@ -89,11 +89,11 @@ FLASHWAY_ENTRY void validate(const DeltaCall& call, const DeltaGradients& d) {
     check_type("the gradient of the last state", d.last_state.type, ElementType::f32, false);
   }
   const auto check = [](const char* name, const Tensor& gradient, const Tensor& input) {
-    if (!gradient.given()) return Start(name, gradient);
+    if (!gradient.given()) return Memory(name, gradient);
     require(input.given(), name, " is asked for, but that input was left out");
     check_output(name, gradient, input.shape);
     check_type(name, gradient.type, input.type, false);
-    return Start(name, gradient);
+    return Memory(name, gradient);
   };
   check_apart({check("the gradient of q", d.q, call.q), check("the gradient of k", d.k, call.k),
                check("the gradient of v", d.v, call.v), check("the gradient of g", d.g, call.g),

@@ -1,7 +1,12 @@
 // The checks of single tensors and lists, which every kind of call needs.
 #pragma once
 
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <cstdlib>
 #include <initializer_list>
+#include <utility>
 
 #include "flashway/detail/call.h"
 
@@ -18,16 +23,49 @@ void check_input(const char* name, const Erased<Shape>& tensor, const Shape& exp
   check_input(name, tensor);
 }
 
+/// The bytes without a gap around an argument's first element: all of them, if it is contiguous in
+/// any order. Its layout has been checked.
+struct Memory {
+  const char* name;
+  std::uintptr_t begin, end;
+  bool has_repeats = false;  ///< Whether two of its elements are known to share their bytes.
+
+  Memory(const char* label, Span<const float> list)
+      : name(label),
+        begin(reinterpret_cast<std::uintptr_t>(list.data())),
+        end(begin + to_size(list.size()) * sizeof(float)) {}
+
+  template <class Shape>
+  Memory(const char* label, const Erased<Shape>& tensor)
+      : name(label), begin(reinterpret_cast<std::uintptr_t>(tensor.data)), end(begin) {
+    if (tensor.data == nullptr || is_empty(tensor.shape)) return;
+    auto sizes = as_array(tensor.shape);
+    sizes.back() = ceil_div(sizes.back(), format_of(tensor.type).block_numbers);
+    extend(sizes, as_array(tensor.strides), size_of(tensor.type));
+  }
+
+ private:
+  void extend(std::array<Index, 4> sizes, const std::array<Index, 4>& strides, Index element) {
+    Index run = 1;
+    for (std::size_t turn = 0; turn < sizes.size(); ++turn) {
+      for (std::size_t axis = sizes.size(); axis-- > 0;) {
+        if (sizes[axis] == 1 || std::abs(strides[axis]) > run) continue;
+        has_repeats |= std::abs(strides[axis]) < run;
+        const Index span = strides[axis] * (std::exchange(sizes[axis], 1) - 1);
+        run += std::abs(span);
+        if (span < 0) begin -= to_size(-span * element);
+      }
+    }
+    end = begin + to_size(run) * to_size(element);
+  }
+};
+
 template <class Shape>
 void check_output(const char* name, const Erased<Shape>& tensor, const Shape& expected) {
   check_input(name, tensor, expected);
-  const auto sizes = as_array(tensor.shape);
-  const auto steps = as_array(tensor.strides);
-  for (std::size_t axis = 0; axis < sizes.size() && !is_empty(tensor.shape); ++axis) {
-    require(sizes[axis] == 1 || steps[axis] != 0, name,
-            " is written, so it may not broadcast, but ", "it has shape ", tensor.shape,
-            " and strides ", tensor.strides);
-  }
+  require(!Memory(name, tensor).has_repeats, name,
+          " is written, so it may not broadcast or overlap itself, but it has shape ", tensor.shape,
+          " and strides ", tensor.strides);
 }
 
 inline void check_list(const char* name, Span<const float> list, Index size, const char* layout) {
@@ -40,24 +78,17 @@ inline void check_per_row(const char* name, Span<const float> list, const Axes& 
   check_list(name, list, shape.batch * shape.heads * shape.seq, "[batch, heads, queries]");
 }
 
-/// Where an argument's memory starts; null if it has none.
-struct Start {
-  const char* name;
-  const void* address;
-
-  template <class Shape>
-  Start(const char* label, const Erased<Shape>& tensor)
-      : name(label), address(is_empty(tensor.shape) ? nullptr : tensor.data) {}
-  Start(const char* label, Span<const float> list)
-      : name(label), address(list.empty() ? nullptr : list.data()) {}
-};
-
-inline void check_apart(std::initializer_list<Start> outputs, std::initializer_list<Start> inputs) {
-  for (const Start& output : outputs) {
+inline void check_apart(std::initializer_list<Memory> outputs,
+                        std::initializer_list<Memory> inputs) {
+  for (const Memory& output : outputs) {
     for (const auto& others : {outputs, inputs}) {
-      for (const Start& other : others) {
-        require(&other == &output || output.address == nullptr || output.address != other.address,
-                output.name, " is written, but starts at the same address as ", other.name);
+      for (const Memory& other : others) {
+        if (&other == &output ||
+            std::max(output.begin, other.begin) >= std::min(output.end, other.end))
+          continue;
+        refuse(output.name, " is written, but ",
+               output.begin == other.begin ? "starts at the same address as " : "overlaps ",
+               other.name);
       }
     }
   }
