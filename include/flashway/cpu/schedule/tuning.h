@@ -9,15 +9,8 @@
 
 namespace flashway::detail::tuning {
 
-/// One core's data caches, or typical ones where the system does not tell.
 inline const CacheBytes& cache_bytes() {
-  static const CacheBytes sizes = [] {
-    constexpr CacheBytes typical{Index{32} * 1024, Index{512} * 1024};
-    const auto [level1, level2] = reported_cache_bytes();
-    return CacheBytes{
-        std::max(level1, typical.level1),
-        level2 > 0 ? std::clamp(level2, typical.level2 / 2, typical.level2 * 4) : typical.level2};
-  }();
+  static const CacheBytes sizes = typical_cache_bytes();
   return sizes;
 }
 

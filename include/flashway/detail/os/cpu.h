@@ -6,12 +6,6 @@
 
 #include "flashway/index.h"
 
-#ifndef _WIN32
-#include <unistd.h>
-#endif
-#ifdef __APPLE__
-#include <sys/sysctl.h>
-#endif
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
@@ -81,25 +75,27 @@ inline unsigned x86_family() {
   return (version >> 8 & 0xf) + (version >> 20 & 0xff);
 }
 
-/// One core's data caches in bytes, or 0 where the system does not tell.
+/// One core's data caches in bytes.
 struct CacheBytes {
-  Index level1 = 0;
-  Index level2 = 0;
+  Index level1, level2;
 };
 
-inline CacheBytes reported_cache_bytes() {
-#ifdef _SC_LEVEL2_CACHE_SIZE
-  return {sysconf(_SC_LEVEL1_DCACHE_SIZE), sysconf(_SC_LEVEL2_CACHE_SIZE)};
-#elif defined(__APPLE__)
-  const auto ask = [](const char* name) {
-    Index bytes = 0;
-    std::size_t size = sizeof bytes;
-    return sysctlbyname(name, &bytes, &size, nullptr, 0) == 0 ? bytes : 0;
-  };
-  return {ask("hw.l1dcachesize"), ask("hw.l2cachesize")};
-#else
-  return {};
+/// Block sizes follow these, and the results' last bits follow the block sizes. A hybrid CPU's
+/// cores report different caches, so this goes by the generation, on which they all agree.
+inline CacheBytes typical_cache_bytes() {
+  constexpr Index kib = 1024;
+  if (cpu_maker() == CpuMaker::apple) return {128 * kib, 2048 * kib};
+#ifdef __x86_64__
+  unsigned a = 0, b = 0, c = 0, d = 0;
+  __get_cpuid_count(7, 0, &a, &b, &c, &d);
+  if ((b & bit_AVX512F) != 0) {
+    // The first level grew with Zen 5, and with Ice Lake, which brought VBMI2.
+    const bool is_larger =
+        cpu_maker() == CpuMaker::amd ? x86_family() >= 0x1a : (c & bit_AVX512VBMI2) != 0;
+    return {(is_larger ? 48 : 32) * kib, 1024 * kib};
+  }
 #endif
+  return {32 * kib, (has_avx_vnni() ? 1024 : 512) * kib};
 }
 
 }  // namespace flashway::detail
