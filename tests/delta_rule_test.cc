@@ -52,6 +52,57 @@ TEST_P(DeltaRule, AnyDecayFromNoneToTotalIsAccurate) {
   }
 }
 
+TEST_P(DeltaRule, ASlowDecayDoesNotDrift) {
+  constexpr Index tokens = 16384, dim = 16;
+  const std::vector<float> zeros(tokens * dim), state = normals(dim * dim, 1);
+  const auto of_tokens = [](auto& numbers, Index width) {
+    return bshd(numbers.data(), 1, tokens, 1, width);
+  };
+  const auto of_state = [](auto& numbers) { return bhsd(numbers.data(), 1, 1, dim, dim); };
+  for (const float gate : {-3e-7f, -1e-6f, -1e-5f, -1e-4f}) {
+    for (const Index gates : {Index{1}, dim}) {
+      const std::vector<float> g(tokens * dim, gate);
+      std::vector<float> out = zeros, last = state, d_first = state, want = state;
+      multiply(static_cast<float>(std::exp(double{gate} * tokens)), want);
+      const auto nothing = of_tokens(zeros, dim);
+      const delta_rule::Inputs<float> in{
+          nothing, nothing, nothing, of_tokens(g, gates), of_tokens(zeros, 1), of_state(state)};
+      delta_rule::forward(in, {of_tokens(out, dim), of_state(last)});
+      delta_rule::backward(
+          in, {.out = nothing, .last_state = of_state(state), .first_state = of_state(d_first)});
+      for (std::size_t i = 0; i < want.size(); ++i) {
+        ASSERT_NEAR(last[i] / want[i], 1, gate > -1e-6f ? 5e-5 : 1.5e-5) << gate;
+        ASSERT_NEAR(d_first[i] / want[i], 1, gate > -1e-6f ? 5e-5 : 1.5e-5) << gate;
+      }
+    }
+  }
+}
+
+TEST_P(DeltaRule, KeepsItsStatedBoundsWhereErrorsAddUp) {
+  constexpr Index tokens = 4096, dim = 16;
+  const auto error_after = [](float gate, float beta, Index tokens_per_call) {
+    std::vector<float> key = normals(dim, 1), state = normals(dim * dim, 2), want = state;
+    std::vector<float> zeros(dim), out(tokens * dim);
+    multiply(100, key);  // Beside it, normalising's epsilon does not count.
+    const auto repeated = [&](const float* row, Index width) {
+      return View<const float>(row, {1, tokens_per_call, 1, width}, {0, 0, 0, 1});
+    };
+    const auto view = bhsd(state.data(), 1, 1, dim, dim);
+    for (Index first = 0; first < tokens; first += tokens_per_call) {
+      delta_rule::forward(
+          {repeated(key.data(), dim), repeated(key.data(), dim), repeated(zeros.data(), dim),
+           repeated(&gate, 1), repeated(&beta, 1), view},
+          {bshd(out.data(), 1, tokens_per_call, 1, dim), view}, {.normalise = true});
+    }
+    // An even number of reflections changes nothing.
+    multiply(static_cast<float>(std::exp(double{gate} * tokens)), want);
+    return relative_distance(state, want);
+  };
+  EXPECT_LT(error_after(-1e-6f, 0, 1), 1.2e-7 * tokens);
+  EXPECT_LT(error_after(0, 2, 1), 4e-7 * tokens);
+  EXPECT_LT(error_after(0, 2, tokens), 4e-7 * tokens);
+}
+
 TEST_P(DeltaRule, TheGradientOfAStrongGateKeepsItsOwnPrecision) {
   Choices choices(3);
   DeltaProblem<float> p(choices, {.group = 1});

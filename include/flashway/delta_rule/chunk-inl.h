@@ -25,6 +25,7 @@ struct DeltaChunk {
   Index columns = 0;
   Matrix q, k;  ///< Normalised, if that is asked for.
   Matrix decays;
+  float *gate_sums, *remainders;  ///< One row each.
   std::array<float, chunk_tokens> beta{}, q_factors{}, k_factors{};
 
   Matrix kept;           ///< D(*, t)
@@ -41,6 +42,8 @@ struct DeltaChunk {
         q(arena.matrix(chunk_tokens, dim)),
         k(arena.matrix(chunk_tokens, dim)),
         decays(arena.matrix(chunk_tokens, dim)),
+        gate_sums(arena.matrix(1, dim).data),
+        remainders(arena.matrix(1, dim).data),
         kept(arena.matrix(chunk_tokens, dim)),
         probes(arena.matrix(2 * chunk_tokens, dim)),
         carried(arena.matrix(chunk_tokens, dim)),
@@ -120,8 +123,24 @@ struct DeltaChunk {
 
   /// S'. The two may be one matrix.
   void advance(Matrix before, Matrix after) {
-    Product{dim, count, columns, &prefetch}.onto_decayed(after, kept.row(count - 1), before,
-                                                         carried, updates);
+    Product{dim, count, columns, &prefetch}.onto_decayed(after, whole_decay(), before, carried,
+                                                         updates);
+  }
+
+  /// D(*, last). A state that decays slowly meets thousands of these, whose roundings may all go
+  /// the same way. So near 1 it also has a remainder, from the series of exp(Σg) − 1.
+  Decays whole_decay() const {
+    const float* const rounded = kept.row(count - 1);
+    for (Index c = 0; c < dim; c += vector_lanes) {
+      const Vector sum = load(gate_sums + c);
+      Vector series = splat(1);
+      HWY_UNROLL(6)
+      for (int term = 7; term >= 2; --term)
+        series = hn::MulAdd(hn::Mul(sum, splat(1.0f / static_cast<float>(term))), series, splat(1));
+      const Vector remainder = hn::MulAdd(sum, series, hn::Sub(splat(1), load(rounded + c)));
+      store(hn::IfThenElseZero(hn::Lt(hn::Abs(sum), splat(0.25f)), remainder), remainders + c);
+    }
+    return {rounded, remainders};
   }
 
   struct Token {
@@ -151,15 +170,21 @@ struct DeltaChunk {
     const Index width = dim;
     if (call.g.shape.dim > 1) {
       read_tokens(call.g, gates_of(at, tokens, call.g), rows);
-      for (Index t = 0; t < count; ++t) {
-        for (Index c = 0; c < width; c += vector_lanes)
+      for (Index c = 0; c < width; c += vector_lanes) {
+        Vector sum = hn::Zero(df);
+        for (Index t = 0; t < count; ++t) {
+          sum = hn::Add(sum, load(rows.row(t) + c));
           store(decay_of(load(rows.row(t) + c)), rows.row(t) + c);
+        }
+        store(sum, gate_sums + c);
       }
       return;
     }
     alignas(64) float gates[chunk_tokens] = {};
+    float sum = 0;
     for (Index t = 0; t < count && call.g.given(); ++t)
-      gates[t] = call.g.load(at.sequence.batch, tokens.begin + t, at.head, 0);
+      sum += gates[t] = call.g.load(at.sequence.batch, tokens.begin + t, at.head, 0);
+    for (Index c = 0; c < width; c += vector_lanes) store(splat(sum), gate_sums + c);
     for (Index t = 0; t < count; t += vector_lanes) store(decay_of(load(gates + t)), gates + t);
     for (Index t = 0; t < count; ++t) {
       const Vector decay = splat(gates[t]);

@@ -51,7 +51,7 @@ class ChunkGradients {
     transpose(d_rows, 2 * count, c.columns, by_columns_);
     multiply_by_columns(state, 2 * count, d_probes_);
     find_d_kept(state, d_state);
-    Product{c.dim, 2 * count, c.columns, &c.prefetch}.onto_decayed(d_state, c.kept.row(count - 1),
+    Product{c.dim, 2 * count, c.columns, &c.prefetch}.onto_decayed(d_state, c.whole_decay(),
                                                                    d_state, c.probes, d_rows);
 
     through_probes();

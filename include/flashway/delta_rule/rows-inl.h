@@ -122,33 +122,13 @@ HWY_INLINE void add_weighted_rows(const float* weights, Index step, Matrix rows,
   });
 }
 
-/// Adds up the 128-bit blocks of a vector.
-template <class Tag>
-HWY_INLINE hn::Vec<hn::Full128<float>> sum_of_blocks(Tag /*tag*/, hn::Vec<Tag> numbers) {
-  if constexpr (hn::MaxLanes(Tag()) == 4) {
-    return numbers;
-  } else {
-    const hn::Half<Tag> half;
-    return sum_of_blocks(half, hn::Add(hn::LowerHalf(half, numbers), hn::UpperHalf(half, numbers)));
-  }
-}
-
-/// The sums of four vectors' lanes, in half the instructions of four reductions.
-HWY_INLINE void store_four_sums(const Vector (&of)[4], float* sums) {
-  const auto folded = [](Vector a, Vector b) HWY_ATTR {
-    return hn::Add(hn::InterleaveLower(df, a, b), hn::InterleaveUpper(df, a, b));
-  };
-  hn::StoreU(sum_of_blocks(df, folded(folded(of[0], of[2]), folded(of[1], of[3]))),
-             hn::Full128<float>(), sums);
-}
-
 HWY_INLINE void set_scaled(const float* from, float factor, Index width, float* to) {
   for (Index i = 0; i < width; i += vector_lanes)
     store(hn::Mul(load(from + i), splat(factor)), to + i);
 }
 
-/// The micro-kernel's cell for C = row_scales[row] · `rescale` + A B, where that is a matrix like
-/// C.
+/// The micro-kernel's cell for C = (row_scales[row] + row_remainders[row]) · `rescale` + A B, where
+/// that is a matrix like C.
 struct DecayingCell : FloatCell {
   static constexpr bool has_own_epilogue = true;
 
@@ -157,16 +137,26 @@ struct DecayingCell : FloatCell {
                                 const Vector (&sums)[RowCount][VectorCount]) {
     const Index pitch = p.c.pitch;
     const float* const decays = p.row_scales + row;
+    const float* const remainders = p.row_remainders + row;
     const float* from = p.rescale + row * pitch + column;
     float* to = p.c.row(row) + column;
     HWY_UNROLL(6)
     for (std::size_t r = 0; r < RowCount; ++r, from += pitch, to += pitch) {
       const Vector decay = splat(decays[r]);
+      const Vector remainder = splat(remainders[r]);
       HWY_UNROLL(4)
-      for (std::size_t v = 0; v < VectorCount; ++v)
-        store(hn::MulAdd(load(from + v * vector_lanes), decay, sums[r][v]), to + v * vector_lanes);
+      for (std::size_t v = 0; v < VectorCount; ++v) {
+        const Vector before = load(from + v * vector_lanes);
+        store(hn::MulAdd(before, decay, hn::MulAdd(before, remainder, sums[r][v])),
+              to + v * vector_lanes);
+      }
     }
   }
+};
+
+/// A factor for each channel, as a float and what that lacks of it.
+struct Decays {
+  const float *rounded, *remainders;
 };
 
 /// The sizes of a product of [rows, steps] and [steps, columns].
@@ -181,10 +171,11 @@ struct Product {
   }
 
   /// after = diag(decays) before + aᵀ b. The two may be one matrix.
-  void onto_decayed(Matrix after, const float* decays, Matrix before, Matrix a, Matrix b) const {
+  void onto_decayed(Matrix after, Decays decays, Matrix before, Matrix a, Matrix b) const {
     Gemm gemm{rows, columns, steps, a.data, 1, a.pitch, b.data, b.pitch, after, prefetch};
     gemm.rescale = before.data;
-    gemm.row_scales = decays;
+    gemm.row_scales = decays.rounded;
+    gemm.row_remainders = decays.remainders;
     run_gemm<DecayingCell>(gemm);
   }
 };

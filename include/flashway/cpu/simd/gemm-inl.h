@@ -27,6 +27,7 @@ struct Gemm {
   const float* column_scales = nullptr;
   const float* row_scales = nullptr;
   const std::int32_t* row_compensation = nullptr;
+  const float* row_remainders = nullptr;  ///< What `row_scales` lack of their exact values.
 };
 
 /// Into the second-level cache, which can have more lines on their way than the first.

@@ -49,14 +49,15 @@ inline void scale_rows(Matrix rows, Index count, Index width, float factor) {
   }
 }
 
-template <Element T>
-HWY_INLINE float dot_product(const float* a, const T* b, Index width) {
+template <Element A, Element B>
+HWY_INLINE float dot_product(const A* a, const B* b, Index width) {
   Vector sum = hn::Zero(df);
-  for (Index i = 0; i < width; i += vector_lanes) sum = hn::MulAdd(load(a + i), widen(b + i), sum);
+  for (Index i = 0; i < width; i += vector_lanes) sum = hn::MulAdd(widen(a + i), widen(b + i), sum);
   return hn::ReduceSum(df, sum);
 }
 
-HWY_INLINE float squared_norm(const float* row, Index width) {
+template <Element T>
+HWY_INLINE float squared_norm(const T* row, Index width) {
   return dot_product(row, row, width);
 }
 
@@ -68,6 +69,26 @@ HWY_INLINE float squared_distance(const float* a, const T* b, Index width) {
     sum = hn::MulAdd(difference, difference, sum);
   }
   return hn::ReduceSum(df, sum);
+}
+
+/// Adds up the 128-bit blocks of a vector.
+template <class Tag>
+HWY_INLINE hn::Vec<hn::Full128<float>> sum_of_blocks(Tag /*tag*/, hn::Vec<Tag> numbers) {
+  if constexpr (hn::MaxLanes(Tag()) == 4) {
+    return numbers;
+  } else {
+    const hn::Half<Tag> half;
+    return sum_of_blocks(half, hn::Add(hn::LowerHalf(half, numbers), hn::UpperHalf(half, numbers)));
+  }
+}
+
+/// The sums of four vectors' lanes, in half the instructions of four reductions.
+HWY_INLINE void store_four_sums(const Vector (&of)[4], float* sums) {
+  const auto folded = [](Vector a, Vector b) HWY_ATTR {
+    return hn::Add(hn::InterleaveLower(df, a, b), hn::InterleaveUpper(df, a, b));
+  };
+  hn::StoreU(sum_of_blocks(df, folded(folded(of[0], of[2]), folded(of[1], of[3]))),
+             hn::Full128<float>(), sums);
 }
 
 /// sums[i] = a[i] · b[i], with `a` rounded as an operand is. A zero in `b` adds nothing.
