@@ -12,7 +12,7 @@ constexpr Sizes int16_sizes{
     .queries = 256, .keys = 256, .heads = 2, .kv_heads = 1, .dim = 80, .v_dim = 64};
 Options in_int16() { return {.precision = Precision::int16}; }
 
-TEST_P(Int16, IsAsFineAsTf32OrElseFloat) {
+TEST_P(Int16, IsAsFineAsTf32OnOrdinaryTokensOrElseFloat) {
   Dense p(int16_sizes);
   for (std::size_t i = 0; i < p.k.size(); i += 80) p.k[i] += 20;
   add(0.5f, p.v);
@@ -28,14 +28,14 @@ TEST_P(Int16, IsAsFineAsTf32OrElseFloat) {
   EXPECT_EQ(same_bits(p.out, in_float), !multiplies_in_int16());
 }
 
-TEST_P(Int16, StandsInForThePrecisionsThatTheCpuLacks) {
+TEST_P(Int16, StandsInForInt8ButNotForBf16) {
   if (multiplies_in_bf16()) GTEST_SKIP() << "it has its own";
   Dense p(int16_sizes);
   const auto output_under = [&](Precision precision) {
     forward(p.in, p.result, Causal{}, {.precision = precision});
     return p.out;
   };
-  EXPECT_TRUE(same_bits(output_under(Precision::bf16), output_under(Precision::int16)));
+  EXPECT_TRUE(same_bits(output_under(Precision::bf16), output_under(Precision::tensor)));
   EXPECT_EQ(same_bits(output_under(Precision::int8), output_under(Precision::int16)),
             !multiplies_in_int8());
 }

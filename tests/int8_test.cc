@@ -1,6 +1,6 @@
 // Precision::int8, beyond what the property test draws.
 #include "flashway/reference.h"
-#include "support/dense.h"
+#include "support/cached_tokens.h"
 #include "support/targets.h"
 
 namespace flashway::test {
@@ -16,7 +16,8 @@ TEST_P(Int8, KeepsItsErrorWithOutlierChannelsOrIsTheNextBest) {
   Dense p(int8_sizes);
   for (std::size_t i = 0; i < p.k.size(); i += 80) p.k[i] += 20;
   multiply(1e-6f, p.v);
-  forward(p.in, p.result, Causal{}, {.precision = Precision::bf16});
+  forward(p.in, p.result, Causal{},
+          {.precision = multiplies_in_bf16() ? Precision::bf16 : Precision::int16});
   const std::vector<float> next_best = p.out;
   reference::forward(p.in, p.result, Causal{});
   const std::vector<float> exact = p.out;
@@ -81,13 +82,15 @@ TEST_P(Int8, TheCheckerAllowsForSumsOverRoundedAndUnroundedSequences) {
     expect_only_the_right_sums_to_pass(p, {1, 4, 1, 70}, {.precision = precision});
 }
 
-TEST_P(Int8, SumsDoNotOverflowInAHugeBlock) {
-  Dense p({.queries = 17, .keys = 70000, .heads = 1, .kv_heads = 1, .dim = 1, .v_dim = 1});
-  if (!multiplies_in_int8()) GTEST_SKIP() << "this instruction set has no int8 dot product";
-  multiply(0, p.q);
-  std::ranges::fill(p.v, 1.0f);
-  forward(p.in, p.result, Full{}, in_int8(), BlockSizes{.kv = 131072});
-  EXPECT_THAT(p.out, testing::Each(testing::FloatNear(1, 1e-4f)));
+TEST_P(Int8, FaintWeightsBesideAStrongOneStillCount) {
+  for (const float lead : {4.5f, 5.2f, 6.3f, 9.0f}) {
+    FaintWeights p(lead);
+    Side out{1, p.dim, poisoned(p.queries * p.dim)};
+    forward<float>({p.q.view(), p.k.view(), p.v.view()}, {out.view()}, Full{},
+                   {.scale = 1, .precision = Precision::int8});
+    // Rounding the values takes 0.6% of this.
+    EXPECT_LT(error_of(out.values, {p.v.token(0), p.v.token(p.queries)}), 0.012) << lead;
+  }
 }
 
 TEST_P(Int8, TheCheckerRejectsWrongOutputs) {

@@ -108,6 +108,78 @@ TEST_F(TinyLlama, APromptCacheGivesWhatTwoPromptsShare) {
   EXPECT_EQ(std::ranges::distance(std::filesystem::directory_iterator(folder)), 3);
 }
 
+std::string contents_of(const std::filesystem::path& path) {
+  std::ifstream file(path, std::ios::binary);
+  return {std::istreambuf_iterator<char>(file), {}};
+}
+
+TEST_F(TinyLlama, APromptCacheKeepsItsMode) {
+  using std::filesystem::perms;
+  save();
+  std::vector<Index> prompt;
+  const auto mode_after_more = [&] {
+    llama::Model model(folder);
+    prompt.push_back(3);
+    llama::PromptCache(folder / "prompt", model).read(prompt);
+    return std::filesystem::status(folder / "prompt").permissions();
+  };
+  EXPECT_EQ(mode_after_more(), perms::owner_read | perms::owner_write);
+  for (const perms mode :
+       {perms::owner_read | perms::owner_write, perms::owner_all | perms::group_read}) {
+    std::filesystem::permissions(folder / "prompt", mode);
+    EXPECT_EQ(mode_after_more(), mode);
+  }
+}
+
+TEST_F(TinyLlama, APromptCacheWithAnyBitFlippedIsRefusedAndLeftAlone) {
+  save();
+  llama::Model first(folder);
+  llama::PromptCache(folder / "prompt", first).read({3, 1, 4});
+  const std::string whole = contents_of(folder / "prompt");
+  for (std::size_t bit = 0; bit < 8 * whole.size(); bit += bit < 600 ? 1 : 1009) {
+    std::string damaged = whole;
+    damaged[bit / 8] = static_cast<char>(damaged[bit / 8] ^ 1 << bit % 8);
+    std::ofstream(folder / "prompt", std::ios::binary) << damaged;
+    llama::Model model(folder);
+    EXPECT_THROW(llama::PromptCache(folder / "prompt", model).read({3, 1, 5}), std::runtime_error)
+        << bit;
+    ASSERT_TRUE(contents_of(folder / "prompt") == damaged);
+  }
+}
+
+TEST_F(TinyLlama, ASignalLeavesAWholeFileAndNoDraft) {
+  GTEST_FLAG_SET(death_test_style, "fast");
+  for (const int signal : {SIGINT, SIGTERM}) {
+    const auto interrupted = [&] {
+      std::signal(signal, SIG_DFL);
+      llama::replace_file(folder / "prompt", [&](std::ofstream& file) {
+        file << "whole ";
+        std::raise(signal);
+        file << signal;
+      });
+    };
+    EXPECT_EXIT(interrupted(), testing::KilledBySignal(signal), "");
+    EXPECT_EQ(contents_of(folder / "prompt"), "whole " + std::to_string(signal));
+    EXPECT_EQ(std::ranges::distance(std::filesystem::directory_iterator(folder)), 1);
+  }
+}
+
+/// The files hold the tokens 3, 1, 4, 1, 5, 9, 2 and libstdc++'s hash of the model beside them.
+TEST_F(TinyLlama, ThePromptFilesOfEachVersionStillLoad) {
+#ifndef __GLIBCXX__
+  GTEST_SKIP() << "this C++ library has another std::hash";
+#endif
+  const std::filesystem::path stored = FLASHWAY_SOURCE_DIR "/tests/released/prompt_files";
+  llama::Model fresh(stored);
+  const llama::Matrix want = fresh.logits(fresh.read({3, 1, 4, 1, 5, 9, 2, 6})).bottomRows(1);
+  for (const char* name : {"version_1", "version_2"}) {
+    std::filesystem::copy_file(stored / name, folder / name);
+    llama::Model model(stored);
+    EXPECT_EQ(llama::PromptCache(folder / name, model).read({3, 1, 4, 1, 5, 9, 2}), 7);
+    EXPECT_TRUE(model.logits(model.read({6})).isApprox(want, 1e-5f));
+  }
+}
+
 TEST_F(TinyLlama, APromptCacheStartsAgainWhereAWindowHasFreedKeys) {
   config.update({{"model_type", "mistral"}, {"sliding_window", 4}});
   save();

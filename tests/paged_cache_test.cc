@@ -65,6 +65,21 @@ TEST_P(Paged, ALongSequenceInSplitsAndARaggedBatch) {
   }
 }
 
+TEST_P(Paged, FaintWeightsBesideAStrongOneStillCount) {
+  for (const CacheType type : cache_types) {
+    for (const float lead : {4.5f, 5.2f, 6.3f, 9.0f}) {
+      FaintWeights p(lead);
+      PagedCache cache({.kv_heads = 1, .dim = p.dim, .values = type});
+      const std::array ids{cache.add_sequence()};
+      cache.append(0, p.k.view(), p.v.view());
+      Side values = stored(cache, 0)[1];
+      Side out{1, p.dim, poisoned(p.dim)};
+      cache.attend({p.q.view().slice_seq(0, 1), ids}, {out.view()}, Full{}, {.scale = 1});
+      EXPECT_LT(error_of(out.values, {values.token(0), values.token(1)}), 0.01) << lead;
+    }
+  }
+}
+
 TEST_P(Paged, WhatIsNotFiniteReachesOnlyThoseWhoSeeIt) {
   for (const CacheType type : cache_types) {
     for (const bool in_keys : {false, true}) {
@@ -127,6 +142,53 @@ TEST(PagedCache, RefusesByNameAndChangesNothing) {
   EXPECT_THAT([&] { one.attend(10); }, is_refused("10 queries; expected at most 9"));
   EXPECT_THAT([] { PagedCache({.kv_heads = 1, .dim = 8, .max_tokens = -1}); },
               is_refused("max_tokens is -1"));
+}
+
+template <class K, class V>
+void expect_kept_as_given(CacheType keys, CacheType values) {
+  const std::vector<K> k = normals<K>(Index{70} * 8, 1);
+  const std::vector<V> v = normals<V>(Index{70} * 8, 2);
+  const auto view = [](auto& numbers) { return bshd(numbers.data(), 1, 70, 1, 8); };
+  PagedCache cache({.kv_heads = 1, .dim = 8, .max_tokens = 128});
+  const Index id = cache.add_sequence();
+  const Floats flood(std::size_t{200} * 8);
+  const auto too_many = bshd(flood.data(), 1, 200, 1, 8);
+  EXPECT_THROW(cache.append(id, too_many, too_many), CacheFull);
+  cache.append(id, too_many.slice_seq(0, 0), too_many.slice_seq(0, 0));
+
+  cache.append(id, view(k), view(v));
+  EXPECT_EQ(std::pair(cache.config().keys, cache.config().values), std::pair(keys, values));
+  std::vector<K> k_back = poisoned<K>(std::ssize(k));
+  std::vector<V> v_back = poisoned<V>(std::ssize(v));
+  cache.read(id, 0, view(k_back), view(v_back));
+  EXPECT_TRUE(same_bits(k_back, k) && same_bits(v_back, v));
+
+  const auto append_floats = [&] {
+    cache.append(id, too_many.slice_seq(0, 1), too_many.slice_seq(0, 1));
+  };
+  if (values == CacheType::f32) return append_floats();
+  EXPECT_THAT(append_floats, is_refused("would round these of f32"));
+  EXPECT_EQ(cache.length(id), 70);
+}
+
+TEST(PagedCache, WithoutStatedTypesRoundsNothing) {
+  expect_kept_as_given<float, float>(CacheType::f32, CacheType::f32);
+  expect_kept_as_given<bf16, bf16>(CacheType::bf16, CacheType::bf16);
+  expect_kept_as_given<float, f16>(CacheType::f32, CacheType::f16);
+}
+
+TEST(PagedCache, TakesNoTokensIfItsExecutorFails) {
+  struct Failing final : Executor {
+    int threads() const override { return 2; }
+    void run(int /*count*/, const std::function<void(int)>& /*job*/) override {
+      throw std::bad_alloc();
+    }
+  } failing;
+  OneSequence one(CacheType::int8, 1000);
+  one.append();
+  const auto before = one.cache.save(0);
+  EXPECT_THROW(one.cache.append(0, one.v.view(), one.k.view(), &failing), std::bad_alloc);
+  EXPECT_TRUE(one.cache.save(0) == before);
 }
 
 TEST(PagedCache, GrowsWithoutALimit) {

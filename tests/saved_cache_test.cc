@@ -58,14 +58,21 @@ TEST_P(Saved, TheFilesOfEachVersionStillLoad) {
       v.values.push_back(static_cast<float>(1 + std::sin(0.3 * t * (c + 2))));
   }
   const std::array most_error{1e-5, 0.07, 0.008, 0.02, 0.3};
-  for (std::size_t number = 0; number < cache_types.size(); ++number) {
+  for (std::size_t file_number = 0; file_number < 2 * cache_types.size(); ++file_number) {
+    const std::size_t number = file_number % cache_types.size();
     const std::size_t other = (number + 2) % cache_types.size();
-    std::ifstream file(std::string(FLASHWAY_SOURCE_DIR "/tests/released/saved_caches/version_1_") +
+    std::ifstream file(FLASHWAY_SOURCE_DIR "/tests/released/saved_caches/version_" +
+                           std::to_string(1 + file_number / cache_types.size()) + "_" +
                            detail::formats[number].name + "_" + detail::formats[other].name,
                        std::ios::binary);
     const std::vector<char> text(std::istreambuf_iterator<char>(file), {});
     PagedCache cache({2, 12, 5, cache_types[number], cache_types[other], 0, 70, 8});
     const std::array ids{cache.load(std::as_bytes(std::span(text)))};
+    for (const std::size_t place : {std::size_t{40}, std::size_t{136}, text.size() / 2}) {
+      std::vector<char> damaged = text;
+      damaged[place] ^= 4;
+      EXPECT_THAT([&] { cache.load(std::as_bytes(std::span(damaged))); }, is_refused("damaged"));
+    }
     ASSERT_EQ(std::pair(cache.first_held(0), cache.length(0)), (std::pair<Index, Index>(64, 200)));
     auto [keys, values] = stored(cache, 0, 64);
     EXPECT_THAT(keys.values,
@@ -100,7 +107,7 @@ TEST(SavedBytes, AreRefusedByNameAndChangeNothing) {
   longer.emplace_back();
   EXPECT_THAT(load(longer), is_refused("were given"));
   EXPECT_THAT(load(with(0, 1)), is_refused("no saved cache"));
-  EXPECT_THAT(load(with(16, 3)), is_refused("has version 2, and needs a later flashway"));
+  EXPECT_THAT(load(with(16, 1)), is_refused("has version 3, and needs a later flashway"));
   EXPECT_THAT(load(with(24, 1)), is_refused("damaged: its header"));
   EXPECT_THAT(load(with(136, 1)), is_refused("damaged: its table"));
   for (std::size_t place = 192; place < bytes.size(); place += 61)
@@ -120,6 +127,74 @@ TEST(SavedBytes, AreRefusedByNameAndChangeNothing) {
   EXPECT_THAT([&] { one.cache.save(1); }, is_refused("no sequence 1"));
   EXPECT_EQ(one.cache.free_tokens(), 704 - 128);
   EXPECT_EQ(one.cache.load(bytes), 1);
+}
+
+/// One bit at a time, as RFC 3720 defines it.
+std::uint32_t plain_crc32c(std::span<const std::byte> bytes) {
+  std::uint32_t remainder = ~0U;
+  for (const std::byte byte : bytes) {
+    remainder ^= std::to_integer<std::uint32_t>(byte);
+    for (int bit = 0; bit < 8; ++bit) remainder = remainder >> 1 ^ (remainder & 1) * 0x82f63b78;
+  }
+  return ~remainder;
+}
+
+TEST(SavedBytes, HaveTheStandardCrc32cWithItsInstructionAndWithout) {
+  EXPECT_EQ(plain_crc32c(std::as_bytes(std::span("123456789", 9))), 0xe3069283);
+  const Floats numbers = normals(2000, 1);
+  for (const auto crc32c :
+       {&detail::crc32c_by<false>,
+        detail::has_crc32c_instruction() ? &detail::crc32c_by<true> : &detail::crc32c_by<false>}) {
+    for (const std::size_t size : {0U, 8U, 2040U, 2048U, 2056U, 7992U}) {
+      const auto bytes = std::as_bytes(std::span(numbers)).subspan(1, size);
+      Bytes copy(size);
+      EXPECT_EQ(crc32c(bytes.data(), std::ssize(bytes), copy.data()), plain_crc32c(bytes)) << size;
+      EXPECT_TRUE(std::ranges::equal(copy, bytes));
+    }
+  }
+
+  OneSequence one(CacheType::bf16, 64);
+  one.append();
+  const Bytes saved = one.cache.save(0);
+  std::uint32_t trailer = 0;
+  std::memcpy(&trailer, &saved[saved.size() - 4], 4);
+  EXPECT_EQ(trailer, plain_crc32c(std::span(saved).subspan(192, saved.size() - 196)));
+}
+
+TEST(SavedBytes, WithOneBitFlippedTwiceAreRefused) {
+  Side tokens{1, 64, normals(Index{64} * 64, 1)};
+  PagedCache cache({1, 64, 64, CacheType::bf16, CacheType::bf16});
+  cache.append(cache.add_sequence(), tokens.view(), tokens.view());
+  Bytes bytes = cache.save(0);
+  for (const std::size_t apart : {8U, 64U, 128U}) {
+    for (std::size_t bit = 0; bit < 8192; bit += apart == 128 ? 1 : 7) {
+      const auto flip = [&] {
+        for (const std::size_t place : {bit / 8, bit / 8 + apart})
+          bytes[192 + place] ^= static_cast<std::byte>(1 << bit % 8);
+      };
+      flip();
+      ASSERT_THROW(cache.load(bytes), Error) << bit;
+      flip();
+    }
+  }
+}
+
+TEST(SavedBytes, GiveTheirTypesToACacheWithoutAny) {
+  for (const CacheType type : cache_types) {
+    OneSequence one(type, 70);
+    one.append();
+    PagedCache cache({.kv_heads = 2, .dim = 64});
+    Bytes bytes = one.cache.save(0);
+    bytes.back() ^= std::byte{1};
+    EXPECT_THROW(cache.load(bytes), Error);
+    cache.release(cache.load(cache.save(cache.add_sequence())));
+    EXPECT_EQ(cache.config().keys, CacheType::as_given);
+
+    const Index id = cache.load(one.cache.save(0));
+    cache.append(id, one.k.view(), one.v.view());
+    one.append();
+    EXPECT_TRUE(cache.save(id) == one.cache.save(0));
+  }
 }
 
 TEST(SavedBytes, ThatAreHostileAreRefusedOrWork) {

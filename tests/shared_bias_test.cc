@@ -91,6 +91,33 @@ TEST_P(SharedBias, CostsLittleAccuracy) {
   }
 }
 
+TEST_P(SharedBias, IsFoundBesideSinksThatLackIt) {
+  const std::vector<std::vector<Index>> places{{0},  {0, 1},           {0, 1, 2, 3},     {3},
+                                               {16}, {0, 63, 64, 299}, {0, 32, 128, 192}};
+  for (const std::optional<CacheType> way : quantised_ways()) {
+    for (const std::vector<Index>& sinks : places) {
+      // A sink's key may also be large, with a bias of its own.
+      for (const float own : {0.0f, 53.0f}) {
+        if (own > 0 && sinks != places[0]) continue;
+        Biased p(600);
+        std::vector<int> ids(Biased::tokens, 0);
+        for (const Index t : sinks) {
+          Floats key = normals(Biased::dim, static_cast<unsigned>(t) + 9);
+          multiply(std::max(1.0f, own), key);
+          std::ranges::copy(key, p.k.token(t));
+          ids[to_size(t)] = 1;
+        }
+        // Only the other keys of a page with sinks are seen, so that nothing dilutes their error.
+        std::fill(ids.begin() + 60, ids.end(), 1);
+        const std::vector<int> queries(Biased::queries, 0);
+        const Segments mask{queries, ids};
+        EXPECT_LT(p.error(way, mask), 1.6 * Biased(600).error(way, mask))
+            << testing::PrintToString(sinks) << " of size " << own;
+      }
+    }
+  }
+}
+
 TEST_P(SharedBias, IsFoundBehindPadding) {
   for (const std::optional<CacheType> way : quantised_ways()) {
     std::vector<int> ids(Biased::tokens, 0);
@@ -115,6 +142,8 @@ TEST_P(SharedBias, LeavesNoTraceOfChunksOrRollBacks) {
   for (const CacheType type : cache_types) {
     Biased p(600), other(50);
     std::fill(p.k.token(64), p.k.token(70), 0.0f);
+    for (const Index sink : {0, 128, 129, 144, 220})
+      std::copy_n(p.v.token(sink), Biased::dim, p.k.token(sink));
     PagedCache cache = cache_of(type, {1, Biased::dim});
     Choices choices(1);
     while (cache.length(0) < Biased::tokens) {

@@ -148,11 +148,11 @@ TEST_P(Sharpness, TheTolerancesAreThoseOfTheArithmeticThatRan) {
     expect_tolerances<float>({8.88e-3, 9.8e-7, 7.42e-2, 1.48e-2, 1.66e-2}, Precision::bf16);
     expect_tolerances<bf16>({1.22e-2, 9.8e-7, 8.12e-2, 1.67e-2, 1.98e-2});
   } else {
-    expect_tolerances<float>(in_int16, Precision::bf16);
+    expect_tolerances<float>(in_float, Precision::bf16);
     expect_tolerances<bf16>({3.33e-3, 9.8e-7, 1.54e-2, 3.93e-3, 3.31e-3});
   }
   if (multiplies_in_int8()) {
-    expect_tolerances<float>({1.45e-2, 3.32e-5}, Precision::int8);
+    expect_tolerances<float>({1.45e-2, 2.32e-5}, Precision::int8);
   } else if (!multiplies_in_bf16()) {
     expect_tolerances<float>(in_int16, Precision::int8);
   }

@@ -113,9 +113,11 @@ class Model {
     return own.cache.save(own.sequence);
   }
 
-  void load(Index layer, std::span<const std::byte> saved) {
+  /// Returns how many tokens the layer then has.
+  Index load(Index layer, std::span<const std::byte> saved) {
     Layer& own = layers_[static_cast<std::size_t>(layer)];
     own.cache.release(std::exchange(own.sequence, own.cache.load(saved)));
+    return own.cache.length(own.sequence);
   }
 
   /// Forgets all but the first `tokens`, or all if a window has freed keys that those need. Returns

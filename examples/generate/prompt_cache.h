@@ -1,13 +1,14 @@
 // A file that keeps what a model has read of a prompt, so that the next run need not read it again.
 //
-// It holds 16 bytes that name it, the model's fingerprint in 8, the tokens in 8 each, and what each
-// layer's PagedCache saved. The tokens and each layer have their number of bytes before them.
+// It holds 16 bytes that name it and its version, the model's fingerprint in 8, the tokens in 8
+// each, a CRC-32C of the fingerprint and the tokens in 8, and what each layer's PagedCache saved.
+// The tokens and each layer have their number of bytes before them. Version 1 lacks the CRC.
 #pragma once
 
 #include <future>
-#include <random>
 
 #include "llama.h"
+#include "replace_file.h"
 
 namespace llama {
 
@@ -26,38 +27,33 @@ class PromptCache {
     const Index known = model_.go_back_to(std::ranges::mismatch(saved, tokens).in1 - saved.begin());
     if (known == std::ssize(tokens)) return known;
 
-    // A reader sees the old file or the new one, and never a part of one.
-    const std::filesystem::path target = std::filesystem::weakly_canonical(path_);
-    const std::filesystem::path draft =
-        target.string() + "." + std::to_string(std::random_device()());
-    std::ofstream file(draft, std::ios::binary);
-    require(file.is_open(), "cannot write beside ", path_.string());
-    try {
-      model_.read({tokens.begin() + known, tokens.end()});
-      write(tokens, file);
-      std::filesystem::rename(draft, target);
-    } catch (...) {
-      std::filesystem::remove(draft);
-      throw;
-    }
+    require_room_beside(path_);
+    model_.read({tokens.begin() + known, tokens.end()});
+    replace_file(path_, [&](std::ofstream& file) { write(tokens, file); });
     return known;
   }
 
  private:
-  static constexpr std::string_view magic = "flashway prompt1";
+  static constexpr std::string_view magic = "flashway prompt";
+
+  static std::uint64_t checksum_of(std::uint64_t fingerprint, std::vector<Index> tokens) {
+    tokens.insert(tokens.begin(), static_cast<Index>(fingerprint));
+    return flashway::detail::crc32c(tokens.data(), std::ssize(tokens) * Index{sizeof(Index)});
+  }
 
   void write(const std::vector<Index>& tokens, std::ofstream& file) const {
-    const auto put = [&](std::span<const std::byte> bytes) {
-      const Index size = std::ssize(bytes);
-      file.write(reinterpret_cast<const char*>(&size), sizeof size);
-      file.write(reinterpret_cast<const char*>(bytes.data()), size);
+    const auto put_number = [&](std::uint64_t number) {
+      file.write(reinterpret_cast<const char*>(&number), sizeof number);
     };
-    file << magic;
-    file.write(reinterpret_cast<const char*>(&fingerprint_.get()), sizeof(std::uint64_t));
-    put(std::as_bytes(std::span(tokens)));
-    for (Index layer = 0; layer < model_.config.layers; ++layer) put(model_.save(layer));
-    file.close();
-    require(file.good(), "cannot write ", path_.string());
+    const auto put_part = [&](std::span<const std::byte> bytes) {
+      put_number(bytes.size());
+      file.write(reinterpret_cast<const char*>(bytes.data()), std::ssize(bytes));
+    };
+    file << magic << '2';
+    put_number(fingerprint_.get());
+    put_part(std::as_bytes(std::span(tokens)));
+    put_number(checksum_of(fingerprint_.get(), tokens));
+    for (Index layer = 0; layer < model_.config.layers; ++layer) put_part(model_.save(layer));
   }
 
   /// Returns the tokens that the model then has. An empty file, as mktemp makes, has none.
@@ -87,16 +83,24 @@ class PromptCache {
     require(std::ranges::equal(take(std::min(left, std::ssize(magic))),
                                std::as_bytes(std::span(magic))),
             path_.string(), " is no prompt cache");
-    const auto check_model = [&, saved_from = take_number()] {
+    const auto version = static_cast<char>(take(1)[0]);
+    require(version == '1' || version == '2', path_.string(),
+            " is damaged, or needs a later flashway");
+    const std::uint64_t saved_from = take_number();
+    const auto check_model = [&] {
       require(saved_from == fingerprint_.get(), path_.string(), " was saved from another model");
     };
     const std::span<const std::byte> listed = take_part();
     std::vector<Index> tokens(listed.size() / sizeof(Index));
     std::ranges::copy(listed.first(tokens.size() * sizeof(Index)),
                       reinterpret_cast<std::byte*>(tokens.data()));
+    require(listed.size() % sizeof(Index) == 0 &&
+                (version == '1' || take_number() == checksum_of(saved_from, tokens)),
+            path_.string(), " is damaged: its tokens do not match their checksum");
     for (Index layer = 0; layer < model_.config.layers; ++layer) {
       try {
-        model_.load(layer, take_part());
+        require(model_.load(layer, take_part()) == std::ssize(tokens), path_.string(),
+                " is damaged: a layer has another number of tokens");
       } catch (const flashway::Error& error) {
         check_model();
         throw std::runtime_error(path_.string() + ": " + error.what());

@@ -12,16 +12,22 @@
 namespace flashway {
 
 /// How a PagedCache stores its keys or its values.
-enum class CacheType { f32, bf16, f16, int8, int4 };
+enum class CacheType {
+  as_given = -1,  ///< In the type of the first tokens that it is given, or that it loads.
+  f32,
+  bf16,
+  f16,
+  int8,
+  int4,
+};
 
 /// How far the operands of the matrix products may be rounded. Sums are always kept in float.
 /// (Declared before the type bf16, or g++ takes the enumerator for a shadow of it.)
 enum class Precision {
   tensor,  ///< To bf16 if Q is bf16, and otherwise not at all.
-  bf16,    ///< To bf16, on CPUs that are faster that way, and otherwise as for int16.
-  int8,    ///< To 8-bit integers, on CPUs that multiply those, and otherwise as for bf16. Forward
-           ///< only.
-  int16,   ///< To 16-bit integers, about as fine as TF32, on CPUs that are faster that way.
+  bf16,    ///< To bf16, on CPUs that are faster that way, and otherwise not at all.
+  int8,  ///< To 8-bit integers on CPUs that multiply those, or else to bf16 or int16. Forward only.
+  int16,  ///< To 16-bit integers with a scale for each token, on CPUs that are faster that way.
 };
 
 /// Brain floating point: 8 exponent bits, 8 significant bits.

@@ -39,6 +39,7 @@ class PagedCache {
  public:
   explicit PagedCache(const PagedCacheConfig& config) : state_(config) {}
 
+  /// A type that was left `as_given` is the real one here, once the cache has had tokens.
   const PagedCacheConfig& config() const { return state_.config(); }
 
   /// Returns the id of an empty sequence.
@@ -49,7 +50,8 @@ class PagedCache {
 
   void release(Index sequence) { state_.release(sequence); }
 
-  /// Converts and adds [1, tokens, KV heads, dim] keys and values of any type. May throw CacheFull.
+  /// Adds [1, tokens, KV heads, dim] keys and values. It rounds them only to a type that was stated
+  /// or loaded, and refuses them otherwise. May throw CacheFull.
   template <class K, class V>
   void append(Index sequence, const View<K>& k, const View<V>& v, Executor* executor = nullptr) {
     append(Ints(&sequence, 1), {}, k, v, executor);

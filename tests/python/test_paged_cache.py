@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import flashway as fw
 from problems import assert_near, assert_values, realistic
@@ -87,6 +88,14 @@ def test_refusals():
         cache.attend(sequence, x.requires_grad_())
 
 
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_tracing_is_refused(pre_dispatch):
+    cache, x = fw.PagedCache(kv_heads=1, dim=8), torch.ones(1, 3, 1, 8)
+    cache.append(cache.add_sequence(), x, x)
+    with pytest.raises(NotImplementedError, match="cannot be traced"):
+        make_fx(lambda q: cache.attend(0, q), pre_dispatch=pre_dispatch)(x)
+
+
 def filled_cache():
     """Its pool is full, so it fits only while its sequences share their pages."""
     cache = fw.PagedCache(kv_heads=2, dim=8, max_tokens=256, keys="int8", values="f16", window=200)
@@ -122,8 +131,34 @@ def test_a_duplicate_has_the_same_ids_and_goes_its_own_way(duplicate):
     assert twin.add_sequence() == 4
 
 
-def test_a_pickle_of_each_version_still_loads():
-    stored = pickle.loads((SAVED / "version_1.pickle").read_bytes())
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_without_stated_types_nothing_is_rounded(dtype):
+    tokens = np.random.default_rng(0).normal(1, 1, (1, 70, 1, 64)).astype(dtype)
+    cache = pickle.loads(pickle.dumps(fw.PagedCache(kv_heads=1, dim=64)))
+    cache.append(cache.add_sequence(), tokens, -tokens)
+    for same in (cache, pickle.loads(pickle.dumps(cache))):
+        assert np.array_equal(same.read(0), [tokens[0], -tokens[0]])
+        assert same.bytes_used() < 2.1 * 2 * tokens.nbytes
+        if dtype is np.float16:
+            with pytest.raises(ValueError, match="would round these of f32"):
+                same.append(0, *[tokens.astype(np.float32)] * 2)
+
+
+def test_loaded_bytes_state_the_types():
+    tokens = np.random.default_rng(0).normal(1, 1, (1, 70, 1, 64)).astype(np.float32)
+    stated = fw.PagedCache(kv_heads=1, dim=64, keys="int8", values="bf16")
+    stated.append(stated.add_sequence(), tokens, tokens)
+    cache = fw.PagedCache(kv_heads=1, dim=64)
+    cache.load(stated.save(0))
+    cache = pickle.loads(pickle.dumps(cache))
+    for either in (cache, stated):
+        either.append(0, tokens, tokens)
+    assert cache.save(0) == stated.save(0)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_pickle_of_each_version_still_loads(version):
+    stored = pickle.loads((SAVED / f"version_{version}.pickle").read_bytes())
     cache, _ = filled_cache()
     for sequence in (1, 2, 3):
         for got, want in zip(stored.read(sequence), cache.read(sequence), strict=True):
@@ -143,7 +178,7 @@ def test_saving_and_loading(tmp_path):
     with pytest.raises(ValueError, match="cut short"):
         other.load(saved[:-1])
     with pytest.raises(ValueError, match="its type of keys is int8"):
-        fw.PagedCache(kv_heads=2, dim=8, window=200).load(saved)
+        fw.PagedCache(kv_heads=2, dim=8, keys="f16", window=200).load(saved)
     with pytest.raises(TypeError, match="bytes-like"):
         other.load("saved")
 

@@ -24,15 +24,31 @@ struct Side {
   void resize(Index count) { values.resize(to_size(count * heads * dim)); }
 };
 
-/// With a mean, and an outlier channel.
+/// With a mean and an outlier channel, which the first token lacks, as an attention sink does.
 inline Side realistic(Choices& choices, Index tokens, Index heads, Index dim, float size = 1) {
   Side side{heads, dim};
   side.resize(tokens);
   for (std::size_t i = 0; i < side.values.size(); ++i) {
-    side.values[i] = size * (choices.normal() + (i % to_size(dim) == 1 ? 4.0f : 0.3f));
+    const float mean = i < to_size(heads * dim) ? 0 : i % to_size(dim) == 1 ? 4.0f : 0.3f;
+    side.values[i] = size * (choices.normal() + mean);
   }
   return side;
 }
+
+/// All values are one vector, and at a scale of 1, one key in 64 leads the others by `lead`.
+struct FaintWeights {
+  static constexpr Index tokens = 1024, queries = 32, dim = 64;
+
+  Side q{1, dim, Floats(queries * dim)}, k{1, dim, Floats(tokens * dim)}, v{1, dim};
+
+  explicit FaintWeights(float lead) {
+    for (Index t = 0; t < queries; ++t) *q.token(t) = 1;
+    for (Index t = 0; t < tokens; ++t) {
+      *k.token(t) = t % 64 == 5 ? lead : 0;
+      std::ranges::copy(normals(dim, 1), std::back_inserter(v.values));
+    }
+  }
+};
 
 inline double error_of(const Floats& got, const Floats& want) {
   double error = 0;

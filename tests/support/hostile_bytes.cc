@@ -36,20 +36,21 @@ void edit(Choices& choices, Bytes& bytes) {
   std::memcpy(place, &word, sizeof word);
 }
 
-void mend_checksums(Bytes& bytes) {
+void mend_checksums(Bytes& bytes, Index page_bytes) {
   SavedHeader header;
-  const Index after_header = std::ssize(bytes) - Index{sizeof header} - 8;
+  const Index after_header = std::ssize(bytes) - Index{sizeof header};
   if (after_header < 0) return;
   std::memcpy(static_cast<void*>(&header), bytes.data(), sizeof header);
-  const auto checksum = [&](Index begin, Index end) {
-    detail::Checksum sum;
-    sum.add(bytes.data() + sizeof header + begin, (end - begin) / 64 * 64);
-    return sum.value();
-  };
-  if (0 <= header.table_bytes && header.table_bytes <= after_header) {
-    header.table_checksum = checksum(0, header.table_bytes);
-    const std::uint64_t trailer = checksum(header.table_bytes, after_header);
-    std::memcpy(&bytes[bytes.size() - 8], &trailer, 8);
+  if (0 <= header.table_bytes && header.table_bytes <= after_header &&
+      header.table_bytes % 64 == 0) {
+    std::byte* const table = bytes.data() + sizeof header;
+    header.table_checksum = header.checksum_of(table, header.table_bytes);
+    const Index pages = (after_header - header.table_bytes) / (page_bytes + 4);
+    for (Index page = 0; page < pages; ++page) {
+      const std::uint32_t checksum =
+          detail::crc32c(table + header.table_bytes + page * page_bytes, page_bytes);
+      std::memcpy(&bytes[bytes.size() - to_size(4 * (pages - page))], &checksum, 4);
+    }
   }
   header.checksum = header.right_checksum();
   std::memcpy(bytes.data(), &header, sizeof header);
@@ -84,7 +85,7 @@ Verdict try_hostile_bytes(std::span<const std::uint8_t> edits) {
   Bytes edited = saved;
   for (Index count = choices.between(1, 3); count > 0; --count) edit(choices, edited);
   const bool is_forged = !choices.one_in(4);
-  if (is_forged) mend_checksums(edited);
+  if (is_forged) mend_checksums(edited, detail::Access::state(source).pool().page_bytes());
   const Bytes exact(edited.begin(), edited.end());  // So that a sanitizer sees a read past its end.
   detail::HeldSequences& held = detail::Access::state(target);
   try {

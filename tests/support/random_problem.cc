@@ -18,10 +18,14 @@ template <class T, class KV, class Out = T>
 class Problem final : public RandomProblem {
  public:
   Problem(Choices& choices, const ProblemSizes& sizes)
-      : choices_(choices), geometry_(choices, sizes, lists_), extent_(geometry_.extent) {
+      : choices_(choices),
+        geometry_(choices, sizes, lists_),
+        extent_(geometry_.extent),
+        key_channels_(choices, 1, 24, /*may_be_massive=*/true) {
     const Four q_shape{extent_.batch, extent_.queries, extent_.heads, geometry_.dim};
     const Four out_shape{extent_.batch, extent_.queries, extent_.heads, geometry_.v_dim};
-    in_.q = fill_used(make(q_, q_shape), geometry_.queries, {choices, 1, 1});
+    in_.q = fill_used(make(q_, q_shape), geometry_.queries,
+                      Channels(choices, 1, 1).against(key_channels_));
     const bool paged = choices.one_in(6) && extent_.keys > 0;
     paged ? draw_pages() : draw_keys();
     in_.lengths = geometry_.lengths;
@@ -144,7 +148,8 @@ class Problem final : public RandomProblem {
   View<E> fill_used(const StridedTensor<E>& tensor, const std::vector<Range>& ranges,
                     const Channels& channels) {
     tensor.for_each([&](const Four& at, E& element) {
-      if (geometry_.uses(ranges, at[0], at[1])) detail::store_float(channels.draw(at[3]), &element);
+      if (geometry_.uses(ranges, at[0], at[1]))
+        detail::store_float(channels.draw(at[1], at[3]), &element);
     });
     return tensor.view();
   }
@@ -170,13 +175,15 @@ class Problem final : public RandomProblem {
     return std::pow(10.0f, static_cast<float>(choices_.between(narrow ? -4 : -6, narrow ? 1 : 3)));
   }
 
-  Channels key_channels() { return {choices_, 1, 24}; }
-  Channels value_channels() { return {choices_, v_size_ = draw_size(), 8}; }
+  Channels value_channels() {
+    v_size_ = draw_size();
+    return {choices_, v_size_, 8, /*may_be_massive=*/!std::same_as<KV, f16> || v_size_ < 0.05f};
+  }
 
   void draw_keys() {
     const Geometry& g = geometry_;
     in_.k = fill_used(make(k_, {extent_.batch, extent_.keys, g.kv_heads, g.dim}), g.keys,
-                      key_channels());
+                      key_channels_);
     in_.v = fill_used(make(v_, {extent_.batch, extent_.keys, g.kv_heads, g.v_dim}), g.keys,
                       value_channels());
   }
@@ -203,11 +210,12 @@ class Problem final : public RandomProblem {
     const auto fill = [&](const StridedTensor<KV>& tensor, const Channels& channels) {
       tensor.for_each([&](const Four& at, KV& element) {
         const std::size_t slot = to_size(at[0] * page_size + at[1]);
-        if (slot < used.size() && used[slot]) detail::store_float(channels.draw(at[3]), &element);
+        if (slot < used.size() && used[slot])
+          detail::store_float(channels.draw(at[1], at[3]), &element);
       });
       return tensor.view();
     };
-    in_.k = fill(make(k_, {pages, page_size, g.kv_heads, g.dim}), key_channels());
+    in_.k = fill(make(k_, {pages, page_size, g.kv_heads, g.dim}), key_channels_);
     in_.v = fill(make(v_, {pages, page_size, g.kv_heads, g.v_dim}), value_channels());
     const bool has_spare_rows = choices_.one_in(3);
     if (has_spare_rows) table.resize(table.size() + to_size(2 * per_row), -1);
@@ -246,8 +254,11 @@ class Problem final : public RandomProblem {
     const bool hides = choices_.one_in(3);
     const auto hiding =
         choices_.among<float>({-INFINITY, hwy::ConvertScalarTo<float>(hwy::LowestValue<E>())});
-    make(slot, sizes).for_each([&](const Four& /*at*/, E& element) {
-      detail::store_float(hides && choices_.bits() % 3 == 0 ? hiding : choices_.normal(), &element);
+    // One key in 64 may lead the others so far that their weights are faint, and nearly equal.
+    const float lead = choices_.among({0.0f, 0.0f, 6.3f});
+    make(slot, sizes).for_each([&](const Four& at, E& element) {
+      const float added = lead == 0 ? choices_.normal() : at[3] % 64 == 0 ? lead : 0;
+      detail::store_float(hides && choices_.bits() % 3 == 0 ? hiding : added, &element);
     });
     in_.bias = slot->pairs();
     if (relative)
@@ -342,6 +353,7 @@ class Problem final : public RandomProblem {
   IntLists lists_;
   Geometry geometry_;
   MaskExtent extent_;
+  Channels key_channels_;
   Slot<Out> out_;
   Slot<T> q_, d_out_, d_q_, d_k_, d_v_;
   Slot<KV> k_, v_;

@@ -136,6 +136,13 @@ int flashway_python_cache_restore(flashway_cache* cache, const std::byte* bytes,
   return guarded([&] { detail::CacheReader(cache->held, {bytes, size}).restore(); });
 }
 
+/// The types to which it may round: those that it was made with, or has loaded.
+int flashway_python_cache_stated_types(const flashway_cache* cache, Index* keys, Index* values) {
+  *keys = static_cast<Index>(cache->held.stated().keys);
+  *values = static_cast<Index>(cache->held.stated().values);
+  return 0;
+}
+
 int flashway_python_cache_append(flashway_cache* cache, const Header* header) {
   return unpack(
       header, [&](CallReader& reader, Executor* threads) { append(cache->held, reader, threads); });

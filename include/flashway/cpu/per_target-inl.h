@@ -19,6 +19,7 @@
 #include "flashway/cpu/simd/centres-inl.h"
 #include "flashway/cpu/simd/blocks-inl.h"
 #include "flashway/cpu/kv/page_codes-inl.h"
+#include "flashway/cpu/kv/page_centres-inl.h"
 #include "flashway/cpu/kv/page_tokens-inl.h"
 #include "flashway/cpu/matmul/selector-inl.h"
 // clang-format on

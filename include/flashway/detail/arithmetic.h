@@ -30,6 +30,11 @@ inline constexpr float int16_largest_reach = 65000;
 /// The most tokens in such a sum. Rounding may add half a code for each.
 inline constexpr Index int16_longest_sum = 128;
 
+/// Under Precision::int8, the most weights that are rounded with one step.
+inline constexpr Index int8_longest_sum = 128;
+/// The least such step. A smaller one would have no reciprocal in fixed point.
+inline constexpr float int8_least_weight_step = 0x1p-115f;
+
 /// Up to this many rows for each KV head, forward decodes: channels along the lanes are then faster
 /// than queries.
 inline constexpr Index most_decode_rows = 16;

@@ -12,12 +12,11 @@
 // subtracted before the transform.
 //
 // Keys may share a vector that dwarfs the rest of them, such as a projection's bias. So a quantised
-// slab of keys has a *centre* for each of two *zones* of its tokens, and a key that lies near its
-// zone's centre is *centred*: its codes hold the difference. A zone's centre comes from keys that
-// are stored no later than those that use it: the page's first, and then the mean of the first
-// zone.
+// slab of keys has room for a few *centres*. A key that lies near one is its *member*, and its
+// codes hold the difference. A centre without members is all zeros.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -30,12 +29,8 @@ namespace flashway::detail {
 
 inline constexpr Index page_tokens = 64;
 
-inline constexpr Index first_zone_tokens = 16;
-
-constexpr Index zone_of(Index token) { return token < first_zone_tokens ? 0 : 1; }
-constexpr std::uint64_t tokens_of_zone(Index zone) {
-  return zone == 0 ? low_bits(first_zone_tokens) : ~low_bits(first_zone_tokens);
-}
+/// One for an attention sink, one for the other keys, and one for their mean.
+inline constexpr Index slab_centres = 3;
 
 /// What a quantised slab keeps for each token.
 struct TokenScales {
@@ -59,9 +54,13 @@ struct SlabLayout {
   /// The channels with their padding, which is zero before any transform.
   Index width() const { return round_up(dim, 16); }
   Index word_bytes() const { return format().bytes_for(page_tokens * width()); }
+  Index flags_start() const {
+    return word_bytes() + (is_quantised() ? Index{sizeof(TokenScales)} : 0);
+  }
+  Index centre_bytes() const { return width() * Index{sizeof(bf16)}; }
   Index bytes() const {
-    return word_bytes() + (is_quantised() ? Index{sizeof(TokenScales)} : 0) +
-           (has_centres() ? 2 * width() * Index{sizeof(bf16)} : 0) + cache_line;
+    return flags_start() + cache_line +
+           (has_centres() ? round_up(slab_centres * centre_bytes(), cache_line) : 0);
   }
 
   std::byte* slab(std::byte* page, Index head) const { return page + start + head * bytes(); }
@@ -70,18 +69,26 @@ struct SlabLayout {
     return *reinterpret_cast<TokenScales*>(slab + word_bytes());
   }
 
-  /// Transformed, as the keys are. Any vector would do, so rounding it to bf16 costs nothing.
-  bf16* centre(std::byte* slab, Index zone) const {
-    return reinterpret_cast<bf16*>(slab + word_bytes() + sizeof(TokenScales)) + zone * width();
-  }
-
-  /// A bit for each key that is centred.
-  std::uint64_t& centred(std::byte* slab) const { return (&not_finite(slab))[1]; }
-
   /// A bit for each token that has a NaN or an infinity. In a quantised format, all of it is then
   /// NaN.
   std::uint64_t& not_finite(std::byte* slab) const {
-    return *reinterpret_cast<std::uint64_t*>(slab + bytes() - cache_line);
+    return *reinterpret_cast<std::uint64_t*>(slab + flags_start());
+  }
+
+  /// A bit for each key that is stored as its difference from this centre.
+  std::uint64_t& members(std::byte* slab, Index centre) const {
+    return (&not_finite(slab))[1 + centre];
+  }
+
+  /// Transformed, as the keys are. Any vector would do, so rounding it to bf16 costs nothing.
+  bf16* centre(std::byte* slab, Index number) const {
+    return reinterpret_cast<bf16*>(slab + flags_start() + cache_line) + number * width();
+  }
+
+  /// Frees a centre if that leaves it no member.
+  void remove_members(std::byte* slab, Index number, std::uint64_t keys) const {
+    std::uint64_t& left = members(slab, number);
+    if (left != 0 && (left &= ~keys) == 0) std::fill_n(centre(slab, number), width(), bf16{});
   }
 
   /// Where a number starts, in bits from the start of its slab.

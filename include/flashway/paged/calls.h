@@ -37,10 +37,20 @@ inline void check_tokens(const PagedCacheConfig& config, const Tensor& k, const 
   const auto check = [&](const char* name, const Tensor& tensor, Index channels) {
     const Axes expected{k.shape.batch, k.shape.seq, config.kv_heads, channels};
     require(tensor.shape == expected, name, " has shape ", tensor.shape, "; expected ", expected);
+    require(!is_block_format(tensor.type), name, " is ", format_of(tensor.type).name,
+            "; expected f32, bf16 or f16");
     check_layout(name, tensor.data, tensor.shape, tensor.strides, size_of(tensor.type));
   };
   check("k", k, config.dim);
   check("v", v, config.v_dim);
+}
+
+/// A cache rounds only to a type that was asked for.
+inline void check_lossless(const char* name, CacheType stated, CacheType held, CacheType given) {
+  if (stated != CacheType::as_given || held == CacheType::f32 || held == given) return;
+  refuse("the PagedCache keeps its ", name, " in ", format_of(held).name,
+         ", the type of its first ones, and would round these of ", format_of(given).name,
+         "; convert them, or state the cache's types");
 }
 
 inline void append_tokens(HeldSequences& held, Ints ids, Ints counts, const Tensor& k,
@@ -50,8 +60,21 @@ inline void append_tokens(HeldSequences& held, Ints ids, Ints counts, const Tens
   std::ranges::sort(parts, {}, &BatchPart::id);
   const auto repeat = std::ranges::adjacent_find(parts, {}, &BatchPart::id);
   if (repeat != parts.end()) refuse("sequence ", repeat->id, " is appended to twice in one call");
-  PageCopier copier(held.layout(), k, v, k.shape.batch * k.shape.seq, executor);
-  copier.store(held.extend(parts));
+  const Index tokens = k.shape.batch * k.shape.seq;
+  if (tokens == 0) return static_cast<void>(held.extend(parts));  // That checks the ids.
+  const CacheTypes given{static_cast<CacheType>(k.type), static_cast<CacheType>(v.type)};
+  held.with_types(given, /*are_stated=*/false, [&](HeldSequences& typed) {
+    check_lossless("keys", typed.stated().keys, typed.config().keys, given.keys);
+    check_lossless("values", typed.stated().values, typed.config().values, given.values);
+    PageCopier copier(typed.layout(), k, v, tokens, executor);
+    const std::vector<TokenRun> runs = typed.extend(parts);
+    try {
+      copier.store(runs);
+    } catch (...) {  // The caller's executor has failed.
+      for (const BatchPart& part : parts) typed.roll_back(part.id, part.tokens.size());
+      throw;
+    }
+  });
 }
 
 inline void read_tokens(const HeldSequences& held, Index id, Index from, const Tensor& k,

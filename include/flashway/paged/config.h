@@ -12,8 +12,8 @@ struct PagedCacheConfig {
   Index kv_heads = 0;
   Index dim = 0;
   Index v_dim = 0;  ///< 0 means the same as `dim`.
-  CacheType keys = CacheType::bf16;
-  CacheType values = CacheType::bf16;
+  CacheType keys = CacheType::as_given;
+  CacheType values = CacheType::as_given;
   /// The size of the pool, from which each sequence takes whole pages of 64 tokens. With 0 it grows
   /// as needed.
   Index max_tokens = 0;

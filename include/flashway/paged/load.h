@@ -16,29 +16,29 @@ namespace flashway::detail {
 
 class CacheReader {
  public:
-  /// Checks all but the pages. It borrows both arguments.
+  /// It borrows both arguments.
   CacheReader(HeldSequences& held, Span<const std::byte> bytes) : held_(held), bytes_(bytes) {
     read_header();
     check_shape();
-    check_size();
-    read_table();
   }
 
   /// For the bytes of one sequence. Returns its new id.
   Index add_sequence() && {
     require(header_.sequences == 1 && header_.next_id == 1,
             "the saved bytes hold a whole cache; expected those of one sequence");
-    add();
+    add(/*states_types=*/true);
     return held_.next_id() - 1;
   }
 
   /// For a cache that has had no sequence, where they keep their ids.
   void restore() && {
     require(held_.next_id() == 0, "only a new PagedCache can take the place of a saved one");
-    add();
+    add(/*states_types=*/false);
   }
 
  private:
+  using Pages = std::vector<std::byte*>;
+
   static void require_intact(bool condition, const char* what) {
     require(condition, "the saved cache is damaged: ", what);
   }
@@ -75,21 +75,23 @@ class CacheReader {
     }
     for (const auto& [name, field] :
          {std::pair{"type of keys", &SavedShape::keys}, {"type of values", &SavedShape::values}}) {
-      require_intact(0 <= saved.*field && saved.*field <= static_cast<Index>(CacheType::int4),
+      const Index lowest = header_.pages == 0 ? static_cast<Index>(CacheType::as_given) : 0;
+      require_intact(lowest <= saved.*field && saved.*field <= static_cast<Index>(CacheType::int4),
                      "it names no type");
+      if (saved.*field < 0 || own.*field < 0) continue;
       check(name, formats[to_size(saved.*field)].name, formats[to_size(own.*field)].name,
             saved.*field == own.*field);
     }
   }
 
-  void check_size() const {
+  void check_size(Index page_bytes) const {
     constexpr Index most = Index{1} << 60;
     require_intact(0 <= header_.table_bytes && header_.table_bytes <= most &&
                        header_.table_bytes % cache_line == 0 && 0 <= header_.pages &&
-                       header_.pages <= most / page_bytes() && 0 <= header_.sequences &&
+                       header_.pages <= most / page_bytes && 0 <= header_.sequences &&
                        0 <= header_.next_id && header_.next_id <= most,
                    "its header's counts are impossible");
-    const Index size = first_page() + header_.pages * page_bytes() + saved_trailer_bytes;
+    const Index size = first_page() + header_.pages * page_bytes + header_.trailer_bytes();
     require(bytes_.size() >= size, "the saved cache is cut short: it has ", bytes_.size(),
             " of its ", size, " bytes");
     require(bytes_.size() == size, "the saved cache has ", size, " bytes, but ", bytes_.size(),
@@ -98,9 +100,8 @@ class CacheReader {
 
   void read_table() {
     const std::byte* next = bytes_.data() + sizeof header_;
-    Checksum sum;
-    sum.add(next, header_.table_bytes);
-    require_intact(sum.value() == header_.table_checksum, "its table does not match its checksum");
+    require_intact(header_.checksum_of(next, header_.table_bytes) == header_.table_checksum,
+                   "its table does not match its checksum");
     const auto read = [&](Index lowest, Index highest) {
       require_intact(next != bytes_.data() + first_page(), "its table ends early");
       Index number = 0;
@@ -127,27 +128,46 @@ class CacheReader {
     require_intact(pages_seen == header_.pages, "it has pages that no sequence holds");
   }
 
-  void add() {
-    held_.add_on_new_pages(sequences_, header_.next_id, header_.pages,
-                           [&](const std::vector<std::byte*>& pages) { fill(pages); });
+  void add(bool states_types) {
+    const CacheTypes types{static_cast<CacheType>(header_.shape.keys),
+                           static_cast<CacheType>(header_.shape.values)};
+    held_.with_types(types, states_types, [&](HeldSequences& held) {
+      const bool is_old = header_.version == 1;
+      const Index page_bytes = is_old ? version_1::page_bytes(held.layout(), header_.shape.kv_heads)
+                                      : held.pool().page_bytes();
+      check_size(page_bytes);
+      read_table();
+      held.add_on_new_pages(sequences_, header_.next_id, header_.pages, [&](const Pages& pages) {
+        require_intact(is_old ? upgrade(held.layout(), page_bytes, pages) : copy(page_bytes, pages),
+                       "its pages do not match their checksums");
+        for (auto& [id, sequence] : sequences_) {
+          std::ranges::transform(page_numbers_.at(id), sequence.pages.begin(),
+                                 [&](Index number) { return pages[to_size(number)]; });
+        }
+      });
+    });
   }
 
-  void fill(const std::vector<std::byte*>& pages) {
+  /// These two fill the pages, and return whether those are intact.
+  bool copy(Index page_bytes, const Pages& pages) const {
     const std::byte* next = bytes_.data() + first_page();
-    Checksum sum;
-    for (std::byte* const page : pages) {
-      sum.add_and_copy(std::exchange(next, next + page_bytes()), page_bytes(), page);
-    }
-    std::uint64_t trailer = 0;
-    std::memcpy(&trailer, next, sizeof trailer);
-    require_intact(trailer == sum.value(), "its pages do not match their checksum");
-    for (auto& [id, sequence] : sequences_) {
-      std::ranges::transform(page_numbers_.at(id), sequence.pages.begin(),
-                             [&](Index number) { return pages[to_size(number)]; });
-    }
+    const std::byte* saved = next + header_.pages * page_bytes;
+    return std::ranges::all_of(pages, [&](std::byte* page) {
+      const std::uint32_t found = crc32c(std::exchange(next, next + page_bytes), page_bytes, page);
+      return std::memcmp(&found, std::exchange(saved, saved + sizeof found), sizeof found) == 0;
+    });
   }
 
-  Index page_bytes() const { return held_.pool().page_bytes(); }
+  bool upgrade(const CachedKeys& layout, Index page_bytes, const Pages& pages) const {
+    const std::byte* next = bytes_.data() + first_page();
+    const std::uint64_t found = version_1::checksum(next, header_.pages * page_bytes);
+    for (std::byte* const page : pages) {
+      version_1::upgrade_page(layout, header_.shape.kv_heads,
+                              std::exchange(next, next + page_bytes), page);
+    }
+    return std::memcmp(&found, next, sizeof found) == 0;
+  }
+
   Index first_page() const { return Index{sizeof header_} + header_.table_bytes; }
 
   HeldSequences& held_;

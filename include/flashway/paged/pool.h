@@ -21,13 +21,10 @@ class PagePool {
  public:
   class Change;
 
-  /// A pool with a limit reserves all its memory now, so that a change cannot lack any.
   PagePool(Index max_tokens, Index page_bytes)
       : max_tokens_(max_tokens),
         page_bytes_(page_bytes),
-        memory_(std::make_shared<PageMemory>(page_bytes)) {
-    reserve(ceil_div(max_tokens, page_tokens));
-  }
+        memory_(std::make_shared<PageMemory>(page_bytes)) {}
 
   PagePool(const PagePool& other)
       : max_tokens_(other.max_tokens_),
@@ -52,6 +49,9 @@ class PagePool {
   ~PagePool() {
     for_each_page([&](std::byte* page) { memory_->let_go(page); });
   }
+
+  /// For a new pool. If it has a limit, no change can lack memory after this.
+  void reserve_all() { reserve(ceil_div(max_tokens_, page_tokens)); }
 
   Index page_bytes() const { return page_bytes_; }
   Index bytes_used() const { return pages_used_ * page_bytes_; }

@@ -31,12 +31,8 @@ inline void clear_tokens(const SlabLayout& layout, std::byte* slab, Index first)
   if (!layout.is_quantised()) return;
   for (auto* numbers : {&layout.scales(slab).scale, &layout.scales(slab).offset})
     std::fill(numbers->begin() + first, numbers->end(), 0.0f);
-  if (!layout.has_centres()) return;
-  layout.centred(slab) &= low_bits(first);
-  // A later append finds these centres anew.
-  if ((layout.centred(slab) & tokens_of_zone(0)) == 0)
-    std::fill_n(layout.centre(slab, 0), layout.width(), bf16{});
-  if (first <= first_zone_tokens) std::fill_n(layout.centre(slab, 1), layout.width(), bf16{});
+  for (Index centre = 0; layout.has_centres() && centre < slab_centres; ++centre)
+    layout.remove_members(slab, centre, ~low_bits(first));
 }
 
 /// The cache may not change while this lives.
@@ -51,15 +47,15 @@ class CacheWriter {
 
   Index size() const {
     return Index{sizeof header_} + header_.table_bytes + header_.pages * page_bytes_ +
-           saved_trailer_bytes;
+           header_.trailer_bytes();
   }
 
   std::vector<std::byte> to_vector() {
     std::vector<std::byte> bytes;
     bytes.reserve(to_size(size()));  // Resizing it would write all its memory twice.
-    write([&](const std::byte* piece, Index count, Checksum* sum) {
+    write([&](const std::byte* piece, Index count, bool is_page) {
       bytes.insert(bytes.end(), piece, piece + count);
-      if (sum != nullptr) sum->add(piece, count);
+      return is_page ? crc32c(piece, count) : 0;
     });
     return bytes;
   }
@@ -68,13 +64,10 @@ class CacheWriter {
     require(bytes.size() >= size() && bytes.data() != nullptr, "there is room for ",
             bytes.data() != nullptr ? bytes.size() : 0, " saved bytes; expected ", size());
     std::byte* next = bytes.data();
-    write([&](const std::byte* piece, Index count, Checksum* sum) {
-      if (sum != nullptr) {
-        sum->add_and_copy(piece, count, next);
-      } else {
-        std::copy_n(piece, count, next);
-      }
-      next += count;
+    write([&](const std::byte* piece, Index count, bool is_page) {
+      std::byte* const to = std::exchange(next, next + count);
+      if (!is_page) std::copy_n(piece, count, to);
+      return is_page ? crc32c(piece, count, to) : 0;
     });
   }
 
@@ -86,16 +79,19 @@ class CacheWriter {
     Index tokens;  ///< The most that one of the sequences has in it.
   };
 
-  /// Calls put(bytes, their number, the checksum to add them to or null) for each piece, in order.
+  /// Calls put(bytes, their number, whether they are a page) for each piece, in order. That returns
+  /// a page's checksum.
   template <class Put>
   void write(const Put& put) {
-    put(reinterpret_cast<const std::byte*>(&header_), Index{sizeof header_}, nullptr);
-    put(reinterpret_cast<const std::byte*>(table_.data()), header_.table_bytes, nullptr);
-    Checksum sum;
-    for (const Page& page : pages_)
-      put(page.tokens == page_tokens ? page.bytes : cleared(page), page_bytes_, &sum);
-    const std::uint64_t trailer = sum.value();
-    put(reinterpret_cast<const std::byte*>(&trailer), saved_trailer_bytes, nullptr);
+    std::vector<std::uint32_t> checksums;
+    checksums.reserve(pages_.size());
+    put(reinterpret_cast<const std::byte*>(&header_), Index{sizeof header_}, false);
+    put(reinterpret_cast<const std::byte*>(table_.data()), header_.table_bytes, false);
+    for (const Page& page : pages_) {
+      checksums.push_back(
+          put(page.tokens == page_tokens ? page.bytes : cleared(page), page_bytes_, true));
+    }
+    put(reinterpret_cast<const std::byte*>(checksums.data()), header_.trailer_bytes(), false);
   }
 
   static ById sequences_of(const HeldSequences& held) {
@@ -127,9 +123,7 @@ class CacheWriter {
     header_.table_bytes = round_up(std::ssize(table_) * Index{sizeof(Index)}, cache_line);
     table_.resize(to_size(header_.table_bytes) / sizeof(Index));
     header_.pages = std::ssize(pages_);
-    Checksum sum;
-    sum.add(reinterpret_cast<const std::byte*>(table_.data()), header_.table_bytes);
-    header_.table_checksum = sum.value();
+    header_.table_checksum = header_.checksum_of(table_.data(), header_.table_bytes);
     header_.checksum = header_.right_checksum();
   }
 

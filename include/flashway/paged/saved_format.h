@@ -1,5 +1,5 @@
 // The parts of a saved cache, which docs/saved-caches.md describes: a header, a table of sequences,
-// the pages as they lie in memory, and a checksum of those pages.
+// the pages as they lie in memory, and a checksum of each page.
 #pragma once
 
 #include <array>
@@ -7,8 +7,9 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "flashway/paged/checksum.h"
 #include "flashway/paged/config.h"
+#include "flashway/paged/crc32c.h"
+#include "flashway/paged/version_1.h"
 
 namespace flashway::detail {
 
@@ -16,7 +17,7 @@ static_assert(std::endian::native == std::endian::little);
 
 /// A change to these parts, or to a page's layout or meaning, needs a new version, and a reader
 /// that still loads the earlier ones.
-inline constexpr Index saved_version = 1;
+inline constexpr Index saved_version = 2;
 
 /// What a cache and the bytes that it loads have to agree on.
 struct SavedShape {
@@ -46,18 +47,22 @@ struct SavedHeader {
   std::uint64_t table_checksum = 0;
   std::uint64_t checksum = 0;
 
+  /// The checksum that this version gives a header or a table.
+  std::uint64_t checksum_of(const void* bytes, Index size) const {
+    return version == 1 ? version_1::checksum(bytes, size) : crc32c(bytes, size);
+  }
+
   /// Of the header with 0 as its `checksum`.
   std::uint64_t right_checksum() const {
     SavedHeader plain = *this;
     plain.checksum = 0;
-    Checksum sum;
-    sum.add(reinterpret_cast<const std::byte*>(&plain), sizeof plain);
-    return sum.value();
+    return checksum_of(&plain, sizeof plain);
   }
+
+  /// Of the pages' checksums. Version 1 has one of 64 bits for them all.
+  Index trailer_bytes() const { return version == 1 ? 8 : 4 * pages; }
 };
 
 static_assert(sizeof(SavedHeader) == 128);
-
-inline constexpr Index saved_trailer_bytes = sizeof(std::uint64_t);
 
 }  // namespace flashway::detail

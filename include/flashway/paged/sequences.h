@@ -28,14 +28,24 @@ struct BatchPart {
   Range tokens{};
 };
 
+struct CacheTypes {
+  CacheType keys, values;
+};
+
 class HeldSequences {
  public:
   explicit HeldSequences(const PagedCacheConfig& config)
       : config_(checked(config)),
+        stated_{config.keys, config.values},
         layout_(layout_of(config_)),
-        pool_(config.max_tokens, layout_.values.start + config.kv_heads * layout_.values.bytes()) {}
+        pool_(config.max_tokens, layout_.values.start + config.kv_heads * layout_.values.bytes()) {
+    if (has_types()) pool_.reserve_all();
+  }
 
+  /// Its types are `as_given` only until the first tokens come.
   const PagedCacheConfig& config() const { return config_; }
+  /// The types that the user has asked for, to which tokens may be rounded.
+  const CacheTypes& stated() const { return stated_; }
   const CachedKeys& layout() const { return layout_; }
   const PagePool& pool() const { return pool_; }
 
@@ -52,6 +62,22 @@ class HeldSequences {
   /// The first position whose query still has all of its window.
   Index first_whole_query(const HeldSequence& sequence) const {
     return sequence.first_page == 0 ? 0 : sequence.first_token() + config_.window - 1;
+  }
+
+  /// Calls change(HeldSequences&) once each type that is `as_given` has become the one in `given`.
+  /// With `are_stated`, those count as the user's choice. If it throws, no type has changed.
+  template <class Change>
+  void with_types(const CacheTypes& given, bool are_stated, const Change& change) {
+    if (has_types()) return change(*this);
+    PagedCacheConfig config = config_;
+    if (config.keys == CacheType::as_given) config.keys = given.keys;
+    if (config.values == CacheType::as_given) config.values = given.values;
+    HeldSequences typed(config);
+    if (!are_stated) typed.stated_ = stated_;
+    typed.sequences_ = sequences_;  // They are all empty.
+    typed.next_id_ = next_id_;
+    change(typed);
+    *this = std::move(typed);
   }
 
   /// A copy shares its pages.
@@ -194,17 +220,22 @@ class HeldSequences {
     check("dim", config.dim, 1, max_head_dim);
     check("v_dim", config.v_dim, 1, max_head_dim);
     for (const CacheType type : {config.keys, config.values})
-      check("CacheType", static_cast<Index>(type), 0, 4);
+      check("CacheType", static_cast<Index>(type), -1, 4);
     check("max_tokens", config.max_tokens, 0, max_seq);
     check("window", config.window, 0, max_seq);
     check("roll_back_depth", config.roll_back_depth, 0, max_seq);
     return config;
   }
 
+  /// A cache without its types has no pages, so any layout serves its empty sequences.
   static CachedKeys layout_of(const PagedCacheConfig& config) {
-    const SlabLayout keys{config.keys, config.dim, true};
-    return {keys, {config.values, config.v_dim, false, config.kv_heads * keys.bytes()}};
+    const SlabLayout keys{std::max(config.keys, CacheType::f32), config.dim, true};
+    return {keys,
+            {std::max(config.values, CacheType::f32), config.v_dim, false,
+             config.kv_heads * keys.bytes()}};
   }
+
+  bool has_types() const { return std::min(config_.keys, config_.values) != CacheType::as_given; }
 
   HeldSequence& at(Index id) { return const_cast<HeldSequence&>((*this)[id]); }
 
@@ -239,6 +270,7 @@ class HeldSequences {
   }
 
   PagedCacheConfig config_;
+  CacheTypes stated_;
   CachedKeys layout_;
   PagePool pool_;
   std::unordered_map<Index, HeldSequence> sequences_;

@@ -1,4 +1,4 @@
-"""Keeps a method out of torch.compile's graphs, without importing PyTorch."""
+"""Keeps a method out of PyTorch's graphs, without importing PyTorch."""
 
 import functools
 import sys
@@ -16,14 +16,24 @@ def _is_under_torch_compile() -> bool:
     return "torch._dynamo" in sys.modules
 
 
+def _is_traced() -> bool:
+    private = sys.modules.get("flashway.torch._private")
+    return private is not None and bool(private.is_recorded())
+
+
 def never_compiled(method: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """torch.compile cannot follow a change to native memory, so its graph breaks at the call."""
+    """torch.compile cannot follow a change to native memory, so its graph breaks at the call.
+
+    Other tracers cannot break their graphs, and would record only an empty result.
+    """
 
     @functools.wraps(method)
     def eager(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         if _is_under_torch_compile():
             disabled = sys.modules["torch"].compiler.disable(method)
             return disabled(*args, **kwargs)  # type: ignore[no-any-return]
+        if _is_traced():
+            raise NotImplementedError("flashway: a PagedCache cannot be traced or exported")
         return method(*args, **kwargs)
 
     return eager

@@ -22,6 +22,7 @@ from .never_compiled import never_compiled
 
 CacheType = Literal["f32", "bf16", "f16", "int8", "int4"]
 _TYPES = by_name(codes.CacheType)
+_AS_GIVEN = -1
 _DIRECT_OPTIONS = {"layout", "scale", "soft_cap"}
 _uninitialised_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
     ("PyBytes_FromStringAndSize", ctypes.pythonapi)
@@ -101,6 +102,8 @@ class PagedCache:
     pages are freed, and a sequence can always go back to `roll_back_depth` short of its longest.
     A method that raises has changed nothing. Calls on one cache run one at a time.
 
+    Without `keys` and `values`, it keeps the types of the first tokens that it is given or loads.
+
     In `append` and `attend`, `sequences` is an id or a list of ids. With `counts`, their tokens lie
     end to end in a batch of 1. Without, each has a batch row, or else one token of a single row.
 
@@ -117,8 +120,8 @@ class PagedCache:
         dim: int,
         max_tokens: int | None = None,
         v_dim: int | None = None,
-        keys: CacheType = "bf16",
-        values: CacheType = "bf16",
+        keys: CacheType | None = None,
+        values: CacheType | None = None,
         window: int | None = None,
         roll_back_depth: int = 64,
     ) -> None:
@@ -127,8 +130,8 @@ class PagedCache:
                 raise ValueError(f"flashway: {name} is {size}; expected 1 or more, or None")
         self._shapes = (kv_heads, dim), (kv_heads, v_dim or dim)
         call = _numbers(kv_heads=kv_heads, dim=dim, v_dim=v_dim or 0)
-        call.choice("keys", keys, _TYPES)
-        call.choice("values", values, _TYPES)
+        for name, kind in (("keys", keys), ("values", values)):
+            call.code.append(_AS_GIVEN) if kind is None else call.choice(name, kind, _TYPES)
         call.code += _numbers(
             max_tokens=max_tokens or 0, window=window or 0, roll_back_depth=roll_back_depth
         ).code
@@ -137,8 +140,6 @@ class PagedCache:
             "dim": dim,
             "max_tokens": max_tokens,
             "v_dim": v_dim,
-            "keys": keys,
-            "values": values,
             "window": window,
             "roll_back_depth": roll_back_depth,
         }
@@ -164,9 +165,15 @@ class PagedCache:
     def __deepcopy__(self, memo: dict[int, Any]) -> "PagedCache":
         return self.__copy__()
 
+    @_one_at_a_time
     def __getstate__(self) -> tuple[dict[str, Any], bytes]:
         """Pickles are a stored format: this state, and this class under its public name."""
-        return self._settings, self._saved_by(library.flashway_python_cache_save_all)
+        names = {code: name for name, code in _TYPES.items()}
+        keys, values = map(
+            names.get, self._ask(library.flashway_python_cache_stated_types, results=2)
+        )
+        settings = {**self._settings, "keys": keys, "values": values}
+        return settings, self._saved_by(library.flashway_python_cache_save_all)
 
     def __setstate__(self, state: tuple[dict[str, Any], bytes]) -> None:
         settings, saved = state

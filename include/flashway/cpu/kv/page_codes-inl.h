@@ -167,5 +167,18 @@ HWY_INLINE Vector decode(CacheType type, Vector codes) {
   return hn::ConvertTo(df, hn::ShiftRight<24>(hn::BitCast(di, bytes)));
 }
 
+/// A quantised token as it was stored: transformed, and for a value without its mean.
+inline void load_transformed(const Slot& slot, float* row) {
+  read_codes(slot, row);
+  const Vector scale =
+      splat(slot.is_finite() ? slot.scale() : std::numeric_limits<float>::quiet_NaN());
+  const Index own = slot.centre();
+  const bf16* const centre = own != no_centre ? slot.layout.centre(slot.slab, own) : nullptr;
+  for (Index i = 0; i < slot.layout.width(); i += vector_lanes) {
+    const Vector base = centre != nullptr ? widen(centre + i) : hn::Zero(df);
+    store(hn::MulAdd(decode(slot.layout.type, load(row + i)), scale, base), row + i);
+  }
+}
+
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -36,59 +36,6 @@ inline float take_mean_off(float* row, Index dim) {
   return mean;
 }
 
-/// A quantised token as it was stored: transformed, and for a value without its mean.
-inline void load_transformed(const Slot& slot, float* row) {
-  read_codes(slot, row);
-  const Vector scale =
-      splat(slot.is_finite() ? slot.scale() : std::numeric_limits<float>::quiet_NaN());
-  const bf16* const centre = slot.is_centred() ? slot.centre() : nullptr;
-  for (Index i = 0; i < slot.layout.width(); i += vector_lanes) {
-    const Vector base = centre != nullptr ? widen(centre + i) : hn::Zero(df);
-    store(hn::MulAdd(decode(slot.layout.type, load(row + i)), scale, base), row + i);
-  }
-}
-
-inline void set_centre(bf16* centre, const float* row, Index width, float factor = 1) {
-  for (Index i = 0; i < width; i += vector_lanes)
-    narrow(hn::Mul(load(row + i), splat(factor)), centre + i);
-}
-
-/// Gives a key's zone its centre, if it has none yet. The key itself stands in for the mean of
-/// earlier ones that are all zero or not finite, as padding may be.
-inline void choose_centre(const Slot& slot, float* key) {
-  const auto& [layout, slab, token] = slot;
-  const Index width = layout.width();
-  const std::uint64_t earlier = layout.centred(slab) & low_bits(token);
-  if (earlier == 0) {
-    for (const Index zone : {0, 1}) set_centre(layout.centre(slab, zone), key, width);
-  } else if (token == first_zone_tokens) {
-    // The key that was the first zone's centre is left out, as it may be an attention sink's.
-    float* const sum = key + 2 * width;
-    std::fill_n(sum, width, 0.0f);
-    float count = 0;
-    for (Index other = std::countr_zero(earlier) + 1; other < token; ++other) {
-      if (!(Slot{layout, slab, other}.scale() > 0)) continue;
-      load_transformed({layout, slab, other}, key + width);
-      add_rows({key + width, 0}, nullptr, 1, width, {sum, 0});
-      ++count;
-    }
-    if (count > 0) {
-      set_centre(slot.centre(), sum, width, 1 / count);
-    } else {
-      std::copy_n(layout.centre(slab, 0), width, slot.centre());
-    }
-  }
-}
-
-/// Takes the slot's centre off a key, if that leaves less than `most_left` of its squared norm.
-inline void centre_if_near(const Slot& slot, float* key, float most_left) {
-  const Index width = slot.layout.width();
-  const bf16* const centre = slot.centre();
-  slot.set_centred(squared_distance(key, centre, width) < most_left * squared_norm(key, width));
-  for (Index i = 0; slot.is_centred() && i < width; i += vector_lanes)
-    store(hn::Sub(load(key + i), widen(centre + i)), key + i);
-}
-
 /// Replaces a transformed row by its codes, and stores its scale. Returns the sum of their values.
 inline float to_codes(const Slot& slot, float* row) {
   const bool is_int4 = slot.layout.type == CacheType::int4;
@@ -114,10 +61,7 @@ inline bool encode(const Slot& slot, float* row) {
   if (layout.format().is_transformed) hadamard_transform({row, 0}, 1, width, false);
   const bool is_finite = all_finite(row, width);
   if (!is_finite) std::fill_n(row, width, 0.0f);
-  if (layout.has_centres()) {
-    choose_centre(slot, row);
-    centre_if_near(slot, row, most_left_by_centring);
-  }
+  if (layout.has_centres()) take_centre_off(slot, centre_for_new_key(slot, row), row);
   const float sum = to_codes(slot, row);
   slot.offset() = layout.of_keys ? sum : is_finite ? mean : 0;
   // A key's NaN then reaches its scores by itself. A value's must stay out of hidden pairs.
@@ -145,19 +89,18 @@ inline void load_token(const Slot& slot, float* row) {
   for (Index i = 0; i < width; i += vector_lanes) store(hn::Add(load(row + i), mean), row + i);
 }
 
-/// A centred key that comes under another centre is quantised again. It stays centred only where
-/// that quarters its error, since the errors of repeated moves add up.
+/// A key that cannot take its centre along is quantised again. It stays centred only where that
+/// quarters its error, since the errors of repeated moves add up.
 inline void move_token(const Slot& from, const Slot& to, float* row) {
   const SlabLayout& layout = from.layout;
   to.set_finite(from.is_finite());
-  if (from.is_centred() && from.centre() != to.centre()) {
-    const auto centre_bytes = to_size(layout.width()) * sizeof(bf16);
-    // This key comes from beyond the zone, so the zone's own have all been moved or dropped.
-    if ((layout.centred(to.slab) & tokens_of_zone(zone_of(to.token)) & low_bits(to.token)) == 0) {
-      std::copy_n(from.centre(), layout.width(), to.centre());
-    } else if (std::memcmp(static_cast<void*>(to.centre()), from.centre(), centre_bytes) != 0) {
+  Index centre = from.centre();
+  if (centre != no_centre && from.slab != to.slab) {
+    centre = copy_of_centre(to, layout.centre(from.slab, centre));
+    if (centre == no_centre) {
       load_transformed(from, row);
-      centre_if_near(to, row, 1.0f / 16);
+      const float most = squared_norm(row, layout.width()) / 16;
+      take_centre_off(to, nearest_centre(to, row, most).number, row);
       to.offset() = to_codes(to, row);
       return write_codes(to, row);
     }
@@ -167,7 +110,7 @@ inline void move_token(const Slot& from, const Slot& to, float* row) {
   if (!layout.is_quantised()) return;
   to.scale() = from.scale();
   to.offset() = from.offset();
-  to.set_centred(from.is_centred());
+  if (layout.has_centres()) to.set_centre(centre);
 }
 
 inline TokenKernels token_kernels_of(Target /*target*/) {

@@ -1,5 +1,5 @@
 // Both passes' matmuls under Precision::int16. One instruction multiplies twice as many of those
-// integers as of floats, and they round about as finely as TF32.
+// integers as of floats.
 
 HWY_BEFORE_NAMESPACE();
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
@@ -230,13 +230,14 @@ struct Int16Matmul {
   /// By published port counts, NEON gains nothing, nor does AVX-512 without VNNI.
   static constexpr bool is_built = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2;
 
-  /// The coarser precisions come here too, on a CPU that lacks their own products.
+  /// Precision::int8 comes here too, on a CPU with neither its product nor bf16's. Precision::bf16
+  /// does not: beside an outlier channel, int16 keeps fewer bits than bf16.
   static bool serves(const Call& call, bool /*decodes*/) {
     static const bool is_faster =
         vector_lanes == 16 ? has_avx512_vnni() : avx2_int16_is_faster(cpu_maker(), x86_family());
     const Precision precision = call.options.precision;
     const bool is_asked_for = precision == Precision::int16 ||
-                              (precision != Precision::tensor && !Bf16Matmul::serves(call, false));
+                              (precision == Precision::int8 && !Bf16Matmul::serves(call, false));
     return is_asked_for && call.cache == nullptr && is_faster;
   }
 

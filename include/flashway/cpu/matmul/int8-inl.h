@@ -168,16 +168,11 @@ HWY_INLINE Vector quantise_weights_of_lanes(float* column, Index keys, const flo
       store(scaled, at);
     }
   }
-  const Vector scale =
-      scale_for(hn::Max(hn::Max(largest[0], largest[1]), hn::Max(largest[2], largest[3])), 255);
-  const Vector factor = hn::Div(splat(1), scale);
-  for (Index key = 0; key < keys; key += 4) {
-    hn::Vec<decltype(du)> numbers[4];
-    HWY_UNROLL(4)
-    for (int k = 0; k < 4; ++k)
-      numbers[k] = rounded_product(load(column + (key + k) * panel_lanes), factor);
-    store(join_bytes(numbers), column + key / 4 * panel_lanes);
-  }
+  const Vector scale = WeightCodes::step_for(
+      hn::Max(hn::Max(largest[0], largest[1]), hn::Max(largest[2], largest[3])));
+  WeightCodes codes(scale);
+  for (Index key = 0; key < keys; key += 4)
+    store(codes.next_cell(column + key * panel_lanes, panel_lanes), column + key / 4 * panel_lanes);
   return scale;
 }
 
@@ -311,7 +306,7 @@ struct Int8Matmul {
     return {
         .arithmetic = Arithmetic::all(Rounding::int8),
         .numbers_per_cell = Bf16Matmul::serves(call, false) ? 2 : 1,  // Tiled as that precision.
-        .most_keys_per_block = 65536};  // More products could overflow their 32-bit sum.
+        .most_keys_per_block = int8_longest_sum};
   }
 };
 

@@ -39,7 +39,7 @@ SlabSide slab_side_for(const Call& call, CacheType type) {
         if (Bf16Matmul::serves(call, false)) return slab_side<PageCell<Bf16Cell>, Bf16Cell>();
       }
       return slab_side<WidenedBf16Words>();
-    case CacheType::int8:
+    default:
       break;
   }
   if constexpr (HasInt8) {
@@ -163,22 +163,42 @@ class PagedForward final : public ForwardMatmul {
 
   /// Adds scale · query · centre to the scores of the keys that are centred.
   void add_centres(const SlabTile& at, Matrix queries) const {
-    for (const Index zone : {0, 1}) {
-      const std::uint64_t keys = at.layout.centred(at.slab) & tokens_of_zone(zone) &
-                                 low_bits(at.tokens.end) & ~low_bits(at.tokens.begin);
+    for (Index number = 0; number < slab_centres; ++number) {
+      const std::uint64_t keys =
+          at.layout.members(at.slab, number) & low_bits(at.tokens.end) & ~low_bits(at.tokens.begin);
       if (keys == 0) continue;
-      const bf16* const centre = at.layout.centre(at.slab, zone);
       const Range tokens{std::countr_zero(keys) / vector_lanes * vector_lanes,
                          64 - std::countl_zero(keys)};
-      for (Index lane = at.lanes.begin; lane < at.lanes.end; ++lane) {
-        const Vector product =
-            splat(plan_.scale * dot_product(queries.row(lane), centre, at.layout.width()));
-        for (Index token = tokens.begin; token < tokens.end; token += vector_lanes) {
-          float* const scores = by_lane_ + lane * page_tokens + token;
-          store(hn::Add(load(scores), hn::IfThenElseZero(lanes_of(keys, token), product)), scores);
+      for (Index first = at.lanes.begin; first < at.lanes.end; first += 4) {
+        const Index count = std::min<Index>(4, at.lanes.end - first);
+        const std::array products = four_dot_products(
+            queries.from(first), count, at.layout.centre(at.slab, number), at.layout.width());
+        for (Index lane = 0; lane < count; ++lane) {
+          const Vector product = splat(plan_.scale * products[to_size(lane)]);
+          for (Index token = tokens.begin; token < tokens.end; token += vector_lanes) {
+            float* const scores = by_lane_ + (first + lane) * page_tokens + token;
+            store(hn::Add(load(scores), hn::IfThenElseZero(lanes_of(keys, token), product)),
+                  scores);
+          }
         }
       }
     }
+  }
+
+  /// Past `count` rows, the last one repeats.
+  static HWY_INLINE std::array<float, 4> four_dot_products(Matrix rows, Index count,
+                                                           const bf16* with, Index width) {
+    Vector sums[4] = {hn::Zero(df), hn::Zero(df), hn::Zero(df), hn::Zero(df)};
+    for (Index i = 0; i < width; i += vector_lanes) {
+      HWY_UNROLL(4)
+      for (int row = 0; row < 4; ++row) {
+        sums[row] = hn::MulAdd(load(rows.row(std::min<Index>(row, count - 1)) + i), widen(with + i),
+                               sums[row]);
+      }
+    }
+    std::array<float, 4> products;
+    store_four_sums(sums, products.data());
+    return products;
   }
 
   /// The weights of all heads are rounded before the first slab of values is read.

@@ -140,6 +140,26 @@ HWY_INLINE void fold_scales(Range tokens, const float* weights, const OfToken& o
   means = hn::Add(sum[0], sum[1]);
 }
 
+/// Turns `count` rows of one vector of lanes into cells, in place. Returns their scale.
+template <class Cell>
+HWY_INLINE Vector round_weights(float* column, Index count, Vector largest) {
+  if constexpr (Cell::size == 2) {  // At 15 bits, no weight that matters is lost.
+    const Vector scale = scale_for(largest, Cell::top);
+    quantise_to_cells<Cell>(column, count, scale, 0, column);
+    return scale;
+  }
+  const Vector scale = WeightCodes::step_for(largest);
+  WeightCodes codes(scale);
+  float* cells = column;
+  for (Index first = 0; first < count; first += Cell::per_word) {
+    HWY_UNROLL(2)
+    for (int part = 0; part < Cell::parts; ++part, cells += panel_lanes)
+      store(codes.next_cell(column + (first + part) * panel_lanes, Cell::parts * panel_lanes),
+            cells);
+  }
+  return scale;
+}
+
 template <class Cell>
 void quantise_weights(const PerLane<const TokenScales*>& values, Index lanes, Range tokens,
                       const float* weights, QuantisedWeights& to) {
@@ -176,9 +196,8 @@ void quantise_weights(const PerLane<const TokenScales*>& values, Index lanes, Ra
           [&](Index n) HWY_ATTR { return load(columns + n * vector_lanes); }, row(tokens.begin),
           largest, means);
     }
-    const Vector scale = scale_for(largest, Cell::top);
-    quantise_to_cells<Cell>(to.cells + lane, whole.size(), scale, 0, to.cells + lane);
-    store(scale, to.scales.scale.data() + lane);
+    store(round_weights<Cell>(to.cells + lane, whole.size(), largest),
+          to.scales.scale.data() + lane);
     store(means, to.means.data() + lane);
   }
 }

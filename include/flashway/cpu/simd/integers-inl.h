@@ -22,11 +22,13 @@ inline bool uses_int8_dot() {
   return has_int8_dot || (may_have_int8_dot && insists_on_bf16_product);
 }
 
+// Each instruction below has its operands in AT&T's order, and then in that of -masm=intel.
+
 /// The sums are 32-bit integers in a Vector's bits.
 HWY_INLINE Vector add_int8_products(Vector unsigned_bytes, Vector bytes, Vector sum) {
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
   // Highway has no target for Cascade Lake's VNNI, and around the casts below g++ spills the sums.
-  asm("vpdpbusd %2, %1, %0" : "+v"(sum.raw) : "v"(unsigned_bytes.raw), "v"(bytes.raw));
+  asm("vpdpbusd {%2, %1, %0|%0, %1, %2}" : "+v"(sum.raw) : "v"(unsigned_bytes.raw), "v"(bytes.raw));
   return sum;
 #else
   return hn::BitCast(df,
@@ -48,7 +50,7 @@ HWY_INLINE Vector add_int16_products(hn::Vec<decltype(d_shorts)> a, hn::Vec<decl
   const Vector pairs = hn::BitCast(df, hn::WidenMulPairwiseAdd(di, a, b));
 #if HWY_ARCH_X86 && HWY_TARGET == HWY_AVX2
   // Left to itself, g++ adds into another register, and copies each sum back.
-  asm("vpaddd %1, %0, %0" : "+x"(sum.raw) : "x"(pairs.raw));
+  asm("vpaddd {%1, %0, %0|%0, %0, %1}" : "+x"(sum.raw) : "x"(pairs.raw));
   return sum;
 #else
   return opaque(hn::BitCast(df, hn::Add(hn::BitCast(di, sum), hn::BitCast(di, pairs))));
@@ -58,10 +60,10 @@ HWY_INLINE Vector add_int16_products(hn::Vec<decltype(d_shorts)> a, hn::Vec<decl
 /// The same in one instruction, for an x86 CPU that has VNNI at this width.
 HWY_INLINE Vector add_int16_products_by_vnni(Vector a, Vector b, Vector sum) {
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
-  asm("vpdpwssd %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+  asm("vpdpwssd {%2, %1, %0|%0, %1, %2}" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
   return sum;
 #elif HWY_ARCH_X86 && HWY_TARGET == HWY_AVX2
-  asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum.raw) : "x"(a.raw), "x"(b.raw));
+  asm("%{vex%} vpdpwssd {%2, %1, %0|%0, %1, %2}" : "+x"(sum.raw) : "x"(a.raw), "x"(b.raw));
   return sum;
 #else
   return add_int16_products(hn::BitCast(d_shorts, a), hn::BitCast(d_shorts, b), sum);
@@ -90,6 +92,49 @@ HWY_INLINE Vector finite_part(Vector numbers) {
 HWY_INLINE Vector scale_for(Vector largest, float top) {
   return hn::Max(hn::Mul(largest, splat(1 / top)), splat(std::numeric_limits<float>::min()));
 }
+
+/// Rounds a tile's weights to bytes, four keys to a cell, and carries each rounding error on to the
+/// same byte of the next cell. Plain rounding would drop every faint weight beside a strong one.
+/// This way the codes keep the weights' sum to two steps, and a weight of 0 still gets the code 0.
+class WeightCodes {
+ public:
+  static HWY_INLINE Vector step_for(Vector largest) {
+    return hn::Max(hn::Mul(largest, splat(1.0f / 255)), splat(int8_least_weight_step));
+  }
+
+  HWY_INLINE explicit WeightCodes(Vector step) : factor_(hn::Div(splat(1 << fraction_bits), step)) {
+    for (Bits& sum : sums_) sum = hn::Set(du, 1 << (fraction_bits - 1));
+  }
+
+  /// A code is what its weight adds to the whole part of a running sum.
+  HWY_INLINE Vector next_cell(const float* weights, Index pitch) {
+    HWY_UNROLL(4)
+    for (int k = 0; k < 4; ++k) {
+      // Adding 1.5·2^23 rounds, and leaves the whole number in the lowest 22 bits.
+      const Vector fixed = hn::MulAdd(load(weights + k * pitch), factor_, splat(0x1.8p23f));
+      sums_[k] = hn::Add(sums_[k], hn::BitCast(du, fixed));
+    }
+    const auto select = [](std::uint32_t mask, Bits yes, Bits no)
+                            HWY_ATTR { return hn::BitwiseIfThenElse(hn::Set(du, mask), yes, no); };
+    const Bits wholes = select(0xffff,
+                               select(0xff, hn::ShiftRight<fraction_bits>(sums_[0]),
+                                      hn::ShiftRight<fraction_bits - 8>(sums_[1])),
+                               select(0xffffff, hn::ShiftLeft<16 - fraction_bits>(sums_[2]),
+                                      hn::ShiftLeft<24 - fraction_bits>(sums_[3])));
+    const Bits before = wholes_;
+    wholes_ = wholes;
+    return hn::BitCast(df, hn::Sub(hn::BitCast(d_bytes, wholes), hn::BitCast(d_bytes, before)));
+  }
+
+ private:
+  using Bits = hn::Vec<decltype(du)>;
+  /// With more, the float rounding of the largest weight could take it past 255 steps.
+  static constexpr int fraction_bits = 12;
+
+  Vector factor_;
+  Bits sums_[4];
+  Bits wholes_ = hn::Zero(du);  ///< The lowest byte of each sum's whole part.
+};
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

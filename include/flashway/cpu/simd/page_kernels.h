@@ -53,6 +53,8 @@ struct SlabGemms {
               const SumScratch& room);
 };
 
+inline constexpr Index no_centre = -1;
+
 /// Where one head of one token is stored.
 struct Slot {
   const SlabLayout& layout;
@@ -61,15 +63,30 @@ struct Slot {
 
   float& scale() const { return layout.scales(slab).scale[to_size(token)]; }
   float& offset() const { return layout.scales(slab).offset[to_size(token)]; }
-  bf16* centre() const { return layout.centre(slab, zone_of(token)); }
-  bool is_finite() const { return (layout.not_finite(slab) >> token & 1) == 0; }
-  bool is_centred() const { return (layout.centred(slab) >> token & 1) != 0; }
-  void set_finite(bool is_finite) const { set_bit(layout.not_finite(slab), !is_finite); }
-  void set_centred(bool is_centred) const { set_bit(layout.centred(slab), is_centred); }
+  std::uint64_t bit() const { return std::uint64_t{1} << token; }
+  bool is_finite() const { return (layout.not_finite(slab) & bit()) == 0; }
+  void set_finite(bool is_finite) const {
+    layout.not_finite(slab) = (layout.not_finite(slab) & ~bit()) | (is_finite ? 0 : bit());
+  }
 
- private:
-  void set_bit(std::uint64_t& word, bool value) const {
-    word = (word & ~(std::uint64_t{1} << token)) | std::uint64_t{value} << token;
+  /// The number of the token's centre, or `no_centre`.
+  Index centre() const {
+    for (Index number = 0; layout.has_centres() && number < slab_centres; ++number) {
+      if ((layout.members(slab, number) & bit()) != 0) return number;
+    }
+    return no_centre;
+  }
+
+  void set_centre(Index own) const {
+    for (Index number = 0; number < slab_centres; ++number) {
+      if (number == own) layout.members(slab, number) |= bit();
+      if (number != own) layout.remove_members(slab, number, bit());
+    }
+  }
+
+  /// Whether an earlier key has this centre. Later ones have been rolled back or moved.
+  bool has_centre(Index number) const {
+    return (layout.members(slab, number) & low_bits(token)) != 0;
   }
 };
 

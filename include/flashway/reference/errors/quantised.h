@@ -103,28 +103,37 @@ struct QuantisedDoubts {
 
   /// The output's errors from the values' doubts, and from quantising the weights `p`.
   ///
-  /// The kernels multiply each weight by its value's largest number, and round that to 255 steps of
-  /// the largest in its tile. The tiles are unknown here, so this takes the step of the whole row.
+  /// The kernels multiply each weight by its value's largest number, and round that up or down to
+  /// 255 steps of the largest in its tile, so that the errors of a tile cancel.
   Errors of_output(const NaiveHead& h, const Numbers& p) const {
+    constexpr Index piece = 16;
     const Numbers values = finite_part(h.v);
     const Numbers zeros = Numbers::Zero(p.rows(), values.cols());
     if (p.size() == 0) return {zeros, zeros};
     const Numbers sizes = values.abs().rowwise().maxCoeff().transpose().replicate(p.rows(), 1);
-    const Numbers half_step =
-        finite_part((p * sizes).rowwise().maxCoeff().replicate(1, p.cols()) / sizes / 510);
-    // These errors fill their whole range, so the bound needs a quarter more for a large result.
-    Errors errors{product((1.25 * p.min(half_step)).square(), values.square()), product(p, v)};
+    const Numbers folded = p * sizes;
 
-    // Weights below half a step may all be lost, which counts as far as their values agree.
-    const Numbers faint = (p < half_step).select(p, 0);
-    for (Index first = 0; first < p.cols(); first += word_bits) {
-      const Index count = std::min(word_bits, p.cols() - first);
-      errors.aligned +=
-          product(faint.middleCols(first, count), values.middleRows(first, count)).abs();
+    // The tiles are unknown here, so a weight gets the step of all that could share one with it.
+    Numbers steps(p.rows(), p.cols());
+    for (Index first = 0; first < p.cols(); first += piece) {
+      const Index begin = std::max<Index>(0, first - int8_longest_sum);
+      const Index end = std::min(p.cols(), first + piece + int8_longest_sum);
+      steps.middleCols(first, std::min(piece, p.cols() - first)).colwise() =
+          (folded.middleCols(begin, end - begin).rowwise().maxCoeff() / 255)
+              .max(double{int8_least_weight_step});
     }
-    // Nearly equal weights round the same way.
-    errors.aligned += finite_part(h.out).abs() / 255;
-    return errors;
+    // A product that clearly leads its row is exactly 255 steps.
+    const Numbers leads =
+        (folded > 0.95 * folded.rowwise().maxCoeff().replicate(1, p.cols())).cast<double>();
+    const Numbers leaders = leads.rowwise().sum().replicate(1, p.cols());
+    steps = (p > 0 && (leads == 0 || leaders > 1)).select(steps, 0);
+    const Numbers squares = finite_part(steps * (steps * 2 / 3).min(4 * folded) / sizes.square());
+    // Among very faint weights a whole step is rare, and so lies beyond their deviation.
+    const Numbers likely =
+        product(squares, values.square())
+            .max((2 * steps.rowwise().maxCoeff().square()).replicate(1, values.cols()));
+    const Numbers possible = product(finite_part(steps / sizes), values.abs());
+    return {likely.min((possible / deviations).square()), product(p, v)};
   }
 };
 
