@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.21)
-project(flashway VERSION 0.2.0 DESCRIPTION "Flash attention for CPUs" LANGUAGES CXX)
+project(flashway VERSION 0.3.0 DESCRIPTION "Flash attention for CPUs" LANGUAGES CXX)
 
 include(GNUInstallDirs)
 include(cmake/dependencies.cmake)
