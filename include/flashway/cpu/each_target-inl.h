@@ -27,10 +27,16 @@
 // The target whose code the matmuls that use no bf16 instruction share.
 #define FLASHWAY_WITHOUT_BF16 HWY_NAMESPACE
 
+// NEON needs no attribute where the file's flags have SVE. Highway 1.4 would give it "+nosve" under
+// g++ 12 and 13, and nothing that is compiled with those flags could then be inlined into it.
 #if FLASHWAY_BASELINE != HWY_STATIC_TARGET
 #undef HWY_TARGET
 #define HWY_TARGET FLASHWAY_BASELINE
+#pragma push_macro("HWY_DISABLE_ATTR")
+#undef HWY_DISABLE_ATTR
+#define HWY_DISABLE_ATTR
 #include FLASHWAY_ENTER_TARGET
+#pragma pop_macro("HWY_DISABLE_ATTR")
 #endif
 #include FLASHWAY_PER_TARGET
 namespace flashway::detail::FLASHWAY_BUILD {
