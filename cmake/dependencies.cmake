@@ -23,6 +23,31 @@ set(flashway_CLI11 CLI11 2.1 https://github.com/CLIUtils/CLI11/archive/v2.7.2.ta
 set(flashway_JSON nlohmann_json 3.11 https://github.com/nlohmann/json/archive/v3.12.0.tar.gz
   4b92eb0c06d10683f7447ce9406cb97cd4b453be18d7279320f7b2f025c10187 -DJSON_BuildTests=OFF)
 
+# Writes an initial cache with which another project builds for the same machine as this one. A
+# toolchain file names its own settings in CMAKE_TRY_COMPILE_PLATFORM_VARIABLES.
+function(flashway_write_toolchain_settings file)
+  set(patterns TOOLCHAIN_FILE MAKE_PROGRAM "GENERATOR_(INSTANCE|PLATFORM|TOOLSET)" AR RANLIB LINKER_TYPE
+    "(C|CXX)_COMPILER(_ARG1|_TARGET|_EXTERNAL_TOOLCHAIN)?" "(C|CXX|EXE_LINKER)_FLAGS" "SYSROOT.*"
+    "FIND_ROOT_PATH.*" "TRY_COMPILE_(TARGET_TYPE|PLATFORM_VARIABLES)" CROSSCOMPILING_EMULATOR
+    MSVC_RUNTIME_LIBRARY "OSX_(ARCHITECTURES|DEPLOYMENT_TARGET|SYSROOT)"
+    "ANDROID_(API|ARCH_ABI|ARM_MODE|ARM_NEON|EXCEPTIONS|NDK|NDK_TOOLCHAIN_VERSION|RTTI|STANDALONE_TOOLCHAIN|STL_TYPE)")
+  if(CMAKE_CROSSCOMPILING)  # To set these at all makes a cross build.
+    list(APPEND patterns "SYSTEM_(NAME|PROCESSOR|VERSION)")
+  endif()
+  list(JOIN patterns "|" pattern)
+  get_cmake_property(variables VARIABLES)
+  get_cmake_property(cached CACHE_VARIABLES)
+  list(FILTER variables INCLUDE REGEX "^CMAKE_(${pattern})$")
+  list(FILTER cached INCLUDE REGEX "^ANDROID_")
+  set(text "")
+  foreach(variable IN LISTS variables cached CMAKE_TRY_COMPILE_PLATFORM_VARIABLES)
+    if(NOT "${${variable}}" STREQUAL "")
+      string(APPEND text "set(${variable} [==[${${variable}}]==] CACHE STRING \"\")\n")
+    endif()
+  endforeach()
+  file(WRITE "${file}" "${text}")
+endfunction()
+
 function(flashway_fetch name url sha256)
   set(work "${FLASHWAY_FETCH_DIR}/${name}-work")
   set(archive "${FLASHWAY_${name}_ARCHIVE}")
@@ -42,31 +67,34 @@ function(flashway_fetch name url sha256)
   file(ARCHIVE_EXTRACT INPUT "${archive}" DESTINATION "${work}/source")
   file(GLOB source "${work}/source/*")
 
-  set(settings ${ARGN})
-  foreach(variable TOOLCHAIN_FILE MAKE_PROGRAM CXX_COMPILER CXX_COMPILER_TARGET CXX_FLAGS C_COMPILER
-      OSX_ARCHITECTURES OSX_DEPLOYMENT_TARGET)
-    if(CMAKE_${variable})
-      string(REPLACE ";" "\\;" value "${CMAKE_${variable}}")
-      list(APPEND settings "-DCMAKE_${variable}=${value}")
-    endif()
-  endforeach()
-  if(CMAKE_CROSSCOMPILING)
-    list(APPEND settings "-DCMAKE_SYSTEM_NAME=${CMAKE_SYSTEM_NAME}"
-      "-DCMAKE_SYSTEM_PROCESSOR=${CMAKE_SYSTEM_PROCESSOR}")
-  endif()
+  flashway_write_toolchain_settings("${work}/toolchain_settings.cmake")
   message(STATUS "flashway: building ${archive}")
   execute_process(COMMAND "${CMAKE_COMMAND}" -S "${source}" -B "${work}/build" -G "${CMAKE_GENERATOR}"
+    -C "${work}/toolchain_settings.cmake"
     --no-warn-unused-cli -Wno-dev -Wno-deprecated -DCMAKE_BUILD_TYPE=Release -DBUILD_TESTING=OFF
     -DCMAKE_POSITION_INDEPENDENT_CODE=ON -DCMAKE_INSTALL_LIBDIR=lib -DCMAKE_POLICY_VERSION_MINIMUM=3.5
-    "-DCMAKE_INSTALL_PREFIX=${FLASHWAY_FETCH_DIR}/${name}" ${settings}
+    "-DCMAKE_INSTALL_PREFIX=${FLASHWAY_FETCH_DIR}/${name}" ${ARGN}
     OUTPUT_QUIET COMMAND_ERROR_IS_FATAL ANY)
+  execute_process(COMMAND "${CMAKE_COMMAND}" --build "${work}/build" --config Release
+    OUTPUT_QUIET COMMAND_ERROR_IS_FATAL ANY)
+  # DESTDIR, or a toolchain's staging prefix, would send the files elsewhere.
   execute_process(COMMAND "${CMAKE_COMMAND}" -E env --unset=DESTDIR
-    "${CMAKE_COMMAND}" --build "${work}/build" --config Release --target install
+    "${CMAKE_COMMAND}" --install "${work}/build" --config Release --prefix "${FLASHWAY_FETCH_DIR}/${name}"
     OUTPUT_QUIET COMMAND_ERROR_IS_FATAL ANY)
   file(GLOB notices "${source}/LICENSE*" "${source}/COPYING*")
   file(COPY ${notices} DESTINATION "${FLASHWAY_FETCH_DIR}/${name}/share/doc/${name}")
   file(REMOVE_RECURSE "${work}")
 endfunction()
+
+# What was fetched is built for the target, but may lie outside a cross build's roots.
+macro(flashway_find_fetched name)
+  foreach(flashway_wanted ${flashway_version} ${flashway_oldest})
+    if(NOT ${flashway_package}_FOUND)
+      find_package(${flashway_package} ${flashway_wanted} CONFIG QUIET
+        PATHS "${FLASHWAY_FETCH_DIR}/${name}" NO_DEFAULT_PATH NO_CMAKE_FIND_ROOT_PATH)
+    endif()
+  endforeach()
+endmacro()
 
 # flashway_find(NAME [OPTIONAL]). An optional library is left out where fetching is off.
 macro(flashway_find name)
@@ -84,24 +112,30 @@ macro(flashway_find name)
 
   # A request that is turned down would also forget the folder that the user named.
   set(flashway_named_folder ${${flashway_package}_DIR})
-  foreach(flashway_attempt installed fetched)
-    foreach(flashway_wanted ${flashway_version} ${flashway_oldest})
-      if(NOT ${flashway_package}_FOUND)
-        if(flashway_named_folder AND NOT ${flashway_package}_DIR)  # A toolchain's root would move a hint.
-          set(${flashway_package}_DIR "${flashway_named_folder}" CACHE PATH "The package's folder" FORCE)
-        endif()
-        find_package(${flashway_package} ${flashway_wanted} CONFIG QUIET
-          HINTS ${flashway_named_folder} "${FLASHWAY_FETCH_DIR}/${name}" ${flashway_${name}_SEARCH})
+  foreach(flashway_wanted ${flashway_version} ${flashway_oldest})
+    if(NOT ${flashway_package}_FOUND)
+      if(flashway_named_folder AND NOT ${flashway_package}_DIR)  # A toolchain's root would move a hint.
+        set(${flashway_package}_DIR "${flashway_named_folder}" CACHE PATH "The package's folder" FORCE)
       endif()
-    endforeach()
-    if(NOT ${flashway_package}_FOUND AND flashway_attempt STREQUAL "installed"
-        AND (FLASHWAY_FETCH OR FLASHWAY_${name}_ARCHIVE) AND NOT CMAKE_DISABLE_FIND_PACKAGE_${flashway_package})
-      flashway_fetch(${name} ${flashway_recipe})
+      find_package(${flashway_package} ${flashway_wanted} CONFIG QUIET
+        HINTS ${flashway_named_folder} ${flashway_${name}_SEARCH})
     endif()
   endforeach()
+  flashway_find_fetched(${name})
+
+  if(FETCHCONTENT_FULLY_DISCONNECTED)
+    set(flashway_to_download "FETCHCONTENT_FULLY_DISCONNECTED=OFF and FLASHWAY_FETCH=ON")
+  else()
+    set(flashway_to_download "FLASHWAY_FETCH=ON")
+  endif()
+  if(NOT ${flashway_package}_FOUND AND NOT CMAKE_DISABLE_FIND_PACKAGE_${flashway_package}
+      AND (FLASHWAY_${name}_ARCHIVE OR (FLASHWAY_FETCH AND NOT FETCHCONTENT_FULLY_DISCONNECTED)))
+    flashway_fetch(${name} ${flashway_recipe})
+    flashway_find_fetched(${name})
+  endif()
   if(NOT ${flashway_package}_FOUND AND NOT "${ARGN}" STREQUAL "OPTIONAL")
     message(FATAL_ERROR "flashway needs ${flashway_package} ${flashway_oldest} or later. Install it and add "
-      "its prefix to CMAKE_PREFIX_PATH, or set FLASHWAY_FETCH=ON to download it, or set "
+      "its prefix to CMAKE_PREFIX_PATH, or set ${flashway_to_download} to download it, or set "
       "FLASHWAY_${name}_ARCHIVE to a local archive of its source.")
   endif()
 endmacro()

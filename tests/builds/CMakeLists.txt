@@ -12,7 +12,7 @@ add_consumer_test(archive flashway::kernels "")
 add_consumer_test(install flashway::compiled "-O0 -ffast-math")
 
 find_program(PKG_CONFIG pkg-config)
-foreach(script installed fetching)
+foreach(script installed fetching cross_fetching)
   add_test(NAME package_${script} WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}"
     COMMAND "${CMAKE_COMMAND}" "-DSOURCE=${PROJECT_SOURCE_DIR}" "-DBUILD=${PROJECT_BINARY_DIR}"
       "-DCOMPILER=${CMAKE_CXX_COMPILER}" "-DNM=${CMAKE_NM}" "-DPKG_CONFIG=${PKG_CONFIG}"

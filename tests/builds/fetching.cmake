@@ -15,6 +15,8 @@ function(configure_says expected)
 endfunction()
 
 configure_says("needs hwy 1.2 or later.*FLASHWAY_FETCH=ON.*FLASHWAY_HIGHWAY_ARCHIVE")
+configure_says("needs hwy 1.2 or later.*FETCHCONTENT_FULLY_DISCONNECTED=OFF" -DFLASHWAY_FETCH=ON
+  -DFETCHCONTENT_FULLY_DISCONNECTED=ON)
 configure_says("missing.tar.gz, which does not exist" "-DFLASHWAY_HIGHWAY_ARCHIVE=${work}/missing.tar.gz")
 
 # A package of that name with nothing in it is enough to follow an archive to its installation.
