@@ -9,6 +9,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "setting.h"
 #include "tensors.h"
 
 namespace flashway::ggml {
@@ -67,7 +68,6 @@ inline detail::Call call_of(const ggml_tensor& op, Span<const float> slopes) {
   call.v = tensor_of<Axes>(*op.src[values], kv_axes);
   call.out = tensor_of<Axes>(op, {3, 2, 1, 0});
   call.options = {.scale = parameter(op, scale), .soft_cap = parameter(op, soft_cap)};
-  if (has_coarse_queries(op)) call.options.precision = Precision::int16;
   call.mask_traits = Full::traits();
   if (table != nullptr) {
     require(table->type == GGML_TYPE_I32 && ggml_is_contiguous(table),
@@ -136,9 +136,11 @@ inline void run(const detail::Call& call) {
 }
 
 /// Throws Error for an operation that it does not serve.
-inline void flash_attn_ext(const ggml_tensor& op, Executor& threads, Workspace& workspace) {
+inline void flash_attn_ext(const ggml_tensor& op, const Setting& setting, Executor& threads,
+                           Workspace& workspace) {
   const std::vector<float> slopes = alibi_slopes(parameter(op, max_bias), op.src[queries]->ne[2]);
   detail::Call call = call_of(op, slopes);
+  if (!setting.is_exact && has_coarse_queries(op)) call.options.precision = Precision::int16;
   call.options.executor = &threads;
   call.options.workspace = &workspace;
   run(call);

@@ -4,33 +4,39 @@
 #   cmake -B build -DCMAKE_PROJECT_ggml_INCLUDE=/path/to/flashway/bindings/ggml/flashway.cmake
 #
 # ggml's dispatcher is compiled with its call of its own kernel renamed to ours, which calls that
-# kernel for whatever it refuses. Nothing has to run at load time, when ggml also opens the variants
-# that this CPU cannot execute.
+# kernel for whatever it refuses.
 
 function(flashway_refuse_ggml)
-  message(FATAL_ERROR "flashway does not know this ggml: " ${ARGN} ". Update flashway, or build "
-    "without CMAKE_PROJECT_ggml_INCLUDE.")
+  message(FATAL_ERROR "flashway does not know this ggml: " ${ARGN} ". Or build without "
+    "CMAKE_PROJECT_ggml_INCLUDE.")
 endfunction()
 
 # ggml's interface changes without its version number, so this reads its source.
 function(flashway_check_ggml dispatcher)
   set(header "${ggml_SOURCE_DIR}/include/ggml.h")
+  set(if_newer "If it is newer than flashway and no fork, update flashway")
   foreach(file "${dispatcher}" "${header}")
     if(NOT EXISTS "${file}")
-      flashway_refuse_ggml("it has no ${file}")
+      flashway_refuse_ggml("it has no ${file}, so it is a fork with kernels of its own, as "
+        "ik_llama.cpp is, or dates from before 2025. Use a program on ggml-org's ggml of "
+        "August 2025 or later")
     endif()
     set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${file}")
   endforeach()
-  file(STRINGS "${dispatcher}" calls REGEX "ggml_compute_forward_flash_attn_ext\\(params, tensor\\)")
-  if(NOT calls)
-    flashway_refuse_ggml("${dispatcher} does not call ggml_compute_forward_flash_attn_ext(params, tensor)")
+  file(STRINGS "${dispatcher}" calls REGEX "ggml_compute_forward_flash_attn_ext\\(")
+  if(calls MATCHES "\\(params, tensor->src")
+    flashway_refuse_ggml("it calls its kernel as ggml did before August 2025. Update the program")
+  elseif(NOT calls MATCHES "\\(params, tensor\\)")
+    flashway_refuse_ggml("${dispatcher} does not call ggml_compute_forward_flash_attn_ext(params, tensor). "
+      "${if_newer}")
   endif()
   file(READ "${header}" text)
   string(REGEX MATCHALL "ggml_flash_attn_ext_[a-z0-9_]+" functions "${text}")
   list(FILTER functions EXCLUDE REGEX "_ext_(rows|add_sinks|get_prec|set_prec|set_n_kv_max)$")
   if(functions)
     list(GET functions 0 function)
-    flashway_refuse_ggml("its flash attention has ${function}, which may change what a call means")
+    flashway_refuse_ggml("its flash attention has ${function}, which may change what a call means. "
+      "${if_newer}")
   endif()
 endfunction()
 
@@ -54,12 +60,13 @@ function(flashway_join_back_end back_end)
   set(objects flashway-${back_end})
   add_library(${objects} OBJECT "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/hook.cc")
   set_target_properties(${objects} PROPERTIES CXX_STANDARD 20 POSITION_INDEPENDENT_CODE ON
-    CXX_VISIBILITY_PRESET hidden EXCLUDE_FROM_ALL ON)
+    CXX_VISIBILITY_PRESET hidden EXCLUDE_FROM_ALL ON
+    CXX_SCAN_FOR_MODULES OFF)  # C++20 would turn on a scan whose tool clang may lack.
   target_include_directories(${objects} SYSTEM PRIVATE
     $<TARGET_PROPERTY:${back_end},INCLUDE_DIRECTORIES> "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../../include"
     $<TARGET_PROPERTY:hwy::hwy,INTERFACE_INCLUDE_DIRECTORIES>)
   target_compile_definitions(${objects} PRIVATE $<TARGET_PROPERTY:${back_end},COMPILE_DEFINITIONS>
-    HWY_COMPILE_ONLY_STATIC HWY_DISABLE_PCLMUL_AES NDEBUG)
+    HWY_COMPILE_ONLY_STATIC HWY_DISABLE_PCLMUL_AES FLASHWAY_NO_STATIC_INITIALIZER NDEBUG)
   # The last three override a Debug or -ffast-math build.
   target_compile_options(${objects} PRIVATE $<TARGET_PROPERTY:${back_end},COMPILE_OPTIONS>
     -O2 -fno-fast-math -ffp-contract=fast)
@@ -89,7 +96,8 @@ function(flashway_join_ggml)
     flashway_find(HIGHWAY)
   endif()
   set_property(SOURCE "${dispatcher}" DIRECTORY "${ggml_SOURCE_DIR}/src" APPEND PROPERTY
-    COMPILE_DEFINITIONS ggml_compute_forward_flash_attn_ext=flashway_compute_forward_flash_attn_ext)
+    COMPILE_DEFINITIONS ggml_compute_forward_flash_attn_ext=flashway_compute_forward_flash_attn_ext
+    ggml_critical_section_start=flashway_critical_section_start)
   set(operations "flash attention")
   if(knows_delta_rule)
     string(APPEND operations " and the gated delta rule")

@@ -6,13 +6,15 @@
 #include <algorithm>
 
 #include "flashway/delta_rule.h"
+#include "setting.h"
 #include "tensors.h"
 
 namespace flashway::ggml {
 
 /// The result is the outputs, and then the states after each of the last K tokens, latest first.
 /// Throws Error for an operation that it does not serve.
-inline void gated_delta_net(const ggml_tensor& op, Executor& threads, Workspace& workspace) {
+inline void gated_delta_net(const ggml_tensor& op, const Setting& /*setting*/, Executor& threads,
+                            Workspace& workspace) {
   enum Operand { q, k, v, g, beta, state, sources };
   refuse_what_is_new(op, sources, 1);
   const auto tokens_of = [&](Operand source) {

@@ -1,13 +1,16 @@
 // What ggml's dispatcher calls in place of its own kernels, on every thread of its team.
+//
+// ggml opens each variant of its back end to ask whether this CPU can execute it, so nothing here
+// may run when a library is loaded or unloaded: every static object is local to a function.
 #include <ggml-cpu-impl.h>
+#include <ggml-threading.h>
 #include <ops.h>
 
 #include <atomic>
 #include <cstdio>
-#include <cstdlib>
-#include <string_view>
 
 #include "flash_attn_ext.h"
+#include "setting.h"
 #ifdef FLASHWAY_GGML_DELTA_RULE
 #include "gated_delta_net.h"
 #endif
@@ -22,69 +25,92 @@ namespace {
 /// Below AVX2, ggml has 256-bit code and flashway does not.
 constexpr bool has_wide_vectors = HWY_ARCH_X86 == 0 || HWY_STATIC_TARGET <= HWY_AVX2;
 
-/// What FLASHWAY_GGML asks for, and where the calls went.
-class Switch {
- public:
-  Switch() {
-    const char* const given = std::getenv("FLASHWAY_GGML");
-    const std::string_view setting = given != nullptr ? given : "";
-    prints_counts_ = setting == "count";
-    is_on_ = has_wide_vectors && (setting.empty() || setting == "1" || prints_counts_);
-    if (is_on_) {
-      GGML_LOG_INFO("flashway: on, with %s; FLASHWAY_GGML=0 turns it off\n",
-                    hwy::TargetName(HWY_STATIC_TARGET));
-    } else if (!has_wide_vectors) {
-      GGML_LOG_INFO(
-          "flashway: off, as this CPU back end is built without AVX2, FMA, F16C or BMI2\n");
-    } else if (setting != "0") {
-      GGML_LOG_ERROR("flashway: off, as FLASHWAY_GGML is \"%s\"; expected 0, 1 or count\n", given);
-    }
-  }
-  Switch(const Switch&) = delete;
-  Switch& operator=(const Switch&) = delete;
+/// Where the calls went. It is printed at exit, when the program's log may be gone.
+struct Tally {
+  Tally() = default;
+  Tally(const Tally&) = delete;
+  Tally& operator=(const Tally&) = delete;
 
-  /// The program's log may be gone by now.
-  ~Switch() {
-    if (!prints_counts_) return;
-    std::fprintf(stderr, "flashway: served %lld calls, and left %lld to ggml\n", served_.load(),
-                 refused_.load());
+  ~Tally() {
+    if (!Setting().counts) return;
+    std::fprintf(stderr, "flashway: served %lld calls, and left %lld to ggml\n", served.load(),
+                 left.load());
+    if (has_seen_flash_attention) return;
+    std::fputs(
+        "flashway: no flash attention ran on the CPU. It may run on a GPU, or be turned off: try "
+        "-fa on in llama.cpp, flash_attn=True in llama-cpp-python, or --diffusion-fa in "
+        "stable-diffusion.cpp\n",
+        stderr);
   }
 
-  bool is_on() const { return is_on_; }
-  void count_served() { ++served_; }
-
-  void count_refused(const char* reason) {
-    if (refused_++ == 0) GGML_LOG_WARN("%s, so ggml's own kernel runs such calls\n", reason);
-  }
-
- private:
-  bool is_on_;
-  bool prints_counts_;
-  std::atomic<long long> served_ = 0, refused_ = 0;
+  std::atomic<long long> served = 0, left = 0;
+  std::atomic<bool> has_seen_flash_attention = false;
 };
+
+Tally& tally() {
+  static Tally calls;
+  return calls;
+}
+
+/// Logs whether flashway is on, and why not.
+bool announce(const Setting& setting) {
+  if (!setting.is_valid) {
+    GGML_LOG_ERROR("flashway: off, as FLASHWAY_GGML is \"%s\"; expected %s\n", setting.text,
+                   Setting::expected);
+    return false;
+  }
+  if (setting.is_off) return false;
+  if (has_wide_vectors) {
+    GGML_LOG_INFO("flashway: on, with %s; FLASHWAY_GGML=0 turns it off\n", active_target());
+  } else {
+    GGML_LOG_INFO("flashway: off, as this CPU back end is built without AVX2, FMA, F16C or BMI2\n");
+  }
+  return has_wide_vectors;
+}
+
+/// Since February 2026, ggml's tests can ask for its own kernel as their reference.
+bool asks_for_own_kernel(const auto& params) {
+  if constexpr (requires { params.use_ref; }) return params.use_ref;
+  return false;
+}
 
 /// All threads get the same answer.
 bool serve(const ggml_compute_params& params, const ggml_tensor& op,
-           void (*compute)(const ggml_tensor&, Executor&, Workspace&)) {
-  static Switch state;
-  // ggml's tests take its own kernel as their reference.
-  if (!state.is_on() || params.use_ref || params.wsize < sizeof(void*)) return false;
+           void (*compute)(const ggml_tensor&, const Setting&, Executor&, Workspace&)) {
+  static const Setting setting;
+  static const bool is_on = announce(setting);
+  if (params.ith == 0 && op.op == GGML_OP_FLASH_ATTN_EXT) tally().has_seen_flash_attention = true;
+  if (asks_for_own_kernel(params)) return false;
+  if (!is_on || params.wsize < sizeof(void*)) {
+    if (params.ith == 0) ++tally().left;
+    return false;
+  }
   try {
     const TeamMember member{params.ith, params.nth, [&] { ggml_barrier(params.threadpool); },
                             static_cast<void**>(params.wdata)};
     return run_on_team(member, [&](Executor& team) {
       thread_local Workspace workspace;
-      compute(op, team, workspace);
-      state.count_served();
+      compute(op, setting, team, workspace);
+      ++tally().served;
     });
   } catch (const std::exception& error) {
-    state.count_refused(error.what());
+    if (tally().left++ == 0)
+      GGML_LOG_WARN("%s, so ggml's own kernel runs such calls\n", error.what());
     return false;
   }
 }
 
 }  // namespace
 }  // namespace flashway::ggml
+
+extern "C" void flashway_critical_section_start();
+
+/// The dispatcher's file calls this only from ggml_cpu_init, so only a variant that is in use
+/// prints a tally, and it does so even if no call comes.
+void flashway_critical_section_start() {
+  flashway::ggml::tally();
+  ggml_critical_section_start();
+}
 
 extern "C" decltype(ggml_compute_forward_flash_attn_ext) flashway_compute_forward_flash_attn_ext;
 

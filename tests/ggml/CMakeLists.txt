@@ -33,17 +33,18 @@ target_link_libraries(binding_test PRIVATE ggml GTest::gtest_main)
 add_executable(layer_bench "${flashway}/bench/ggml/layer.cc")
 target_link_libraries(layer_bench PRIVATE ggml benchmark::benchmark)
 
-# check_output(NAME SETTING PATTERN COMMAND...): with this FLASHWAY_GGML, it succeeds and prints that.
-function(check_output name setting pattern)
-  add_test(NAME ${name} COMMAND "${CMAKE_COMMAND}" -E env "FLASHWAY_GGML=${setting}"
-    "${CMAKE_COMMAND}" "-DPATTERN=${pattern}" "-DCOMMAND=${ARGN}" -P "${PROJECT_SOURCE_DIR}/prints.cmake")
-endfunction()
-
-check_output(binding_test count "served [1-9][0-9]+ calls, and left 1 " $<TARGET_FILE:binding_test>)
+set(back_ends ggml-cpu)
+include(checks.cmake)
+check_output(binding_test count "served [1-9][0-9]+ calls, and left 1 " $<TARGET_FILE:binding_test>
+  --gtest_filter=Ggml.*)
+check_output(exact_rounds_no_call exact,count "served 3 calls, and left 0" $<TARGET_FILE:binding_test>
+  --gtest_filter=GgmlWhenExact.*)
 check_output(says_once_that_it_is_on "" "^flashway: on[^\n]*\n$" $<TARGET_FILE:one_call>)
-check_output(counts_its_calls count "served 2 calls, and left 0" $<TARGET_FILE:one_call>)
+check_output(counts_when_off 0,count "^flashway: served 0 calls, and left 2 to ggml\n$" $<TARGET_FILE:one_call>)
 check_output(turns_off 0 "^$" $<TARGET_FILE:one_call>)
 check_output(names_a_bad_setting off "FLASHWAY_GGML is .off.. expected" $<TARGET_FILE:one_call>)
+check_output(names_a_bad_list exact,cuont "FLASHWAY_GGML is .exact,cuont.. expected" $<TARGET_FILE:one_call>)
+check_output(refuses_exact_when_off 0,exact "FLASHWAY_GGML is .0,exact.. expected" $<TARGET_FILE:one_call>)
 check_output(counts_what_it_refuses count "no kernel for the type q4_K.*served 0 calls, and left 1 "
   $<TARGET_FILE:binding_test> --gtest_filter=*Refus*)
 # Every cache type, option and kind of mask, on the short cases. All of them must reach flashway.

@@ -251,6 +251,16 @@ TEST(Ggml, UsesInt16OnlyWhereQIsCoarserAnyway) {
   EXPECT_GT(problem.error_of(problem.run(2, /*with_own_kernel=*/true)), 5 * int16_tolerance);
 }
 
+/// CTest runs this with FLASHWAY_GGML=exact.
+TEST(GgmlWhenExact, RoundsNoCall) {
+  for (const Case& c : {Case{.queries = 37, .weights = GGML_TYPE_Q8_0},
+                        Case{.k_type = GGML_TYPE_Q8_0, .queries = 37},
+                        Case{.k_type = GGML_TYPE_BF16, .queries = 37}}) {
+    Problem problem(c);
+    EXPECT_LT(problem.error_of(problem.run(2)), tolerance) << ggml_type_name(c.k_type);
+  }
+}
+
 TEST(Ggml, RefusedCallGetsGgmlsOwnResult) {
   Problem problem({.k_type = GGML_TYPE_Q4_K, .queries = 3, .dim = 256});
   EXPECT_EQ(problem.run(3), problem.run(1, /*with_own_kernel=*/true));

@@ -38,7 +38,8 @@ if(NOT TARGET flashway_kernels)
   target_compile_definitions(flashway_kernels PUBLIC FLASHWAY_COMPILED)
   # These come after the project's own flags, and so override a Debug or -ffast-math build.
   target_compile_options(flashway_kernels PRIVATE -O2 -fno-fast-math -ffp-contract=fast)
-  set_target_properties(flashway_kernels PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  set_target_properties(flashway_kernels PROPERTIES POSITION_INDEPENDENT_CODE ON
+    CXX_SCAN_FOR_MODULES OFF)  # C++20 would turn on a scan whose tool clang may lack.
 endif()
 
 if(TARGET Eigen3::Eigen AND NOT TARGET flashway)

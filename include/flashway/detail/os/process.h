@@ -65,12 +65,14 @@ extern "C" {
 }
 
 /// Linux keeps CPUs for each thread and none for the process, so pinning the main thread hides what
-/// the process was started with. This asks before the program can do so.
-inline const cpu_set_t cpus_at_start = []() noexcept {
-  cpu_set_t cpus{};
-  sched_getaffinity(getpid(), sizeof cpus, &cpus);
-  return cpus;
-}();
+/// the process was started with. The initialiser below asks before the program can do so.
+inline constinit cpu_set_t cpus_at_start{};
+
+// A library that may be opened on a CPU that it was not built for can run no code as it loads.
+#ifndef FLASHWAY_NO_STATIC_INITIALIZER
+inline const bool knows_cpus_at_start =
+    sched_getaffinity(getpid(), sizeof cpus_at_start, &cpus_at_start) == 0;
+#endif
 
 /// The CPUs that the process was given, whichever of its threads are pinned by now.
 class ProcessCpus {
