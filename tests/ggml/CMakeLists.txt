@@ -23,6 +23,7 @@ target_compile_options(test-backend-ops PRIVATE -O1)
 
 add_compile_options(${flashway_warnings})
 if(TARGET flashway-ggml-cpu)
+  set(back_ends ggml-cpu)
   target_compile_options(flashway-ggml-cpu PRIVATE ${flashway_warnings})
 endif()
 
@@ -33,7 +34,6 @@ target_link_libraries(binding_test PRIVATE ggml GTest::gtest_main)
 add_executable(layer_bench "${flashway}/bench/ggml/layer.cc")
 target_link_libraries(layer_bench PRIVATE ggml benchmark::benchmark)
 
-set(back_ends ggml-cpu)
 include(checks.cmake)
 check_output(binding_test count "served [1-9][0-9]+ calls, and left 1 " $<TARGET_FILE:binding_test>
   --gtest_filter=Ggml.*)
