@@ -14,7 +14,8 @@ set(toolchain --no-warn-unused-cli "-DCMAKE_TOOLCHAIN_FILE=${work}/toolchain.cma
 
 # This stands in for Highway, and stops unless it gets each setting.
 set(settings ANDROID_ABI=arm64-v8a CMAKE_ANDROID_ARCH_ABI=x86 BOARD=pi CMAKE_SYSTEM_VERSION=28
-  CMAKE_SYSROOT_LINK=/ CMAKE_OSX_SYSROOT=iphoneos "CMAKE_C_FLAGS=-DA -DB" CMAKE_EXE_LINKER_FLAGS=-s)
+  "CMAKE_SYSROOT_LINK=${work}/root" CMAKE_TRY_COMPILE_TARGET_TYPE=STATIC_LIBRARY
+  CMAKE_OSX_SYSROOT=iphoneos "CMAKE_C_FLAGS=-DA -DB" CMAKE_EXE_LINKER_FLAGS=-s)
 file(WRITE "${work}/highway/hwy-config.cmake" "add_library(hwy::hwy INTERFACE IMPORTED)")
 file(WRITE "${work}/highway/hwy-config-version.cmake" "set(PACKAGE_VERSION_COMPATIBLE TRUE)")
 file(CONFIGURE OUTPUT "${work}/highway/CMakeLists.txt" @ONLY CONTENT [[
