@@ -37,7 +37,7 @@ TEST_P(Math, ExpHasItsStatedError) {
   Row exp;
   const auto compute = [&](const Row& logits) {
     exp = logits;
-    detail::select_kernels().normalise(one_key, {}, exp.values.data());
+    detail::select_pair_kernels().normalise(one_key, {}, exp.values.data());
   };
   sweep(-69, 0, compute, [&](double x, std::size_t lane) {
     ASSERT_NEAR(exp.values[lane] / std::exp(x), 1, x == 0 ? 0 : 2.5e-7 + 8e-8 * -x) << x;

@@ -7,7 +7,6 @@
 #include "flashway/delta_rule/call.h"
 
 #ifndef FLASHWAY_COMPILED
-#include "flashway/cpu/definitions.h"
 #include "flashway/delta_rule/definitions.h"
 #endif
 

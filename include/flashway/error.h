@@ -48,14 +48,15 @@ MessagePart part_of_message(const T& value) {
   throw Error(message.str());
 }
 
-/// Throws an Error whose message is the parts, printed one after another.
+/// Throws an Error whose message is the parts, printed one after another. They are taken by value,
+/// so that texts of all lengths share one instance.
 template <class... Parts>
-[[noreturn, gnu::cold, gnu::noinline]] void refuse(const Parts&... parts) {
+[[noreturn, gnu::cold, gnu::noinline]] void refuse(Parts... parts) {
   throw_error({part_of_message(parts)...});
 }
 
 template <class... Parts>
-void require(bool condition, const Parts&... parts) {
+void require(bool condition, Parts... parts) {
   if (!condition) refuse(parts...);
 }
 

@@ -58,7 +58,7 @@ inline int default_thread_count() {
 
 class DefaultPool final : public Executor {
  public:
-  DefaultPool() {
+  [[gnu::cold]] DefaultPool() {
     const auto unpin = [cpus = ProcessCpus()] { cpus.give_to_this_thread(); };
     for (int count = default_thread_count() - 1; helpers.count() < count;) {
       try {

@@ -14,6 +14,6 @@ template void run_weights<float>(const Call&, const PairTensor&, const ErasedMas
 template void run_weights<bf16>(const Call&, const PairTensor&, const ErasedMask&);
 template void run_weights<f16>(const Call&, const PairTensor&, const ErasedMask&);
 
-template void run_backward<void>(const Call&, const GradientCall&, const ErasedMask&);
+template void run_backward<>(const Call&, const GradientCall&, const ErasedMask&);
 
 }  // namespace flashway::detail

@@ -3,9 +3,14 @@
 
 #include "flashway/cpu/backward.h"
 #include "flashway/cpu/copy.h"
-#include "flashway/cpu/dispatch.h"
 #include "flashway/cpu/forward.h"
+#include "flashway/cpu/matmul/int16_tokens-inl.h"
+#include "flashway/cpu/matmul/selector-inl.h"
 #include "flashway/cpu/merge.h"
+#include "flashway/cpu/simd/blocks-inl.h"
+#include "flashway/cpu/simd/centres-inl.h"
+#include "flashway/cpu/simd/dispatch.h"
+#include "flashway/cpu/simd/kernels-inl.h"
 #include "flashway/cpu/weights.h"
 #include "flashway/detail/validate.h"
 
@@ -15,13 +20,19 @@ FLASHWAY_ENTRY const Kernels& select_kernels() {
   return *on_best_target([](auto target) { return &kernels_of(target); });
 }
 
-FLASHWAY_ENTRY const char* name_of_target() { return select_kernels().target; }
+FLASHWAY_ENTRY const PairKernels& select_pair_kernels() {
+  return *on_best_target([](auto target) { return &pair_kernels_of(target); });
+}
 
-template <class KV>
+FLASHWAY_ENTRY const char* name_of_target() {
+  return on_best_target([](auto target) { return name_of(target); });
+}
+
+template <class KV, Reach Reaches>
 ForwardChoices forward_matmuls(const Call& call) {
   return on_best_target([&](auto target) {
-    ForwardChoices choices{choose_forward<KV>(target, call, false),
-                           choose_forward<KV>(target, call, true)};
+    ForwardChoices choices{choose_forward<KV, Reaches>(target, call, false),
+                           choose_forward<KV, Reaches>(target, call, true)};
     if constexpr (std::is_void_v<KV>) {
       choices.widen_keys = block_widener<KV>(target, call.k.type);
       choices.widen_values = block_widener<KV>(target, call.v.type);
@@ -30,20 +41,21 @@ ForwardChoices forward_matmuls(const Call& call) {
   });
 }
 
-template <class KV>
+template <class KV, Reach Reaches>
 void run_forward(const Call& call, const ErasedMask& mask) {
-  forward_pass(call, mask, forward_matmuls<KV>(call));
+  forward_pass(call, mask, forward_matmuls<KV, Reaches>(call));
 }
 
-template <class KV>
+template <class KV, Reach Reaches>
 void run_weights(const Call& call, const PairTensor& result, const ErasedMask& mask) {
-  weights_pass(call, result, mask, forward_matmuls<KV>(call));
+  weights_pass(call, result, mask, forward_matmuls<KV, Reaches>(call));
 }
 
-template <class KV>
+template <Reach Reaches>
 void run_backward(const Call& call, const GradientCall& d, const ErasedMask& mask) {
-  backward_pass(call, d, mask,
-                on_best_target([&](auto target) { return choose_backward<KV>(target, call); }));
+  backward_pass(call, d, mask, on_best_target([&](auto target) {
+                  return choose_backward<Reaches>(target, call);
+                }));
 }
 
 FLASHWAY_ENTRY Arithmetic forward_arithmetic(const Call& call, const Sequence& sequence) {

@@ -4,6 +4,8 @@
 #include <atomic>
 
 #include "flashway/cpu/definitions.h"
+#include "flashway/cpu/kv/page_tokens-inl.h"
+#include "flashway/cpu/matmul/paged-inl.h"
 #include "flashway/detail/page_entry.h"
 
 namespace flashway::detail {
@@ -14,13 +16,20 @@ FLASHWAY_ENTRY void validate_read(const Tensor& k, const Tensor& v) {
   check_apart({{"k", k}, {"v", v}}, {});
 }
 
+inline ForwardChoices matmuls_on_cache(const Call& call) {
+  return on_best_target([&](auto target) {
+    return ForwardChoices{choose_on_cache(target, call, false),
+                          choose_on_cache(target, call, true)};
+  });
+}
+
 FLASHWAY_ENTRY void run_forward_on_cache(const Call& call, const ErasedMask& mask) {
-  run_forward<CachedKeys>(call, mask);
+  forward_pass(call, mask, matmuls_on_cache(call));
 }
 
 FLASHWAY_ENTRY void run_weights_on_cache(const Call& call, const PairTensor& result,
                                          const ErasedMask& mask) {
-  run_weights<CachedKeys>(call, result, mask);
+  weights_pass(call, result, mask, matmuls_on_cache(call));
 }
 
 FLASHWAY_ENTRY void TokenMover::move(const PageList& pages, Index from, Index to) {

@@ -49,7 +49,7 @@ class WeightsWorker {
     for_each_key_block(plan_, task, task.keys, [&](const KeyBlock& block) {
       reduction_.advance(number, block.keys.index);
       for_each_tile(task, block, matmul, [&](const VisibleTile& at) {
-        plan_.simd.normalise(at.tile, rows_[at.panel_number], scores_);
+        select_pair_kernels().normalise(at.tile, rows_[at.panel_number], scores_);
         sums_.add_tile(at, scores_, 1.0f);
       });
       sums_.end_block(block.keys);

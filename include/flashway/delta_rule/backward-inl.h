@@ -2,8 +2,22 @@
 //
 // It goes through the chunks from the last to the first, and each needs the state before it. Those
 // are computed again, one *segment* of chunks at a time, from a checkpoint at each segment's start.
+#ifndef FLASHWAY_DELTA_RULE_BACKWARD_INL_H
+#define FLASHWAY_DELTA_RULE_BACKWARD_INL_H
 
-HWY_BEFORE_NAMESPACE();
+#include <algorithm>
+#include <array>
+
+#include "flashway/cpu/schedule/scratch.h"
+#include "flashway/cpu/simd/rows-inl.h"
+#include "flashway/cpu/simd/vector-inl.h"
+#include "flashway/delta_rule/call.h"
+#include "flashway/delta_rule/chunk-inl.h"
+#include "flashway/delta_rule/chunk_gradients-inl.h"
+#include "flashway/delta_rule/rows-inl.h"
+#include "flashway/delta_rule/tasks.h"
+
+#include "flashway/cpu/simd/target/begin.h"
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 /// One thread's part of a backward call.
@@ -129,5 +143,15 @@ class DeltaBackward {
   Matrices group_sums_{};  ///< dQ and dK of a whole sequence, so far.
 };
 
+inline void delta_backward_on(Target /*target*/, const DeltaCall& call, const DeltaGradients& d) {
+  run_backward_tasks<DeltaBackward>(call, d);
+}
+
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+#include "flashway/cpu/simd/target/end.h"
+
+#ifdef FLASHWAY_TARGET
+#undef FLASHWAY_DELTA_RULE_BACKWARD_INL_H
+#include "flashway/delta_rule/backward-inl.h"
+#endif
+#endif

@@ -10,8 +10,23 @@
 //
 // The terms with S are GEMMs. The dot products are the *overlaps* of pairs of tokens. Each D is a
 // running product, and never a quotient or a difference of logarithms, so any decay is safe.
+#ifndef FLASHWAY_DELTA_RULE_CHUNK_INL_H
+#define FLASHWAY_DELTA_RULE_CHUNK_INL_H
 
-HWY_BEFORE_NAMESPACE();
+#include <array>
+#include <cmath>
+
+#include "flashway/cpu/schedule/scratch.h"
+#include "flashway/cpu/simd/math-inl.h"
+#include "flashway/cpu/simd/prefetch_queue.h"
+#include "flashway/cpu/simd/rows-inl.h"
+#include "flashway/cpu/simd/vector-inl.h"
+#include "flashway/cpu/tile/rows.h"
+#include "flashway/delta_rule/call.h"
+#include "flashway/delta_rule/rows-inl.h"
+#include "flashway/delta_rule/tasks.h"
+
+#include "flashway/cpu/simd/target/begin.h"
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 /// [t][s], of which only s ≤ t is used.
@@ -220,4 +235,10 @@ struct DeltaChunk {
 };
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+#include "flashway/cpu/simd/target/end.h"
+
+#ifdef FLASHWAY_TARGET
+#undef FLASHWAY_DELTA_RULE_CHUNK_INL_H
+#include "flashway/delta_rule/chunk-inl.h"
+#endif
+#endif

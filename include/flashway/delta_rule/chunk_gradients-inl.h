@@ -1,6 +1,17 @@
 // The gradients within one chunk: the steps of chunk-inl.h in reverse.
+#ifndef FLASHWAY_DELTA_RULE_CHUNK_GRADIENTS_INL_H
+#define FLASHWAY_DELTA_RULE_CHUNK_GRADIENTS_INL_H
 
-HWY_BEFORE_NAMESPACE();
+#include <cstddef>
+
+#include "flashway/cpu/schedule/scratch.h"
+#include "flashway/cpu/simd/rows-inl.h"
+#include "flashway/cpu/simd/vector-inl.h"
+#include "flashway/delta_rule/chunk-inl.h"
+#include "flashway/delta_rule/rows-inl.h"
+#include "flashway/delta_rule/tasks.h"
+
+#include "flashway/cpu/simd/target/begin.h"
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 class ChunkGradients {
@@ -160,4 +171,10 @@ class ChunkGradients {
 };
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+#include "flashway/cpu/simd/target/end.h"
+
+#ifdef FLASHWAY_TARGET
+#undef FLASHWAY_DELTA_RULE_CHUNK_GRADIENTS_INL_H
+#include "flashway/delta_rule/chunk_gradients-inl.h"
+#endif
+#endif

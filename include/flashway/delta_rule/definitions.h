@@ -1,16 +1,11 @@
 // Defines what call.h declares: for each header-only user, or once in flashway::compiled.
 #pragma once
 
-#include "flashway/cpu/dispatch.h"
+#include "flashway/cpu/simd/dispatch.h"
+#include "flashway/delta_rule/backward-inl.h"
+#include "flashway/delta_rule/forward-inl.h"
 #include "flashway/delta_rule/tasks.h"
 #include "flashway/delta_rule/validate.h"
-
-#define FLASHWAY_PER_TARGET "flashway/delta_rule/per_target-inl.h"
-#define FLASHWAY_ENTER_TARGET "flashway/cpu/revisit_target-inl.h"
-// clang-format off
-#include "flashway/cpu/each_target-inl.h"
-#include "flashway/cpu/end_targets-inl.h"
-// clang-format on
 
 namespace flashway::detail {
 

@@ -1,6 +1,17 @@
 // The delta rule, forward. chunk-inl.h has the formulas.
+#ifndef FLASHWAY_DELTA_RULE_FORWARD_INL_H
+#define FLASHWAY_DELTA_RULE_FORWARD_INL_H
 
-HWY_BEFORE_NAMESPACE();
+#include "flashway/cpu/schedule/scratch.h"
+#include "flashway/cpu/simd/vector-inl.h"
+#include "flashway/cpu/tile/rows.h"
+#include "flashway/delta_rule/call.h"
+#include "flashway/delta_rule/chunk-inl.h"
+#include "flashway/delta_rule/rows-inl.h"
+#include "flashway/delta_rule/step-inl.h"
+#include "flashway/delta_rule/tasks.h"
+
+#include "flashway/cpu/simd/target/begin.h"
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 /// One thread's part of a forward call.
@@ -96,5 +107,16 @@ class DeltaForward {
   Matrix rows_;  ///< z for all of a chunk's tokens, and then o.
 };
 
+inline void delta_forward_on(Target /*target*/, const DeltaCall& call,
+                             const DeltaResults& results) {
+  run_forward_tasks<DeltaForward>(call, results);
+}
+
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+#include "flashway/cpu/simd/target/end.h"
+
+#ifdef FLASHWAY_TARGET
+#undef FLASHWAY_DELTA_RULE_FORWARD_INL_H
+#include "flashway/delta_rule/forward-inl.h"
+#endif
+#endif

@@ -1,6 +1,23 @@
 // Moves tokens and states between a caller's tensors and scratch, and multiplies rows of scratch.
+#ifndef FLASHWAY_DELTA_RULE_ROWS_INL_H
+#define FLASHWAY_DELTA_RULE_ROWS_INL_H
 
-HWY_BEFORE_NAMESPACE();
+#include <algorithm>
+#include <array>
+#include <cstddef>
+
+#include "flashway/cpu/schedule/scratch.h"
+#include "flashway/cpu/simd/cell-inl.h"
+#include "flashway/cpu/simd/gemm-inl.h"
+#include "flashway/cpu/simd/prefetch_queue.h"
+#include "flashway/cpu/simd/rows-inl.h"
+#include "flashway/cpu/simd/tensor_rows-inl.h"
+#include "flashway/cpu/simd/vector-inl.h"
+#include "flashway/cpu/tile/rows.h"
+#include "flashway/delta_rule/call.h"
+#include "flashway/delta_rule/tasks.h"
+
+#include "flashway/cpu/simd/target/begin.h"
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 /// A part of one head. The tokens of a state are the channels of k.
@@ -181,4 +198,10 @@ struct Product {
 };
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+#include "flashway/cpu/simd/target/end.h"
+
+#ifdef FLASHWAY_TARGET
+#undef FLASHWAY_DELTA_RULE_ROWS_INL_H
+#include "flashway/delta_rule/rows-inl.h"
+#endif
+#endif

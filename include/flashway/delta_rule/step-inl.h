@@ -1,7 +1,16 @@
 // One token of decoding, on a state where the caller keeps it. Each part of the state comes from
 // memory once: it is read for the error, and is still beside the core when it is updated.
+#ifndef FLASHWAY_DELTA_RULE_STEP_INL_H
+#define FLASHWAY_DELTA_RULE_STEP_INL_H
 
-HWY_BEFORE_NAMESPACE();
+#include <cstddef>
+
+#include "flashway/cpu/simd/rows-inl.h"
+#include "flashway/cpu/simd/vector-inl.h"
+#include "flashway/delta_rule/chunk-inl.h"
+#include "flashway/delta_rule/rows-inl.h"
+
+#include "flashway/cpu/simd/target/begin.h"
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 struct DeltaStep {
@@ -92,4 +101,10 @@ inline void step_along_channels(const DeltaStep& given, Index dim, Index columns
 }
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+#include "flashway/cpu/simd/target/end.h"
+
+#ifdef FLASHWAY_TARGET
+#undef FLASHWAY_DELTA_RULE_STEP_INL_H
+#include "flashway/delta_rule/step-inl.h"
+#endif
+#endif

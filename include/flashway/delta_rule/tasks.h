@@ -7,6 +7,7 @@
 #include <functional>
 #include <memory>
 
+#include "flashway/cpu/schedule/scratch.h"
 #include "flashway/cpu/schedule/threads.h"
 #include "flashway/cpu/tile/rows.h"
 #include "flashway/delta_rule/call.h"

@@ -26,14 +26,26 @@ FLASHWAY_ENTRY void validate_pages(const Call& call, const ErasedMask& mask);
 template <class K, class V>
 using KnownElement = std::conditional_t<Element<K> && std::same_as<K, V>, K, void>;
 
+/// The kinds of matmul that a pass compiles: floats alone, bf16 too, or also the integers.
+enum class Reach { floats, bf16, all };
+
+/// What a call with this Q reaches under the default precision.
+#ifdef FLASHWAY_COMPILED
+template <class T>
+inline constexpr Reach default_reach = Reach::all;
+#else
+template <class T>
+inline constexpr Reach default_reach = std::same_as<T, bf16> ? Reach::bf16 : Reach::floats;
+#endif
+
 /// These take a call that their own validation has passed. They are templates so that a header-only
 /// file compiles only the passes that it calls. A caller that knows the one Element of K and V may
 /// pass it as `KV`, which leaves out the kernels for the other types.
-template <class KV = void>
+template <class KV = void, Reach Reaches = Reach::all>
 void run_forward(const Call& call, const ErasedMask& mask);
-template <class KV = void>
+template <Reach Reaches = Reach::all>
 void run_backward(const Call& call, const GradientCall& d, const ErasedMask& mask);
-template <class KV = void>
+template <class KV = void, Reach Reaches = Reach::all>
 void run_weights(const Call& call, const PairTensor& result, const ErasedMask& mask);
 
 /// Converts `from` into `to`, which has its shape, or adds it to that. It allocates nothing.

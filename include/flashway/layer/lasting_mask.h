@@ -1,8 +1,10 @@
 // Keeps a step's mask from forward until backward.
 #pragma once
 
+#include "flashway/detail/entry.h"
 #include "flashway/mask/any_mask.h"
-#include "flashway/stored.h"
+#include "flashway/mask/dense_mask.h"
+#include "flashway/mask/detail/by_index.h"
 
 namespace flashway::detail {
 

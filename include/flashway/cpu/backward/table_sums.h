@@ -35,7 +35,7 @@ class TableSums {
     touched_ = {std::min(touched_.begin, entry(diagonals.count - 1)),
                 std::max(touched_.end, entry(0) + 1)};
     zero(strips_, at.panel.heads.size());
-    plan_.simd.add_diagonals(at.tile, at.panel.queries.count, tile, strips_);
+    select_pair_kernels().add_diagonals(at.tile, at.panel.queries.count, tile, strips_);
     for (Index head = at.panel.heads.begin; head < at.panel.heads.end; ++head) {
       const float* const strip = strips_.row(head - at.panel.heads.begin);
       if (entry(0) == entry(diagonals.count - 1)) {

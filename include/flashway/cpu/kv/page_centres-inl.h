@@ -1,7 +1,19 @@
 // Chooses the centre of a quantised key in its slab. The choice reads only earlier keys, so what is
 // stored does not depend on how the keys were appended or rolled back.
+#ifndef FLASHWAY_KV_PAGE_CENTRES_INL_H
+#define FLASHWAY_KV_PAGE_CENTRES_INL_H
 
-HWY_BEFORE_NAMESPACE();
+#include <algorithm>
+#include <cstring>
+
+#include "flashway/cpu/kv/page_codes-inl.h"
+#include "flashway/cpu/simd/centres-inl.h"
+#include "flashway/cpu/simd/page_kernels.h"
+#include "flashway/cpu/simd/rows-inl.h"
+#include "flashway/cpu/simd/vector-inl.h"
+#include "flashway/detail/page_layout.h"
+
+#include "flashway/cpu/simd/target/begin.h"
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 /// The key in this place may found a centre at the mean of those before it. Keys lie half as far
@@ -111,4 +123,10 @@ inline void take_centre_off(const Slot& slot, Index number, float* key) {
 }
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+#include "flashway/cpu/simd/target/end.h"
+
+#ifdef FLASHWAY_TARGET
+#undef FLASHWAY_KV_PAGE_CENTRES_INL_H
+#include "flashway/cpu/kv/page_centres-inl.h"
+#endif
+#endif

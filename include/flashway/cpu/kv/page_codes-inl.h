@@ -1,7 +1,22 @@
 // Turns the floats of one token into codes, and places those in a slab. In a row, a code takes the
 // lowest of 32 bits.
+#ifndef FLASHWAY_KV_PAGE_CODES_INL_H
+#define FLASHWAY_KV_PAGE_CODES_INL_H
 
-HWY_BEFORE_NAMESPACE();
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <utility>
+
+#include "flashway/cpu/simd/integers-inl.h"
+#include "flashway/cpu/simd/page_kernels.h"
+#include "flashway/cpu/simd/vector-inl.h"
+#include "flashway/detail/page_layout.h"
+
+#include "flashway/cpu/simd/target/begin.h"
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 /// What each int4 code stands for: Lloyd and Max's values for normal numbers with a deviation of
@@ -181,4 +196,10 @@ inline void load_transformed(const Slot& slot, float* row) {
 }
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+#include "flashway/cpu/simd/target/end.h"
+
+#ifdef FLASHWAY_TARGET
+#undef FLASHWAY_KV_PAGE_CODES_INL_H
+#include "flashway/cpu/kv/page_codes-inl.h"
+#endif
+#endif

@@ -1,6 +1,21 @@
 // Puts one head of one token into a slab, and takes it out again.
+#ifndef FLASHWAY_KV_PAGE_TOKENS_INL_H
+#define FLASHWAY_KV_PAGE_TOKENS_INL_H
 
-HWY_BEFORE_NAMESPACE();
+#include <algorithm>
+#include <cstdint>
+#include <limits>
+
+#include "flashway/cpu/kv/page_centres-inl.h"
+#include "flashway/cpu/kv/page_codes-inl.h"
+#include "flashway/cpu/simd/hadamard-inl.h"
+#include "flashway/cpu/simd/integers-inl.h"
+#include "flashway/cpu/simd/page_kernels.h"
+#include "flashway/cpu/simd/rows-inl.h"
+#include "flashway/cpu/simd/vector-inl.h"
+#include "flashway/detail/page_layout.h"
+
+#include "flashway/cpu/simd/target/begin.h"
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 inline bool all_finite(const float* row, Index width) {
@@ -13,9 +28,10 @@ inline bool all_finite(const float* row, Index width) {
 /// Replaces the floats by the bits of their 16-bit roundings. Returns whether those are all finite.
 template <Element T>
 bool round_to_bits(float* row, Index width) {
+  const bool by_instruction = has_bf16_instructions();
   for (Index i = 0; i < width; i += vector_lanes) {
     T rounded[vector_lanes];
-    narrow(load(row + i), rounded);
+    narrow(load(row + i), rounded, by_instruction);
     store(widen(rounded), row + width + i);
     const auto bits = hn::BitCast(hn::Rebind<std::uint16_t, Floats>(),
                                   hn::LoadU(hn::Rebind<T, Floats>(), rounded));
@@ -118,4 +134,10 @@ inline TokenKernels token_kernels_of(Target /*target*/) {
 }
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+#include "flashway/cpu/simd/target/end.h"
+
+#ifdef FLASHWAY_TARGET
+#undef FLASHWAY_KV_PAGE_TOKENS_INL_H
+#include "flashway/cpu/kv/page_tokens-inl.h"
+#endif
+#endif

@@ -1,13 +1,34 @@
 // Forward's two matmuls for decoding. A few queries cannot fill the lanes, so here the channels run
 // along them, and K and V are read where they lie, once for all the heads of a group.
+#ifndef FLASHWAY_MATMUL_DECODE_INL_H
+#define FLASHWAY_MATMUL_DECODE_INL_H
 
-HWY_BEFORE_NAMESPACE();
+#include <concepts>
+#include <type_traits>
+
+#include "flashway/cpu/kv/reader.h"
+#include "flashway/cpu/kv/whole_vector_reader.h"
+#include "flashway/cpu/matmul/concept.h"
+#include "flashway/cpu/matmul/decode_gemms-inl.h"
+#include "flashway/cpu/schedule/plan.h"
+#include "flashway/cpu/schedule/task.h"
+#include "flashway/cpu/simd/bf16_cell-inl.h"
+#include "flashway/cpu/simd/cell-inl.h"
+#include "flashway/cpu/simd/prefetch_queue.h"
+#include "flashway/cpu/simd/softmax-inl.h"
+#include "flashway/cpu/simd/vector-inl.h"
+#include "flashway/cpu/tile/key_walk.h"
+#include "flashway/cpu/tile/lookahead.h"
+#include "flashway/cpu/tile/rows.h"
+#include "flashway/cpu/tile/visibility.h"
+
+#include "flashway/cpu/simd/target/begin.h"
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 /// Whether the matmul with K or V takes bf16 pairs.
 inline bool decodes_in_pairs(const Call& call, const Tensor& side) {
   return side.type == ElementType::bf16 && side.shape.dim % (2 * widest_vector) == 0 &&
-         Bf16Matmul::serves(call, false);
+         Bf16Cell::serves(call);
 }
 
 template <class KV>
@@ -64,7 +85,7 @@ class DecodeForward final : public ForwardMatmul {
     if constexpr (may_take_pairs) {
       if (sums_pairs(tile)) return exp_and_sum_as<Bf16Cell>(tile, keep, state, logits);
     }
-    without_bf16::exp_and_sum_as<without_bf16::FloatCell>(tile, keep, state, logits);
+    exp_and_sum_as<FloatCell>(tile, keep, state, logits);
   }
 
   /// The next keys arrive while the values are read.
@@ -81,16 +102,16 @@ class DecodeForward final : public ForwardMatmul {
   void zero_output(Index /*number*/, Index lanes) override { zero(output_, lanes); }
 
  private:
-  static constexpr bool may_take_pairs = Bf16Matmul::is_built && may_be_bf16<KV>;
+  static constexpr bool may_take_pairs = Bf16Cell::is_built && may_be_bf16<KV>;
 
   template <class T>
   static auto dot_for() {
-    return &without_bf16::decode_dot<without_bf16::FloatCell, DecodedAs<T>>;
+    return &decode_dot<FloatCell, DecodedAs<T>>;
   }
 
   template <class T>
   static auto sum_for() {
-    return &without_bf16::decode_sum<without_bf16::FloatCell, DecodedAs<T>>;
+    return &decode_sum<FloatCell, DecodedAs<T>>;
   }
 
   /// A pair must not hold a hidden value, which may be NaN.
@@ -122,9 +143,9 @@ class DecodeForward final : public ForwardMatmul {
 
 template <class KV>
 struct DecodeMatmul {
-  using Forward =
-      std::conditional_t<may_be_bf16<KV>, DecodeForward<KV>, without_bf16::DecodeForward<KV>>;
+  using Forward = DecodeForward<KV>;
   static constexpr bool is_built = !std::same_as<KV, CachedKeys>;
+  static constexpr Reach least_reach = Reach::floats;
 
   static bool serves(const Call& /*call*/, bool decodes) { return decodes; }
 
@@ -137,4 +158,10 @@ struct DecodeMatmul {
 };
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+#include "flashway/cpu/simd/target/end.h"
+
+#ifdef FLASHWAY_TARGET
+#undef FLASHWAY_MATMUL_DECODE_INL_H
+#include "flashway/cpu/matmul/decode-inl.h"
+#endif
+#endif

@@ -1,7 +1,23 @@
 // The micro-kernels of decoding: a few rows against K or V where it lies, with the channels along
 // the lanes.
+#ifndef FLASHWAY_MATMUL_DECODE_GEMMS_INL_H
+#define FLASHWAY_MATMUL_DECODE_GEMMS_INL_H
 
-HWY_BEFORE_NAMESPACE();
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <utility>
+
+#include "flashway/block_formats.h"
+#include "flashway/cpu/kv/whole_vector_reader.h"
+#include "flashway/cpu/simd/bf16_cell-inl.h"
+#include "flashway/cpu/simd/blocks-inl.h"
+#include "flashway/cpu/simd/gemm-inl.h"
+#include "flashway/cpu/simd/integers-inl.h"
+#include "flashway/cpu/simd/prefetch_queue.h"
+#include "flashway/cpu/simd/vector-inl.h"
+
+#include "flashway/cpu/simd/target/begin.h"
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 // A pass takes its rows against 4 keys, or 4 vectors of channels. 6 × 4 sums fit 32 registers. 16
@@ -95,10 +111,10 @@ HWY_INLINE auto numbers_at(const T* address) {
   }
 }
 
-/// sums[r · Width + k] += a(r) · b(k), but for the rows that have a bit in `skipped`. Each operand
-/// is loaded at its first use, so that only the shorter list has to stay in registers.
+/// sums[r · Width + k] += a(r) · b(k). Each operand is loaded at its first use, so that only the
+/// shorter list has to stay in registers.
 template <class Cell, int RowCount, int Width, class A, class B>
-HWY_INLINE void add_products(const A& a, const B& b, std::uint64_t skipped, Vector* sums) {
+HWY_INLINE void add_products(const A& a, const B& b, Vector* sums) {
   constexpr bool keeps_a = RowCount < Width;
   Vector rows[RowCount];
   Vector columns[Width];
@@ -108,9 +124,7 @@ HWY_INLINE void add_products(const A& a, const B& b, std::uint64_t skipped, Vect
     const int k = keeps_a ? n / RowCount : n % Width;
     if (r == 0) columns[k] = b(k);
     if (k == 0) rows[r] = keeps_a ? a(r) : opaque(a(r));
-    if ((skipped >> r & 1) == 0) {
-      sums[r * Width + k] = Cell::multiply_add(rows[r], columns[k], sums[r * Width + k]);
-    }
+    sums[r * Width + k] = Cell::multiply_add(rows[r], columns[k], sums[r * Width + k]);
   }
 }
 
@@ -170,7 +184,7 @@ HWY_NOINLINE void dot_rows_of_group(const Tile& tile, CacheRows cache, DecodePas
           const auto query = [&](int r) HWY_ATTR {
             return load(queries.row(lane + r) + (i + j) / Cell::size);
           };
-          add_products<Cell, RowCount, width>(query, channels, 0, sums);
+          add_products<Cell, RowCount, width>(query, channels, sums);
         }
       }
 
@@ -227,7 +241,7 @@ HWY_INLINE Vector value_cells(const T* row, const T* next_row, Index skip, int v
 }
 
 /// `RowCount` lanes of one KV head, in `VectorCount` vectors of channels from `channel` on.
-template <class Cell, Storable T, int RowCount, int VectorCount, bool IsPartial>
+template <class Cell, Storable T, int RowCount, int VectorCount, bool SkipsHidden = false>
 HWY_NOINLINE void sum_strip(const DecodeSum& all, Index head, Index lane, Index channel,
                             bool prefetches) {
   PrefetchQueue queue = all.queue;
@@ -246,9 +260,8 @@ HWY_NOINLINE void sum_strip(const DecodeSum& all, Index head, Index lane, Index 
     const T* const last_row = row_of<T>(cache, key + Cell::size - 1, head, channel);
     const auto values = [&](int v) HWY_ATTR { return value_cells<Cell>(row, last_row, skip, v); };
     const auto weight = [&](int r) HWY_ATTR { return splat(weights[r]); };
-    // A hidden value may be NaN.
-    add_products<Cell, RowCount, VectorCount>(weight, values,
-                                              IsPartial ? ~tile.visible[key] >> lane : 0, sums);
+    if (SkipsHidden && (tile.visible[key] >> lane & 1) == 0) continue;
+    add_products<Cell, RowCount, VectorCount>(weight, values, sums);
   }
   all.queue = queue;
 
@@ -271,17 +284,31 @@ HWY_INLINE void sum_all_channels(Index rows, const DecodeSum& all, Index head,
     if (rows < RowCount) return sum_all_channels<Cell, T, RowCount - 1>(rows, all, head, pass);
   }
   constexpr int wide = decode_width<T>(RowCount);
-  constexpr int narrow = Cell::size * widest_vector / vector_lanes;
+  constexpr int narrow = std::min<int>(wide, Cell::size * widest_vector / vector_lanes);
   const Index lane = head * (all.tile.lanes / all.values.heads) + pass.first_row;
   for (Index channel = 0, strip = 0; channel < all.values.width; ++strip) {
-    const bool is_whole = all.tile.visible == nullptr;
-    const bool is_wide = is_whole && channel + wide * vector_lanes <= all.values.width;
-    const auto sum = is_wide    ? &sum_strip<Cell, T, RowCount, wide, false>
-                     : is_whole ? &sum_strip<Cell, T, RowCount, narrow, false>
-                                : &sum_strip<Cell, T, RowCount, narrow, Cell::size == 1>;
+    const bool is_wide = channel + wide * vector_lanes <= all.values.width;
+    const auto sum =
+        is_wide ? &sum_strip<Cell, T, RowCount, wide> : &sum_strip<Cell, T, RowCount, narrow>;
     sum(all, head, lane, channel, pass.prefetches(strip));
     channel += (is_wide ? wide : narrow) * vector_lanes;
   }
+}
+
+/// A hidden pair has the weight 0, which hides any value but a NaN or an infinity.
+template <Storable T>
+bool hides_what_is_not_finite(const DecodeSum& all, Index head, Range lanes) {
+  const std::uint64_t own = low_bits(lanes.end) & ~low_bits(lanes.begin);
+  Vector poison[2] = {hn::Zero(df), hn::Zero(df)};
+  for (Index key = 0; key < all.tile.keys; ++key) {
+    for (Index i = 0; (all.tile.visible[key] & own) != own && i < all.values.width;
+         i += vector_lanes) {
+      const Vector value =
+          numbers_at<FloatCell>(row_of<T>(all.values, key, head, i)).from(i % numbers_in<T>);
+      poison[0] = std::exchange(poison[1], hn::Or(poison[0], hn::Sub(value, value)));
+    }
+  }
+  return !hn::AllFalse(df, hn::IsNaN(hn::Or(poison[0], poison[1])));
 }
 
 /// out[lane] = rescale[lane] · out[lane] + Σ weights[key][lane] · values[key]. Pairs of bf16 need
@@ -290,12 +317,29 @@ template <class Cell, Storable T>
 void decode_sum(const Tile& tile, const float* weights, const CacheRows& values,
                 const float* rescale, Matrix out, PrefetchQueue& queue) {
   const DecodeSum all{tile, weights, values, rescale, out, queue};
+  const Index group = tile.lanes / values.heads;
   for (Index head = 0; head < values.heads; ++head) {
-    for_each_pass(tile.lanes / values.heads, decode_sum_rows<T>,
-                  [&](Index rows, const DecodePass& pass)
-                      HWY_ATTR { sum_all_channels<Cell, T>(rows, all, head, pass); });
+    if constexpr (Cell::size == 1) {
+      const Range lanes{head * group, (head + 1) * group};
+      if (tile.visible != nullptr && hides_what_is_not_finite<T>(all, head, lanes)) {
+        for (Index lane = lanes.begin; lane < lanes.end; ++lane) {
+          for (Index channel = 0; channel < values.width; channel += vector_lanes)
+            sum_strip<Cell, T, 1, 1, true>(all, head, lane, channel, false);
+        }
+        continue;
+      }
+    }
+    for_each_pass(group, decode_sum_rows<T>, [&](Index rows, const DecodePass& pass) HWY_ATTR {
+      sum_all_channels<Cell, T>(rows, all, head, pass);
+    });
   }
 }
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+#include "flashway/cpu/simd/target/end.h"
+
+#ifdef FLASHWAY_TARGET
+#undef FLASHWAY_MATMUL_DECODE_GEMMS_INL_H
+#include "flashway/cpu/matmul/decode_gemms-inl.h"
+#endif
+#endif

@@ -1,6 +1,14 @@
 // The matmuls on floats, which serve every call on every CPU.
+#ifndef FLASHWAY_MATMUL_FLOAT_INL_H
+#define FLASHWAY_MATMUL_FLOAT_INL_H
 
-HWY_BEFORE_NAMESPACE();
+#include "flashway/cpu/matmul/panel_backward-inl.h"
+#include "flashway/cpu/matmul/panel_forward-inl.h"
+#include "flashway/cpu/schedule/task.h"
+#include "flashway/cpu/simd/cell-inl.h"
+#include "flashway/cpu/simd/vector-inl.h"
+
+#include "flashway/cpu/simd/target/begin.h"
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 /// A kind of matmul on packed panels, which needs nothing but a cell type like FloatCell.
@@ -14,10 +22,17 @@ struct PanelMatmul {
   }
 };
 
-struct FloatMatmul : without_bf16::PanelMatmul<without_bf16::FloatCell> {
+struct FloatMatmul : PanelMatmul<FloatCell> {
   static constexpr bool is_built = true;
+  static constexpr Reach least_reach = Reach::floats;
   static bool serves(const Call& /*call*/, bool /*decodes*/) { return true; }
 };
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+#include "flashway/cpu/simd/target/end.h"
+
+#ifdef FLASHWAY_TARGET
+#undef FLASHWAY_MATMUL_FLOAT_INL_H
+#include "flashway/cpu/matmul/float-inl.h"
+#endif
+#endif

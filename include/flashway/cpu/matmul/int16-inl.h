@@ -1,7 +1,35 @@
 // Both passes' matmuls under Precision::int16. One instruction multiplies twice as many of those
 // integers as of floats.
+#ifndef FLASHWAY_MATMUL_INT16_INL_H
+#define FLASHWAY_MATMUL_INT16_INL_H
 
-HWY_BEFORE_NAMESPACE();
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "flashway/cpu/kv/reader.h"
+#include "flashway/cpu/kv/tensor_reader.h"
+#include "flashway/cpu/matmul/concept.h"
+#include "flashway/cpu/matmul/int16_gemms-inl.h"
+#include "flashway/cpu/matmul/int16_tokens-inl.h"
+#include "flashway/cpu/matmul/panel_results-inl.h"
+#include "flashway/cpu/schedule/scratch.h"
+#include "flashway/cpu/schedule/task.h"
+#include "flashway/cpu/simd/bf16_cell-inl.h"
+#include "flashway/cpu/simd/cell-inl.h"
+#include "flashway/cpu/simd/rows-inl.h"
+#include "flashway/cpu/simd/softmax-inl.h"
+#include "flashway/cpu/simd/softmax_gradient-inl.h"
+#include "flashway/cpu/simd/targets.h"
+#include "flashway/cpu/simd/tensor_rows-inl.h"
+#include "flashway/cpu/simd/tile_gemms-inl.h"
+#include "flashway/cpu/simd/vector-inl.h"
+#include "flashway/cpu/tile/key_walk.h"
+#include "flashway/cpu/tile/rows.h"
+#include "flashway/cpu/tile/visibility.h"
+#include "flashway/detail/os/cpu.h"
+
+#include "flashway/cpu/simd/target/begin.h"
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 /// A block of K or V as codes.
@@ -225,10 +253,11 @@ class Int16Backward final : public QueryGradients {
 };
 
 struct Int16Matmul {
-  using Forward = without_bf16::Int16Forward;
-  using Backward = without_bf16::Int16Backward;
+  using Forward = Int16Forward;
+  using Backward = Int16Backward;
   /// By published port counts, NEON gains nothing, nor does AVX-512 without VNNI.
   static constexpr bool is_built = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2;
+  static constexpr Reach least_reach = Reach::all;
 
   /// Precision::int8 comes here too, on a CPU with neither its product nor bf16's. Precision::bf16
   /// does not: beside an outlier channel, int16 keeps fewer bits than bf16.
@@ -236,9 +265,9 @@ struct Int16Matmul {
     static const bool is_faster =
         vector_lanes == 16 ? has_avx512_vnni() : avx2_int16_is_faster(cpu_maker(), x86_family());
     const Precision precision = call.options.precision;
-    const bool is_asked_for = precision == Precision::int16 ||
-                              (precision == Precision::int8 && !Bf16Matmul::serves(call, false));
-    return is_asked_for && call.cache == nullptr && is_faster;
+    const bool is_asked_for =
+        precision == Precision::int16 || (precision == Precision::int8 && !Bf16Cell::serves(call));
+    return is_asked_for && is_faster;
   }
 
   static MatmulTraits traits(const Call& /*call*/) {
@@ -249,4 +278,10 @@ struct Int16Matmul {
 };
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+#include "flashway/cpu/simd/target/end.h"
+
+#ifdef FLASHWAY_TARGET
+#undef FLASHWAY_MATMUL_INT16_INL_H
+#include "flashway/cpu/matmul/int16-inl.h"
+#endif
+#endif

@@ -3,8 +3,22 @@
 // A sum over channels is at most the product of two tokens' norms. In a sum over tokens, each
 // token's step is first folded into its *factor*: the weight, or dS, that multiplies it. The
 // factors of one sum are then rounded with a step of their own, which is chosen so that it fits.
+#ifndef FLASHWAY_MATMUL_INT16_GEMMS_INL_H
+#define FLASHWAY_MATMUL_INT16_GEMMS_INL_H
 
-HWY_BEFORE_NAMESPACE();
+#include <algorithm>
+#include <cstddef>
+#include <limits>
+
+#include "flashway/cpu/matmul/int16_tokens-inl.h"
+#include "flashway/cpu/simd/cell-inl.h"
+#include "flashway/cpu/simd/gemm-inl.h"
+#include "flashway/cpu/simd/integers-inl.h"
+#include "flashway/cpu/simd/softmax-inl.h"
+#include "flashway/cpu/simd/targets.h"
+#include "flashway/cpu/simd/vector-inl.h"
+
+#include "flashway/cpu/simd/target/begin.h"
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 /// Two int16. The sums are 32-bit integers in a Vector's bits.
@@ -261,4 +275,10 @@ inline void int16_sum_over_lanes(const Tile& tile, Int16Factors factors, Matrix 
 }
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+#include "flashway/cpu/simd/target/end.h"
+
+#ifdef FLASHWAY_TARGET
+#undef FLASHWAY_MATMUL_INT16_GEMMS_INL_H
+#include "flashway/cpu/matmul/int16_gemms-inl.h"
+#endif
+#endif

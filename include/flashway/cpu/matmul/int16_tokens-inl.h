@@ -1,7 +1,17 @@
 // Rounds tokens to 16-bit integer *codes*. A number is its code times its token's *step*, so no
 // token can spoil another's.
+#ifndef FLASHWAY_MATMUL_INT16_TOKENS_INL_H
+#define FLASHWAY_MATMUL_INT16_TOKENS_INL_H
 
-HWY_BEFORE_NAMESPACE();
+#include <algorithm>
+#include <limits>
+
+#include "flashway/cpu/schedule/scratch.h"
+#include "flashway/cpu/simd/integers-inl.h"
+#include "flashway/cpu/simd/rows-inl.h"
+#include "flashway/cpu/simd/vector-inl.h"
+
+#include "flashway/cpu/simd/target/begin.h"
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 /// Adding this rounds to a whole number, and leaves that in the lowest 16 bits.
@@ -163,9 +173,15 @@ inline void to_rounded_numbers(Matrix rows, Index count, Index width, const floa
 /// For the checker. `token` is aligned, and ends in zeros up to `widest_vector`.
 inline float int16_step_on(Target /*target*/, float* token, Index dim) {
   alignas(64) float numbers[3][vector_lanes];
-  without_bf16::find_steps({token, 0}, 1, dim, {{}, numbers[0], numbers[1], numbers[2]}, 0);
+  find_steps({token, 0}, 1, dim, {{}, numbers[0], numbers[1], numbers[2]}, 0);
   return numbers[0][0];
 }
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+#include "flashway/cpu/simd/target/end.h"
+
+#ifdef FLASHWAY_TARGET
+#undef FLASHWAY_MATMUL_INT16_TOKENS_INL_H
+#include "flashway/cpu/matmul/int16_tokens-inl.h"
+#endif
+#endif

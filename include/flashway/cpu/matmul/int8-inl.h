@@ -1,7 +1,33 @@
 // Forward's two matmuls under Precision::int8. Each token is quantised with a scale of its own, and
 // a key after centring. Rows of floats are padded with zeros to `widest_vector`.
+#ifndef FLASHWAY_MATMUL_INT8_INL_H
+#define FLASHWAY_MATMUL_INT8_INL_H
 
-HWY_BEFORE_NAMESPACE();
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#include "flashway/cpu/kv/tensor_reader.h"
+#include "flashway/cpu/matmul/concept.h"
+#include "flashway/cpu/matmul/int8_centres-inl.h"
+#include "flashway/cpu/matmul/panel_results-inl.h"
+#include "flashway/cpu/schedule/scratch.h"
+#include "flashway/cpu/schedule/task.h"
+#include "flashway/cpu/simd/bf16_cell-inl.h"
+#include "flashway/cpu/simd/cell-inl.h"
+#include "flashway/cpu/simd/gemm-inl.h"
+#include "flashway/cpu/simd/hadamard-inl.h"
+#include "flashway/cpu/simd/integers-inl.h"
+#include "flashway/cpu/simd/rows-inl.h"
+#include "flashway/cpu/simd/softmax-inl.h"
+#include "flashway/cpu/simd/tensor_rows-inl.h"
+#include "flashway/cpu/simd/tile_gemms-inl.h"
+#include "flashway/cpu/simd/vector-inl.h"
+#include "flashway/cpu/tile/key_walk.h"
+#include "flashway/cpu/tile/rows.h"
+#include "flashway/cpu/tile/visibility.h"
+
+#include "flashway/cpu/simd/target/begin.h"
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 /// Quantised rows, four numbers to a cell. A number is its int8 times its row's scale.
@@ -295,20 +321,26 @@ class Int8Forward final : public PanelOutputs {
 };
 
 struct Int8Matmul {
-  using Forward = without_bf16::Int8Forward<without_bf16::Int8Cell>;
+  using Forward = Int8Forward<Int8Cell>;
   static constexpr bool is_built = may_have_int8_dot;
+  static constexpr Reach least_reach = Reach::all;
 
   static bool serves(const Call& call, bool /*decodes*/) {
-    return call.options.precision == Precision::int8 && call.cache == nullptr && uses_int8_dot();
+    return call.options.precision == Precision::int8 && uses_int8_dot();
   }
 
   static MatmulTraits traits(const Call& call) {
-    return {
-        .arithmetic = Arithmetic::all(Rounding::int8),
-        .numbers_per_cell = Bf16Matmul::serves(call, false) ? 2 : 1,  // Tiled as that precision.
-        .most_keys_per_block = int8_longest_sum};
+    return {.arithmetic = Arithmetic::all(Rounding::int8),
+            .numbers_per_cell = Bf16Cell::serves(call) ? 2 : 1,  // Tiled as that precision.
+            .most_keys_per_block = int8_longest_sum};
   }
 };
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+#include "flashway/cpu/simd/target/end.h"
+
+#ifdef FLASHWAY_TARGET
+#undef FLASHWAY_MATMUL_INT8_INL_H
+#include "flashway/cpu/matmul/int8-inl.h"
+#endif
+#endif

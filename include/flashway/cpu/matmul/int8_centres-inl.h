@@ -1,6 +1,20 @@
 // The centres of the keys under Precision::int8.
+#ifndef FLASHWAY_MATMUL_INT8_CENTRES_INL_H
+#define FLASHWAY_MATMUL_INT8_CENTRES_INL_H
 
-HWY_BEFORE_NAMESPACE();
+#include <algorithm>
+#include <array>
+#include <cstdint>
+
+#include "flashway/cpu/schedule/plan.h"
+#include "flashway/cpu/schedule/scratch.h"
+#include "flashway/cpu/simd/centres-inl.h"
+#include "flashway/cpu/simd/rows-inl.h"
+#include "flashway/cpu/simd/vector-inl.h"
+#include "flashway/cpu/tile/rows.h"
+#include "flashway/cpu/tile/visibility.h"
+
+#include "flashway/cpu/simd/target/begin.h"
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 /// The groups count from a sequence's first key, so that the centres do not depend on the blocks.
@@ -89,4 +103,10 @@ class KeyCentres {
 };
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+#include "flashway/cpu/simd/target/end.h"
+
+#ifdef FLASHWAY_TARGET
+#undef FLASHWAY_MATMUL_INT8_CENTRES_INL_H
+#include "flashway/cpu/matmul/int8_centres-inl.h"
+#endif
+#endif

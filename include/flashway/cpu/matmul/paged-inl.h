@@ -1,7 +1,40 @@
 // Forward's two matmuls on a PagedCache, for a few queries or a quantised format. A key block is a
 // page, whose slabs are operands as they lie.
+#ifndef FLASHWAY_MATMUL_PAGED_INL_H
+#define FLASHWAY_MATMUL_PAGED_INL_H
 
-HWY_BEFORE_NAMESPACE();
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#include "flashway/cpu/kv/page_tokens-inl.h"
+#include "flashway/cpu/matmul/concept.h"
+#include "flashway/cpu/matmul/selector-inl.h"
+#include "flashway/cpu/matmul/slab_cells-inl.h"
+#include "flashway/cpu/matmul/slab_gemms-inl.h"
+#include "flashway/cpu/schedule/plan.h"
+#include "flashway/cpu/schedule/scratch.h"
+#include "flashway/cpu/schedule/task.h"
+#include "flashway/cpu/simd/bf16_cell-inl.h"
+#include "flashway/cpu/simd/cell-inl.h"
+#include "flashway/cpu/simd/gemm-inl.h"
+#include "flashway/cpu/simd/hadamard-inl.h"
+#include "flashway/cpu/simd/integers-inl.h"
+#include "flashway/cpu/simd/page_kernels.h"
+#include "flashway/cpu/simd/rows-inl.h"
+#include "flashway/cpu/simd/softmax-inl.h"
+#include "flashway/cpu/simd/tile_gemms-inl.h"
+#include "flashway/cpu/simd/vector-inl.h"
+#include "flashway/cpu/tile/key_walk.h"
+#include "flashway/cpu/tile/rows.h"
+#include "flashway/cpu/tile/visibility.h"
+#include "flashway/detail/page_layout.h"
+
+#include "flashway/cpu/simd/target/begin.h"
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 /// How one side of the cache is multiplied: its GEMMs, and the form of their other operand.
@@ -24,31 +57,25 @@ SlabSide slab_side() {
           &number_at<OtherCell>};
 }
 
-/// The cell for each format. It is a template so that only a file with a PagedCache compiles them.
-template <bool HasPairs = Bf16Matmul::is_built, bool HasInt8 = may_have_int8_dot>
+/// The cell for each format. It is a template so that only the branches of this target compile.
+template <bool HasPairs = Bf16Cell::is_built, bool MayDot = may_have_int8_dot>
 SlabSide slab_side_for(const Call& call, CacheType type) {
-  switch (type) {
-    case CacheType::f32:
-      return slab_side<PageCell<FloatCell>>();
-    case CacheType::f16:
-      return slab_side<F16Words>();
-    case CacheType::int4:
-      return slab_side<Int4Words>();
-    case CacheType::bf16:
-      if constexpr (HasPairs) {
-        if (Bf16Matmul::serves(call, false)) return slab_side<PageCell<Bf16Cell>, Bf16Cell>();
-      }
-      return slab_side<WidenedBf16Words>();
-    default:
-      break;
+  if (type == CacheType::f32) return slab_side<PageCell<FloatCell>>();
+  if (type == CacheType::f16) return slab_side<F16Words>();
+  if (type == CacheType::bf16) {
+    if constexpr (HasPairs) {
+      if (Bf16Cell::serves(call)) return slab_side<PageCell<Bf16Cell>, Bf16Cell>();
+    }
+    return slab_side<WidenedBf16Words>();
   }
-  if constexpr (HasInt8) {
-    if (uses_int8_dot()) return slab_side<Int8Words>();
+  const bool is_int4 = type == CacheType::int4;
+  if constexpr (MayDot) {
+    if (uses_int8_dot()) return is_int4 ? slab_side<Int4Words<true>>() : slab_side<Int8Words>();
   }
-  return slab_side<std::conditional_t<has_int8_dot, Int8Words, WidenedInt8Words>>();
+  return is_int4 ? slab_side<Int4Words<has_int8_dot>>()
+                 : slab_side<std::conditional_t<has_int8_dot, Int8Words, WidenedInt8Words>>();
 }
 
-template <class Cache>
 class PagedForward final : public ForwardMatmul {
  public:
   explicit PagedForward(const MatmulContext& context)
@@ -242,7 +269,7 @@ class PagedForward final : public ForwardMatmul {
 
   const Plan& plan_;
   const Call& call_;
-  const Cache* cache_;
+  const CachedKeys* cache_;
   SlabSide for_keys_, for_values_;
   const Task* task_ = nullptr;
   Tokens next_keys_{};
@@ -259,24 +286,23 @@ class PagedForward final : public ForwardMatmul {
   QuantisedWeights quantised_;
 };
 
-template <class KV>
-struct PagedMatmul {
-  using Forward = PagedForward<KV>;
-  static constexpr bool is_built = std::same_as<KV, CachedKeys>;
-
-  /// A prompt takes the panel matmuls where the slabs' words are their cells, or widen to them.
-  /// That spares it the transposing of each tile.
-  static bool serves(const Call& call, bool decodes) {
-    const auto fits_panels = [&](const SlabLayout& slabs) {
-      return !slabs.is_quantised() && slabs.per_word() == traits(call).numbers_per_cell;
-    };
-    return decodes || !fits_panels(call.cache->keys) || !fits_panels(call.cache->values);
-  }
-
-  static MatmulTraits traits(const Call& call) {
-    return Bf16Matmul::serves(call, false) ? Bf16Matmul::traits(call) : FloatMatmul::traits(call);
-  }
-};
+/// A prompt takes the panel matmuls where the slabs' words are their cells, or widen to them. That
+/// spares it the transposing of each tile.
+inline ForwardChoice choose_on_cache(Target target, const Call& call, bool decodes) {
+  ForwardChoice choice = choose_forward<CachedKeys, Reach::bf16>(target, call, false);
+  const auto fits_panels = [&](const SlabLayout& slabs) {
+    return !slabs.is_quantised() && slabs.per_word() == choice.traits.numbers_per_cell;
+  };
+  if (decodes || !fits_panels(call.cache->keys) || !fits_panels(call.cache->values))
+    choice.make = &make_matmul<ForwardMatmul, PagedForward>;
+  return choice;
+}
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+#include "flashway/cpu/simd/target/end.h"
+
+#ifdef FLASHWAY_TARGET
+#undef FLASHWAY_MATMUL_PAGED_INL_H
+#include "flashway/cpu/matmul/paged-inl.h"
+#endif
+#endif

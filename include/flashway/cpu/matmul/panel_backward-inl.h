@@ -1,6 +1,21 @@
 // Backward's matmuls on packed copies, with queries along the lanes.
+#ifndef FLASHWAY_MATMUL_PANEL_BACKWARD_INL_H
+#define FLASHWAY_MATMUL_PANEL_BACKWARD_INL_H
 
-HWY_BEFORE_NAMESPACE();
+#include "flashway/cpu/matmul/concept.h"
+#include "flashway/cpu/matmul/panel_forward-inl.h"
+#include "flashway/cpu/matmul/panel_results-inl.h"
+#include "flashway/cpu/schedule/scratch.h"
+#include "flashway/cpu/schedule/task.h"
+#include "flashway/cpu/simd/cell-inl.h"
+#include "flashway/cpu/simd/rows-inl.h"
+#include "flashway/cpu/simd/softmax_gradient-inl.h"
+#include "flashway/cpu/simd/tile_gemms-inl.h"
+#include "flashway/cpu/simd/vector-inl.h"
+#include "flashway/cpu/tile/rows.h"
+#include "flashway/cpu/tile/visibility.h"
+
+#include "flashway/cpu/simd/target/begin.h"
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 /// A task's panels of Q or dO. Each is needed twice: transposed for S and dP, and as rows for dK
@@ -97,4 +112,10 @@ class PanelBackward final : public QueryGradients {
 };
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+#include "flashway/cpu/simd/target/end.h"
+
+#ifdef FLASHWAY_TARGET
+#undef FLASHWAY_MATMUL_PANEL_BACKWARD_INL_H
+#include "flashway/cpu/matmul/panel_backward-inl.h"
+#endif
+#endif

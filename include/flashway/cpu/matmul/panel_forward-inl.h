@@ -1,6 +1,25 @@
 // Forward's two matmuls for many queries: on packed copies, with queries along the lanes.
+#ifndef FLASHWAY_MATMUL_PANEL_FORWARD_INL_H
+#define FLASHWAY_MATMUL_PANEL_FORWARD_INL_H
 
-HWY_BEFORE_NAMESPACE();
+#include <limits>
+
+#include "flashway/cpu/kv/reader.h"
+#include "flashway/cpu/kv/tensor_reader.h"
+#include "flashway/cpu/matmul/concept.h"
+#include "flashway/cpu/matmul/panel_results-inl.h"
+#include "flashway/cpu/schedule/scratch.h"
+#include "flashway/cpu/schedule/task.h"
+#include "flashway/cpu/simd/cell-inl.h"
+#include "flashway/cpu/simd/rows-inl.h"
+#include "flashway/cpu/simd/softmax-inl.h"
+#include "flashway/cpu/simd/tile_gemms-inl.h"
+#include "flashway/cpu/simd/vector-inl.h"
+#include "flashway/cpu/tile/key_walk.h"
+#include "flashway/cpu/tile/rows.h"
+#include "flashway/cpu/tile/visibility.h"
+
+#include "flashway/cpu/simd/target/begin.h"
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 /// A packed copy pays only if several tiles share it.
@@ -96,4 +115,10 @@ class PanelForward final : public PanelOutputs {
 };
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+#include "flashway/cpu/simd/target/end.h"
+
+#ifdef FLASHWAY_TARGET
+#undef FLASHWAY_MATMUL_PANEL_FORWARD_INL_H
+#include "flashway/cpu/matmul/panel_forward-inl.h"
+#endif
+#endif

@@ -1,6 +1,24 @@
 // The float results of the matmuls that have queries along the lanes: O and dQ.
+#ifndef FLASHWAY_MATMUL_PANEL_RESULTS_INL_H
+#define FLASHWAY_MATMUL_PANEL_RESULTS_INL_H
 
-HWY_BEFORE_NAMESPACE();
+#include <algorithm>
+#include <utility>
+
+#include "flashway/cpu/matmul/concept.h"
+#include "flashway/cpu/schedule/plan.h"
+#include "flashway/cpu/schedule/scratch.h"
+#include "flashway/cpu/schedule/task.h"
+#include "flashway/cpu/simd/cell-inl.h"
+#include "flashway/cpu/simd/rows-inl.h"
+#include "flashway/cpu/simd/tile_gemms-inl.h"
+#include "flashway/cpu/simd/vector-inl.h"
+#include "flashway/cpu/tile/key_walk.h"
+#include "flashway/cpu/tile/lookahead.h"
+#include "flashway/cpu/tile/rows.h"
+#include "flashway/cpu/tile/visibility.h"
+
+#include "flashway/cpu/simd/target/begin.h"
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 /// A sum over the keys for each panel of a task.
@@ -177,4 +195,10 @@ class QueryGradients : public BackwardMatmul {
 };
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+#include "flashway/cpu/simd/target/end.h"
+
+#ifdef FLASHWAY_TARGET
+#undef FLASHWAY_MATMUL_PANEL_RESULTS_INL_H
+#include "flashway/cpu/matmul/panel_results-inl.h"
+#endif
+#endif

@@ -1,7 +1,18 @@
 // The micro-kernel's cells for each format of page. B is a word of the page, which may take several
 // multiply-adds: part p of n has the word's numbers p, p + n and so on, and so has its cell of A.
+#ifndef FLASHWAY_MATMUL_SLAB_CELLS_INL_H
+#define FLASHWAY_MATMUL_SLAB_CELLS_INL_H
 
-HWY_BEFORE_NAMESPACE();
+#include <cstdint>
+
+#include "flashway/cpu/kv/page_codes-inl.h"
+#include "flashway/cpu/simd/bf16_cell-inl.h"
+#include "flashway/cpu/simd/cell-inl.h"
+#include "flashway/cpu/simd/gemm-inl.h"
+#include "flashway/cpu/simd/integers-inl.h"
+#include "flashway/cpu/simd/vector-inl.h"
+
+#include "flashway/cpu/simd/target/begin.h"
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 template <class Base>
@@ -66,6 +77,7 @@ struct WidenedInt8Words : IntegerCell<4, 2> {
   }
 };
 
+template <bool HasInt8Dot>
 struct Int4Words : IntegerCell<8, 2> {
   static HWY_INLINE Vector part_of(const float* words, int part) {
     const auto bits = hn::BitCast(du, load(words));
@@ -75,7 +87,7 @@ struct Int4Words : IntegerCell<8, 2> {
   }
 
   static HWY_INLINE Vector multiply_add(Vector a, Vector b, Vector sum) {
-    if constexpr (has_int8_dot) return add_int8_products(a, b, sum);
+    if constexpr (HasInt8Dot) return add_int8_products(a, b, sum);
     // Two products of an int8 and a codebook value just fit 16 bits.
     const auto pairs = hn::SatWidenMulPairwiseAdd(d_shorts, hn::BitCast(d_unsigned_bytes, a),
                                                   hn::BitCast(d_bytes, b));
@@ -84,4 +96,10 @@ struct Int4Words : IntegerCell<8, 2> {
 };
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+#include "flashway/cpu/simd/target/end.h"
+
+#ifdef FLASHWAY_TARGET
+#undef FLASHWAY_MATMUL_SLAB_CELLS_INL_H
+#include "flashway/cpu/matmul/slab_cells-inl.h"
+#endif
+#endif

@@ -1,7 +1,22 @@
 // Forward's two matmuls on a slab, where it lies. They are the micro-kernel with its roles
 // swapped: a query's numbers are broadcast, and the slab's words run along the lanes.
+#ifndef FLASHWAY_MATMUL_SLAB_GEMMS_INL_H
+#define FLASHWAY_MATMUL_SLAB_GEMMS_INL_H
 
-HWY_BEFORE_NAMESPACE();
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <utility>
+
+#include "flashway/cpu/simd/gemm-inl.h"
+#include "flashway/cpu/simd/integers-inl.h"
+#include "flashway/cpu/simd/page_kernels.h"
+#include "flashway/cpu/simd/rows-inl.h"
+#include "flashway/cpu/simd/tile_gemms-inl.h"
+#include "flashway/cpu/simd/vector-inl.h"
+#include "flashway/detail/page_layout.h"
+
+#include "flashway/cpu/simd/target/begin.h"
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 template <class Cell, int VectorCount, int Most>
@@ -242,4 +257,10 @@ void slab_sum(const SlabTile& at, const float* weights, const float* rescale, Ma
 }
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+#include "flashway/cpu/simd/target/end.h"
+
+#ifdef FLASHWAY_TARGET
+#undef FLASHWAY_MATMUL_SLAB_GEMMS_INL_H
+#include "flashway/cpu/matmul/slab_gemms-inl.h"
+#endif
+#endif

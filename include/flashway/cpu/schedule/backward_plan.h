@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
+#include "flashway/cpu/schedule/shares.h"
 #include "flashway/cpu/schedule/task_list.h"
-#include "flashway/cpu/schedule/threads.h"
 
 namespace flashway::detail {
 

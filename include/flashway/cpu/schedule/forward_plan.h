@@ -6,8 +6,8 @@
 #include <numeric>
 #include <tuple>
 
+#include "flashway/cpu/schedule/shares.h"
 #include "flashway/cpu/schedule/task_list.h"
-#include "flashway/cpu/schedule/threads.h"
 #include "flashway/detail/page_layout.h"
 
 namespace flashway::detail {
@@ -57,16 +57,14 @@ inline Tiling with_fewer_heads(Tiling tiling, const Plan& plan, const Sequence& 
 inline const Index* turns_by_page(const Plan& plan, Arena& arena) {
   const auto turn = [&](Index number) {
     const Task& task = plan.task(number);
-    if (!task.tiling.decode || task.keys.count == 0)
-      return std::tuple(Index{-1}, std::uintptr_t{0}, Index{0}, number);
+    if (!task.tiling.decode || task.keys.count == 0) return SortKey{-1};
     const std::byte* const page =
         plan.call.cache->sequences[task.sequence.number].of_token(task.keys.index);
-    return std::tuple(task.keys.index, reinterpret_cast<std::uintptr_t>(page), task.heads.begin,
-                      number);
+    return SortKey{task.keys.index, reinterpret_cast<std::intptr_t>(page), task.heads.begin};
   };
   const std::span turns(arena.take<Index>(std::ssize(plan.tasks)), plan.tasks.size());
   std::iota(turns.begin(), turns.end(), 0);
-  std::ranges::sort(turns, {}, turn);
+  sort_by(turns, arena, turn);
   return turns.data();
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <memory>
 #include <span>
 #include <utility>
@@ -64,6 +65,21 @@ inline bool has_many_short_sequences(const Plan& plan) {
          std::ranges::all_of(plan.tasks, is_short);
 }
 
+using SortKey = std::array<Index, 3>;
+
+/// Sorts numbers by key_of(number), and then by themselves. Each key is found once.
+template <class KeyOf>
+void sort_by(std::span<Index> numbers, Arena& arena, const KeyOf& key_of) {
+  if (numbers.size() < 2) return;
+  auto* const keyed = arena.take<std::array<Index, 4>>(std::ssize(numbers));
+  for (std::size_t i = 0; i < numbers.size(); ++i) {
+    const SortKey key = key_of(numbers[i]);
+    keyed[i] = {key[0], key[1], key[2], numbers[i]};
+  }
+  std::sort(keyed, keyed + numbers.size());
+  for (std::size_t i = 0; i < numbers.size(); ++i) numbers[i] = keyed[i][3];
+}
+
 /// The numbers of the sequences that have queries: the long ones, longest first, then the others.
 inline std::span<Index> sequences_in_turn(const Call& call, Arena& arena) {
   auto* const numbers = arena.take<Index>(is_empty(call.q.shape) ? 0 : call.sequences());
@@ -74,9 +90,8 @@ inline std::span<Index> sequences_in_turn(const Call& call, Arena& arena) {
       if ((pairs(sequence) > tuning::most_unsorted_pairs) == long_ones) *end++ = sequence.number;
     });
     if (!long_ones) break;
-    std::ranges::sort(numbers, end, {}, [&](Index number) {
-      return std::pair(-pairs(sequence_at(call, number)), number);
-    });
+    sort_by({numbers, end}, arena,
+            [&](Index number) { return SortKey{-pairs(sequence_at(call, number))}; });
   }
   return {numbers, end};
 }

@@ -1,6 +1,17 @@
 // Widens a caller's quantised blocks to floats, which hold their numbers exactly.
+#ifndef FLASHWAY_SIMD_BLOCKS_INL_H
+#define FLASHWAY_SIMD_BLOCKS_INL_H
 
-HWY_BEFORE_NAMESPACE();
+#include <concepts>
+#include <cstdint>
+#include <cstring>
+
+#include "flashway/block_formats.h"
+#include "flashway/cpu/simd/integers-inl.h"
+#include "flashway/cpu/simd/vector-inl.h"
+#include "flashway/detail/convert.h"
+
+#include "flashway/cpu/simd/target/begin.h"
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 HWY_INLINE Vector splat_f16(const f16* number) {
@@ -91,10 +102,16 @@ HWY_NOINLINE void widen_blocks(const Rows& from, Matrix to) {
 template <class KV>
 WidenBlocks block_widener(Target /*target*/, ElementType type) {
   return visit_stored<KV>(type, []<class T>(T) -> WidenBlocks {
-    if constexpr (BlockFormat<T>) return &without_bf16::widen_blocks<T>;
+    if constexpr (BlockFormat<T>) return &widen_blocks<T>;
     return nullptr;
   });
 }
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+#include "flashway/cpu/simd/target/end.h"
+
+#ifdef FLASHWAY_TARGET
+#undef FLASHWAY_SIMD_BLOCKS_INL_H
+#include "flashway/cpu/simd/blocks-inl.h"
+#endif
+#endif

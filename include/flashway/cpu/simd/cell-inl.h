@@ -1,6 +1,13 @@
 // What the micro-kernel multiplies, and the plainest kind: floats.
+#ifndef FLASHWAY_SIMD_CELL_INL_H
+#define FLASHWAY_SIMD_CELL_INL_H
 
-HWY_BEFORE_NAMESPACE();
+#include <cstdint>
+
+#include "flashway/cpu/simd/tensor_rows-inl.h"
+#include "flashway/cpu/simd/vector-inl.h"
+
+#include "flashway/cpu/simd/target/begin.h"
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 /// A *cell* type tells the micro-kernel how to multiply 32 bits of A by 32 bits of B. It has
@@ -60,4 +67,10 @@ Operand in_place_or_packed(ElementType type, const Rows& from, const Operand& ro
 }
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+#include "flashway/cpu/simd/target/end.h"
+
+#ifdef FLASHWAY_TARGET
+#undef FLASHWAY_SIMD_CELL_INL_H
+#include "flashway/cpu/simd/cell-inl.h"
+#endif
+#endif

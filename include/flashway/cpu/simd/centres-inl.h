@@ -1,8 +1,19 @@
 // Centring takes a vector that keys share off them before they are quantised, so that it no longer
 // sets their steps. Its product with each query, in float, goes back into their scores. So the
 // logits are the same, as a soft cap, sinks and lse need.
+#ifndef FLASHWAY_SIMD_CENTRES_INL_H
+#define FLASHWAY_SIMD_CENTRES_INL_H
 
-HWY_BEFORE_NAMESPACE();
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+
+#include "flashway/cpu/simd/rows-inl.h"
+#include "flashway/cpu/simd/vector-inl.h"
+
+#include "flashway/cpu/simd/target/begin.h"
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 /// A key is centred if that leaves less than this share of its squared norm. Keys that share little
@@ -69,8 +80,14 @@ inline std::array<std::uint64_t, 2> centre_group(Matrix keys, Index count, Index
 /// For the checker.
 inline std::array<std::uint64_t, 2> centre_group_on(Target /*target*/, Matrix keys, Index count,
                                                     Index width, Matrix centres) {
-  return without_bf16::centre_group(keys, count, width, centres);
+  return centre_group(keys, count, width, centres);
 }
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+#include "flashway/cpu/simd/target/end.h"
+
+#ifdef FLASHWAY_TARGET
+#undef FLASHWAY_SIMD_CENTRES_INL_H
+#include "flashway/cpu/simd/centres-inl.h"
+#endif
+#endif

@@ -1,7 +1,15 @@
 // The GEMM micro-kernel behind every matmul but decoding's: broadcast a cell of A, and multiply-add
 // it with a row of B into accumulators that stay in registers.
+#ifndef FLASHWAY_SIMD_GEMM_INL_H
+#define FLASHWAY_SIMD_GEMM_INL_H
 
-HWY_BEFORE_NAMESPACE();
+#include <cstddef>
+#include <cstdint>
+
+#include "flashway/cpu/simd/prefetch_queue.h"
+#include "flashway/cpu/simd/vector-inl.h"
+
+#include "flashway/cpu/simd/target/begin.h"
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 /// C[row][column] gets Σ A(row, step) · B[step][column], summed in the order of the steps.
@@ -162,4 +170,10 @@ HWY_NOINLINE void run_gemm(const Gemm& gemm) {
 }
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+#include "flashway/cpu/simd/target/end.h"
+
+#ifdef FLASHWAY_TARGET
+#undef FLASHWAY_SIMD_GEMM_INL_H
+#include "flashway/cpu/simd/gemm-inl.h"
+#endif
+#endif

@@ -1,7 +1,16 @@
 // The Hadamard transform of the channels, which comes before quantising. It keeps every dot
 // product, and spreads an outlier channel over all, so that it no longer sets the scale alone.
+#ifndef FLASHWAY_SIMD_HADAMARD_INL_H
+#define FLASHWAY_SIMD_HADAMARD_INL_H
 
-HWY_BEFORE_NAMESPACE();
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+
+#include "flashway/cpu/simd/vector-inl.h"
+
+#include "flashway/cpu/simd/target/begin.h"
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 alignas(64) inline constexpr auto channel_signs = [] {
@@ -70,4 +79,10 @@ inline void hadamard_transform(Matrix rows, Index count, Index width, bool back)
 }
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+#include "flashway/cpu/simd/target/end.h"
+
+#ifdef FLASHWAY_TARGET
+#undef FLASHWAY_SIMD_HADAMARD_INL_H
+#include "flashway/cpu/simd/hadamard-inl.h"
+#endif
+#endif

@@ -1,6 +1,15 @@
 // What the matmuls on integers have in common.
+#ifndef FLASHWAY_SIMD_INTEGERS_INL_H
+#define FLASHWAY_SIMD_INTEGERS_INL_H
 
-HWY_BEFORE_NAMESPACE();
+#include <cstdint>
+#include <limits>
+
+#include "flashway/cpu/simd/targets.h"
+#include "flashway/cpu/simd/vector-inl.h"
+#include "flashway/detail/os/cpu.h"
+
+#include "flashway/cpu/simd/target/begin.h"
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 inline constexpr hn::RebindToSigned<Floats> di;
@@ -137,4 +146,10 @@ class WeightCodes {
 };
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+#include "flashway/cpu/simd/target/end.h"
+
+#ifdef FLASHWAY_TARGET
+#undef FLASHWAY_SIMD_INTEGERS_INL_H
+#include "flashway/cpu/simd/integers-inl.h"
+#endif
+#endif

@@ -162,7 +162,6 @@ struct ElementKernels {
 
 /// The kernels of one instruction set.
 struct Kernels {
-  const char* target;
   Index vector_lanes;
   std::array<ElementKernels, 3> elements;
 
@@ -171,14 +170,10 @@ struct Kernels {
   /// to[i] += factors[i] · from[i]. Null factors are ones.
   void (*add_rows)(Matrix from, const float* factors, Index rows, Index width, Matrix to);
   void (*scale_rows)(Matrix rows, Index count, Index width, float factor);
-  /// to[i] += factor · from[i], one row after another, in a tensor of floats.
-  void (*add_to_tensor)(Matrix from, float factor, const Rows& to);
 
   /// Writes a tile whose lanes are runs of `queries`, each of which has a row of `strips`:
   /// tile[key][query] = strip[keys - 1 - key + query]. Both need room for one more vector.
   void (*spread_diagonals)(const Tile& tile, Index queries, Matrix strips, float* to);
-  /// The reverse: adds each diagonal of the tile to its place in the strips.
-  void (*add_diagonals)(const Tile& tile, Index queries, const float* from, Matrix strips);
   /// to[key][lane] *= factors[key][lane]
   void (*multiply_tile)(const Tile& tile, const float* factors, float* to);
   bool (*any_at_most)(const Tile& tile, const float* bias, float limit);
@@ -199,15 +194,24 @@ struct Kernels {
   /// the lanes of `must_weigh`, a sum of 0 counts as NaN.
   void (*finish_softmax)(const SoftmaxState& state, std::uint64_t must_weigh, Index lanes,
                          float* factors, float* lse);
-  /// Replaces the logits by exp(logit - shift - log_sum), and the hidden ones by 0.
-  void (*normalise)(const Tile& tile, const GradientState& state, float* logits);
 
   const ElementKernels& of(ElementType type) const {
     return elements[static_cast<std::size_t>(type)];
   }
 };
 
+/// Those that only backward and the weights need, which a file that calls neither does not compile.
+struct PairKernels {
+  /// to[i] += factor · from[i], one row after another, in a tensor of floats.
+  void (*add_to_tensor)(Matrix from, float factor, const Rows& to);
+  /// The reverse of spread_diagonals: adds each diagonal of the tile to its place in the strips.
+  void (*add_diagonals)(const Tile& tile, Index queries, const float* from, Matrix strips);
+  /// Replaces the logits by exp(logit - shift - log_sum), and the hidden ones by 0.
+  void (*normalise)(const Tile& tile, const GradientState& state, float* logits);
+};
+
 /// The kernels of the best instruction set that this build has and this CPU runs.
 FLASHWAY_ENTRY const Kernels& select_kernels();
+FLASHWAY_ENTRY const PairKernels& select_pair_kernels();
 
 }  // namespace flashway::detail

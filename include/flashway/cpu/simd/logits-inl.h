@@ -1,6 +1,14 @@
 // The options that act on a tile, pair by pair: bias, soft cap, ALiBi and dropout.
+#ifndef FLASHWAY_SIMD_LOGITS_INL_H
+#define FLASHWAY_SIMD_LOGITS_INL_H
 
-HWY_BEFORE_NAMESPACE();
+#include <cstdint>
+
+#include "flashway/cpu/simd/math-inl.h"
+#include "flashway/cpu/simd/vector-inl.h"
+#include "flashway/dropout.h"
+
+#include "flashway/cpu/simd/target/begin.h"
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 inline void spread_diagonals(const Tile& tile, Index queries, Matrix strips, float* to) {
@@ -122,4 +130,10 @@ inline void draw_dropout(const Tile& tile, const DropoutTags& tags, Index first_
 }
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+#include "flashway/cpu/simd/target/end.h"
+
+#ifdef FLASHWAY_TARGET
+#undef FLASHWAY_SIMD_LOGITS_INL_H
+#include "flashway/cpu/simd/logits-inl.h"
+#endif
+#endif

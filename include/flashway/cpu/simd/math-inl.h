@@ -1,6 +1,10 @@
 // exp, log and tanh, each as accurate as attention needs and no more.
+#ifndef FLASHWAY_SIMD_MATH_INL_H
+#define FLASHWAY_SIMD_MATH_INL_H
 
-HWY_BEFORE_NAMESPACE();
+#include "flashway/cpu/simd/vector-inl.h"
+
+#include "flashway/cpu/simd/target/begin.h"
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 // 2^f on [-1/2, 1/2]: minimax in relative error, with the constant term held at 1.
@@ -113,4 +117,10 @@ HWY_INLINE Tangent hyperbolic_tangent(Vector x) {
 }
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+#include "flashway/cpu/simd/target/end.h"
+
+#ifdef FLASHWAY_TARGET
+#undef FLASHWAY_SIMD_MATH_INL_H
+#include "flashway/cpu/simd/math-inl.h"
+#endif
+#endif

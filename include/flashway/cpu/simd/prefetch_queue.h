@@ -76,13 +76,17 @@ class PrefetchQueue {
   /// Requests about `pace` lines.
   void burst() {
     ++bursts_;
-    if (empty()) return;
+    if (!empty()) request_pace();
+  }
+
+ private:
+  /// Not inlined, as each GEMM of each instruction set would have several copies.
+  [[gnu::noinline]] void request_pace() {
     PrefetchQueue local = *this;  // The stores to the regions cannot alias a copy.
     for (Index lines = 0; lines < pace_; lines += 2) local.step<2>();
     *this = local;
   }
 
- private:
   void push(const Region& region) {
     if (count_ < capacity_) regions_[count_++] = region;
   }

@@ -1,6 +1,12 @@
 // Operations on rows of scratch.
+#ifndef FLASHWAY_SIMD_ROWS_INL_H
+#define FLASHWAY_SIMD_ROWS_INL_H
 
-HWY_BEFORE_NAMESPACE();
+#include <bit>
+
+#include "flashway/cpu/simd/vector-inl.h"
+
+#include "flashway/cpu/simd/target/begin.h"
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 inline HWY_NOINLINE void transpose(Matrix from, Index rows, Index columns, Matrix to) {
@@ -107,4 +113,10 @@ void dot_rows(Matrix a, Matrix b, Index rows, Index width, float* sums) {
 }
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+#include "flashway/cpu/simd/target/end.h"
+
+#ifdef FLASHWAY_TARGET
+#undef FLASHWAY_SIMD_ROWS_INL_H
+#include "flashway/cpu/simd/rows-inl.h"
+#endif
+#endif

@@ -1,6 +1,14 @@
 // The online softmax on one tile.
+#ifndef FLASHWAY_SIMD_SOFTMAX_INL_H
+#define FLASHWAY_SIMD_SOFTMAX_INL_H
 
-HWY_BEFORE_NAMESPACE();
+#include <algorithm>
+#include <cstdint>
+
+#include "flashway/cpu/simd/math-inl.h"
+#include "flashway/cpu/simd/vector-inl.h"
+
+#include "flashway/cpu/simd/target/begin.h"
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 // Both loops take `key_group` keys at a time. A tile has room for the rows that fill its last
@@ -135,4 +143,10 @@ inline void normalise(const Tile& whole_tile, const GradientState& state, float*
 }
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+#include "flashway/cpu/simd/target/end.h"
+
+#ifdef FLASHWAY_TARGET
+#undef FLASHWAY_SIMD_SOFTMAX_INL_H
+#include "flashway/cpu/simd/softmax-inl.h"
+#endif
+#endif

@@ -1,6 +1,11 @@
 // The softmax's derivative on one tile.
+#ifndef FLASHWAY_SIMD_SOFTMAX_GRADIENT_INL_H
+#define FLASHWAY_SIMD_SOFTMAX_GRADIENT_INL_H
 
-HWY_BEFORE_NAMESPACE();
+#include "flashway/cpu/simd/softmax-inl.h"
+#include "flashway/cpu/simd/vector-inl.h"
+
+#include "flashway/cpu/simd/target/begin.h"
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 /// The softmax's derivative for one key and one vector of lanes. All are 0 for a hidden pair.
@@ -151,4 +156,10 @@ HWY_NOINLINE const float* softmax_gradient(const Tile& whole_tile, const Gradien
 }
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+#include "flashway/cpu/simd/target/end.h"
+
+#ifdef FLASHWAY_TARGET
+#undef FLASHWAY_SIMD_SOFTMAX_GRADIENT_INL_H
+#include "flashway/cpu/simd/softmax_gradient-inl.h"
+#endif
+#endif

@@ -10,6 +10,9 @@
 
 namespace flashway::detail {
 
+/// Highway's targets whose CPUs have AVX-512's bf16 instructions.
+inline constexpr std::int64_t with_avx512_bf16 = HWY_AVX3_ZEN4 | HWY_AVX3_SPR;
+
 /// Highway's bits of the targets that calls may use. Tests and benchmarks narrow it.
 inline std::atomic<std::int64_t> allowed_targets = ~std::int64_t{0};
 

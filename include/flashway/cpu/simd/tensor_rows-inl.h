@@ -1,6 +1,19 @@
 // Copies between a caller's tensors and scratch. Nothing outside a row is read or written.
+#ifndef FLASHWAY_SIMD_TENSOR_ROWS_INL_H
+#define FLASHWAY_SIMD_TENSOR_ROWS_INL_H
 
-HWY_BEFORE_NAMESPACE();
+#include <hwy/cache_control.h>
+
+#include <algorithm>
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#include "flashway/cpu/simd/vector-inl.h"
+#include "flashway/detail/convert.h"
+
+#include "flashway/cpu/simd/target/begin.h"
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 /// Rows are often kilobytes apart, where hardware prefetchers do not follow.
@@ -85,17 +98,18 @@ VisibleValues scan_additive_mask(const Rows& from, float limit, std::uint64_t* v
 template <Element T>
 HWY_NOINLINE void write_rows(Matrix from, const float* factors, Index factor_step, const Rows& to) {
   const Index whole = whole_vector_width(to);
+  const bool by_instruction = std::same_as<T, bf16> && has_bf16_instructions();
   for (Index row = 0; row < to.count; ++row) {
     prefetch_row<T>(to, row);
     const Vector factor = splat(factors[row * factor_step]);
     const float* const source = from.row(row);
     T* const target = reinterpret_cast<T*>(to.starts[row]);
     for (Index i = 0; i < whole; i += vector_lanes) {
-      narrow(hn::Mul(load(source + i), factor), target + i);
+      narrow(hn::Mul(load(source + i), factor), target + i, by_instruction);
     }
     for (Index i = whole; i < to.width; i += vector_lanes) {
       T elements[vector_lanes];
-      narrow(hn::Mul(load(source + i), factor), elements);
+      narrow(hn::Mul(load(source + i), factor), elements, by_instruction);
       for (Index j = 0; j < std::min(vector_lanes, to.width - i); ++j) {
         std::memcpy(static_cast<void*>(target + (i + j) * to.stride), elements + j, sizeof(T));
       }
@@ -118,4 +132,10 @@ inline void add_to_tensor(Matrix from, float factor, const Rows& to) {
 }
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+#include "flashway/cpu/simd/target/end.h"
+
+#ifdef FLASHWAY_TARGET
+#undef FLASHWAY_SIMD_TENSOR_ROWS_INL_H
+#include "flashway/cpu/simd/tensor_rows-inl.h"
+#endif
+#endif

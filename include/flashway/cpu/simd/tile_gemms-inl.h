@@ -1,6 +1,15 @@
 // Attention's three shapes of matmul on one tile.
+#ifndef FLASHWAY_SIMD_TILE_GEMMS_INL_H
+#define FLASHWAY_SIMD_TILE_GEMMS_INL_H
 
-HWY_BEFORE_NAMESPACE();
+#include <bit>
+#include <cstdint>
+#include <utility>
+
+#include "flashway/cpu/simd/gemm-inl.h"
+#include "flashway/cpu/simd/vector-inl.h"
+
+#include "flashway/cpu/simd/target/begin.h"
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 // NOLINTBEGIN(readability-non-const-parameter): the GEMM writes them.
@@ -174,4 +183,10 @@ inline void add_outer_product(const Tile& tile, const float* weights, const floa
 }
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+#include "flashway/cpu/simd/target/end.h"
+
+#ifdef FLASHWAY_TARGET
+#undef FLASHWAY_SIMD_TILE_GEMMS_INL_H
+#include "flashway/cpu/simd/tile_gemms-inl.h"
+#endif
+#endif

@@ -1,12 +1,26 @@
 // The vector type, and loads and stores of tensor elements.
+#ifndef FLASHWAY_SIMD_VECTOR_INL_H
+#define FLASHWAY_SIMD_VECTOR_INL_H
 
-HWY_BEFORE_NAMESPACE();
+#include <algorithm>
+#include <array>
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+
+#include "flashway/cpu/simd/kernels.h"
+#include "flashway/cpu/simd/targets.h"
+#include "flashway/detail/convert.h"
+
+#include "flashway/cpu/simd/target/begin.h"
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
-/// This target, or one that lacks only its bf16 instructions, whose code is then not compiled
-/// twice.
-namespace without_bf16 = FLASHWAY_WITHOUT_BF16;
+
+/// A call with an argument of this type finds the functions of this target's namespace.
+struct Target {};
 
 using Floats = hn::ScalableTag<float>;
 using Vector = hn::Vec<Floats>;
@@ -24,6 +38,17 @@ inline constexpr bool converts_f16 = true;
 #else
 inline constexpr bool converts_f16 = HWY_ARCH_ARM_A64;
 #endif
+
+/// Whether this target has the bf16 instructions on some CPU. AVX-512 serves those with and
+/// without.
+inline constexpr bool may_have_bf16_instructions =
+    HWY_NATIVE_DOT_BF16 != 0 || (vector_lanes == 16 && (HWY_TARGETS & with_avx512_bf16) != 0);
+
+inline bool has_bf16_instructions() {
+  if constexpr (HWY_NATIVE_DOT_BF16 == 0 && may_have_bf16_instructions)
+    return (usable_targets() & with_avx512_bf16) != 0;
+  return may_have_bf16_instructions;
+}
 
 /// Keys whose softmax is interleaved.
 inline constexpr int key_group = 4;
@@ -74,12 +99,27 @@ HWY_INLINE Vector widen(const T* elements) {
   }
 }
 
+/// For a CPU that has the bf16 instructions, or a test that emulates them.
+HWY_INLINE hn::Vec<hn::Rebind<bf16, Floats>> to_bf16_by_instruction(Vector value) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+  hn::Vec<hn::Rebind<std::uint16_t, Floats>> bits;
+  asm("vcvtneps2bf16 {%1, %0|%0, %1}" : "=v"(bits.raw) : "v"(value.raw));
+  return hn::BitCast(hn::Rebind<bf16, Floats>(), bits);
+#else
+  return hn::DemoteTo(hn::Rebind<bf16, Floats>(), value);
+#endif
+}
+
+/// `by_instruction` may be has_bf16_instructions(), which makes bf16 faster.
 template <Element T>
-HWY_INLINE void narrow(Vector value, T* elements) {
+HWY_INLINE void narrow(Vector value, T* elements, [[maybe_unused]] bool by_instruction = false) {
+  const hn::Rebind<T, Floats> tag;
   if constexpr (std::same_as<T, float>) {
-    hn::StoreU(value, df, elements);
+    hn::StoreU(value, tag, elements);
   } else {
-    const hn::Rebind<T, Floats> tag;
+    if constexpr (std::same_as<T, bf16>) {
+      if (by_instruction) return hn::StoreU(to_bf16_by_instruction(value), tag, elements);
+    }
     hn::StoreU(hn::DemoteTo(tag, value), tag, elements);
   }
 }
@@ -107,4 +147,10 @@ HWY_INLINE Index whole_vector_width(const Rows& rows) {
 }
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+#include "flashway/cpu/simd/target/end.h"
+
+#ifdef FLASHWAY_TARGET
+#undef FLASHWAY_SIMD_VECTOR_INL_H
+#include "flashway/cpu/simd/vector-inl.h"
+#endif
+#endif

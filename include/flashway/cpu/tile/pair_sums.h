@@ -66,8 +66,8 @@ class PairSums {
             factor * std::accumulate(terms, terms + at.keys.count, 0.0);
       });
     } else if (block_.data == nullptr) {
-      plan_.simd.add_to_tensor(transposed_, factor,
-                               PanelRows(sums_, task_->sequence.batch, at.panel, at.keys));
+      select_pair_kernels().add_to_tensor(
+          transposed_, factor, PanelRows(sums_, task_->sequence.batch, at.panel, at.keys));
     } else {
       if (!std::exchange(holds_a_block_, true)) zero(block_, rows_);
       PerLane<std::byte*> starts;
@@ -75,8 +75,8 @@ class PairSums {
         starts[to_size(lane)] =
             reinterpret_cast<std::byte*>(block_.row(row_of(at, head, query)) + at.skip);
       });
-      plan_.simd.add_to_tensor(transposed_, factor,
-                               {starts.data(), at.tile.lanes, at.keys.count, 1});
+      select_pair_kernels().add_to_tensor(transposed_, factor,
+                                          {starts.data(), at.tile.lanes, at.keys.count, 1});
     }
   }
 
@@ -91,8 +91,8 @@ class PairSums {
       PerLane<std::byte*> starts;
       const Index count = std::min(panel_lanes, rows_ - first);
       for (Index i = 0; i < count; ++i) starts[to_size(i)] = address(first + i, keys.index);
-      plan_.simd.add_to_tensor(block_.from(first), 1.0f,
-                               {starts.data(), count, keys.count, sums_.strides.keys});
+      select_pair_kernels().add_to_tensor(block_.from(first), 1.0f,
+                                          {starts.data(), count, keys.count, sums_.strides.keys});
     }
   }
 
@@ -114,8 +114,8 @@ class PairSums {
     const PairAxes& shape = result_.shape;
     for (Index row = 0; row < shape.heads * shape.queries; ++row) {
       std::byte* const start = result_.address(0, row / shape.queries, row % shape.queries);
-      plan_.simd.add_to_tensor(copy_.from(row), 1.0f,
-                               {&start, 1, shape.keys, result_.strides.keys});
+      select_pair_kernels().add_to_tensor(copy_.from(row), 1.0f,
+                                          {&start, 1, shape.keys, result_.strides.keys});
     }
     zero(copy_, shape.heads * shape.queries);
   }

@@ -77,7 +77,7 @@ inline const bool knows_cpus_at_start =
 /// The CPUs that the process was given, whichever of its threads are pinned by now.
 class ProcessCpus {
  public:
-  ProcessCpus() {
+  [[gnu::cold]] ProcessCpus() {
     sched_getaffinity(getpid(), sizeof cpus_, &cpus_);
     CPU_OR(&cpus_, &cpus_, &cpus_at_start);
     // OpenMP may pin the main thread even earlier. Its places are then cut from the first set.
