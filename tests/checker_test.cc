@@ -113,5 +113,21 @@ TEST(CheckBackward, RejectsADQThatTookTheOutputsRounding) {
   EXPECT_FALSE(reference::check_backward(p.in, p.result, p.d, Full{}).ok());
 }
 
+// Backward takes Δ anew for the decoded sequence alone, so the two errors of Δ need not cancel.
+TEST(Checker, AllowsForABiasThatADecodedSequenceSharesWithAnother) {
+  for (unsigned seed = 0; seed < 40; ++seed) {
+    Dense<bf16> p({.batch = 2, .queries = 20, .keys = 3, .heads = 1, .kv_heads = 1, .v_dim = 80});
+    std::ranges::copy(normals<bf16>(std::ssize(p.v), seed), p.v.begin());
+    add(8, p.v);
+    const std::array queries{20, 2};
+    const std::vector<float> bias = normals(60, seed);
+    std::vector<float> d_bias = poisoned(60);
+    p.in.lengths = Lengths::padded(queries, {});
+    p.in.bias = bhqk(bias.data(), 1, 1, 20, 3);
+    p.d.bias = bhqk(d_bias.data(), 1, 1, 20, 3);
+    EXPECT_TRUE(p.is_right()) << seed;
+  }
+}
+
 }  // namespace
 }  // namespace flashway::test

@@ -98,10 +98,13 @@ TEST_P(Int16, ANeighbouringDocumentChangesNoBit) {
 }
 
 TEST_P(Int16, HasTheSameBitsWithoutAvxVnni) {
+  if (!runs_on("AVX2") || !Cpu().has_avx_vnni) GTEST_SKIP() << "there is only one way here";
+  ASSERT_TRUE(detail::uses_avx_vnni());
   Dense with(int16_sizes);
   Dense without(int16_sizes);
   with.run(Causal{}, in_int16());
   detail::allows_avx_vnni = false;
+  EXPECT_FALSE(detail::uses_avx_vnni());
   EXPECT_TRUE(without.is_right(Causal{}, in_int16()));
   detail::allows_avx_vnni = true;
   EXPECT_TRUE(same_bits(with.out, without.out) && same_bits(with.d_q, without.d_q) &&

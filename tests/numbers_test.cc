@@ -302,5 +302,12 @@ TEST(Sinks, GetTheGradientOfAPaddedRowsLse) {
   EXPECT_GT(d_sink[0], 2);
 }
 
+TEST(Dispatch, TakesTheBestInstructionSetThatWasBuilt) {
+  const Cpu cpu;
+  if (!cpu.has_avx2) GTEST_SKIP() << "this CPU has only its baseline to compare with";
+  const bool has_avx512 = cpu.has_avx512 && (HWY_TARGETS & HWY_AVX3) != 0;
+  EXPECT_STREQ(active_target(), !has_avx512 ? "AVX2" : cpu.has_avx512_bf16 ? "AVX3_ZEN4" : "AVX3");
+}
+
 }  // namespace
 }  // namespace flashway::test

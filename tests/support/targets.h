@@ -4,11 +4,16 @@
 #include <gtest/gtest.h>
 
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "flashway/attention.h"
 #include "flashway/cpu/simd/kernels.h"
 #include "flashway/cpu/simd/targets.h"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
 
 namespace flashway::test {
 
@@ -22,22 +27,46 @@ struct Target {
   }
 };
 
-/// How this instruction set rounds the weights of many queries, under a precision.
-inline detail::Rounding rounding_under(Precision precision) {
-  detail::Call call{};
-  call.q.shape.heads = call.k.shape.heads = 1;
-  call.options.precision = precision;
-  return detail::forward_arithmetic(call, {.queries = {.count = 64}}).weights;
-}
+/// What CPUID says, which the library's own choices are held to.
+struct Cpu {
+  bool has_avx2 = false, has_avx512 = false, has_avx512_bf16 = false;
+  bool has_avx512_vnni = false, has_avx_vnni = false;
+  bool is_amd = false, is_amd_before_zen3 = false;
+
+  Cpu() {
+#ifdef __x86_64__
+    has_avx2 = __builtin_cpu_supports("avx2");
+    has_avx512 = __builtin_cpu_supports("avx512vl");
+    has_avx512_bf16 = __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi2");
+    has_avx512_vnni = __builtin_cpu_supports("avx512vnni");
+    is_amd = __builtin_cpu_is("amd");
+    is_amd_before_zen3 = __builtin_cpu_is("amdfam15h") || __builtin_cpu_is("amdfam17h");
+    unsigned a = 0, b = 0, c = 0, d = 0;
+    has_avx_vnni = __get_cpuid_count(7, 1, &a, &b, &c, &d) != 0 && (a & 16) != 0;
+#endif
+  }
+};
+
+inline bool runs_on(std::string_view target) { return active_target() == target; }
+inline bool runs_on_avx512() { return std::string_view(active_target()).starts_with("AVX3"); }
+
+// These three say what the active instruction set has to choose, by the table in docs/api.md. They
+// do not ask the library, so that a kind which is never chosen fails its tests.
 
 inline bool multiplies_in_bf16() {
-  return rounding_under(Precision::bf16) == detail::Rounding::bf16;
+  const bool on_x86 = runs_on("AVX3_ZEN4") || runs_on("AVX3_SPR");
+  if (detail::insists_on_bf16_product) return on_x86 || runs_on("NEON_BF16") || runs_on("AVX2");
+  return (on_x86 && Cpu().is_amd) ||
+         (runs_on("NEON_BF16") && detail::cpu_maker() != detail::CpuMaker::apple);
 }
+
 inline bool multiplies_in_int16() {
-  return rounding_under(Precision::int16) == detail::Rounding::int16;
+  return runs_on_avx512() ? Cpu().has_avx512_vnni : runs_on("AVX2") && !Cpu().is_amd_before_zen3;
 }
+
 inline bool multiplies_in_int8() {
-  return rounding_under(Precision::int8) == detail::Rounding::int8;
+  if (runs_on("AVX2")) return detail::insists_on_bf16_product;
+  return runs_on_avx512() ? Cpu().has_avx512_vnni : runs_on("NEON_BF16");
 }
 
 inline std::vector<Target> runnable_targets() {
