@@ -85,7 +85,7 @@ TEST_P(Int8, TheCheckerAllowsForSumsOverRoundedAndUnroundedSequences) {
 TEST_P(Int8, FaintWeightsBesideAStrongOneStillCount) {
   for (const float lead : {4.5f, 5.2f, 6.3f, 9.0f}) {
     FaintWeights p(lead);
-    Side out{1, p.dim, poisoned(p.queries * p.dim)};
+    Side out{1, FaintWeights::dim, poisoned(FaintWeights::queries * FaintWeights::dim)};
     forward<float>({p.q.view(), p.k.view(), p.v.view()}, {out.view()}, Full{},
                    {.scale = 1, .precision = Precision::int8});
     // Rounding the values takes 0.6% of this.

@@ -69,11 +69,11 @@ TEST_P(Paged, FaintWeightsBesideAStrongOneStillCount) {
   for (const CacheType type : cache_types) {
     for (const float lead : {4.5f, 5.2f, 6.3f, 9.0f}) {
       FaintWeights p(lead);
-      PagedCache cache({.kv_heads = 1, .dim = p.dim, .values = type});
+      PagedCache cache({.kv_heads = 1, .dim = FaintWeights::dim, .values = type});
       const std::array ids{cache.add_sequence()};
       cache.append(0, p.k.view(), p.v.view());
       Side values = stored(cache, 0)[1];
-      Side out{1, p.dim, poisoned(p.dim)};
+      Side out{1, FaintWeights::dim, poisoned(FaintWeights::dim)};
       cache.attend({p.q.view().slice_seq(0, 1), ids}, {out.view()}, Full{}, {.scale = 1});
       EXPECT_LT(error_of(out.values, {values.token(0), values.token(1)}), 0.01) << lead;
     }

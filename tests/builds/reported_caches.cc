@@ -13,13 +13,13 @@ namespace {
 long level1 = 0;
 }  // namespace
 
-// NOLINTBEGIN(*-reserved-identifier,readability-identifier-naming): the linker's --wrap names them.
+// NOLINTBEGIN(*-reserved-identifier,cert-dcl*,*-identifier-naming): --wrap names them.
 extern "C" long __real_sysconf(int name);
 extern "C" long __wrap_sysconf(int name) {
   if (name == _SC_LEVEL1_DCACHE_SIZE) return level1;
   return name == _SC_LEVEL2_CACHE_SIZE ? 32 * level1 : __real_sysconf(name);
 }
-// NOLINTEND(*-reserved-identifier,readability-identifier-naming)
+// NOLINTEND(*-reserved-identifier,cert-dcl*,*-identifier-naming)
 
 int main() {
   constexpr std::size_t tokens = 300, dim = 16, count = tokens * dim;
