@@ -9,11 +9,19 @@ fail() {
 
 have() { command -v "$1" >/dev/null; }
 
+# Holds a lock until the subshell ends, because .ci/run's steps install side by side. lock NAME
+lock() {
+  mkdir -p "$root/.deps"
+  exec 9>"$root/.deps/$1.lock"
+  if have flock; then flock 9; fi
+}
+
 # Whether .deps/NAME was made from this recipe. is_made NAME RECIPE
 is_made() { [[ -f $root/.deps/$1/.recipe && $(<"$root/.deps/$1/.recipe") == "$2" ]]; }
 
 # conda_environment NAME PACKAGE...
-conda_environment() {
+conda_environment() (
+  lock conda
   is_made "$1" "${*:2}" && return
   local tool
   for tool in micromamba mamba conda; do
@@ -26,31 +34,34 @@ conda_environment() {
     return
   done
   fail "install micromamba, mamba or conda, so that this script can fetch: ${*:2}"
-}
+)
 
 # python_environment NAME REQUIREMENTS_FILE
-python_environment() {
+python_environment() (
+  lock "$1"
   is_made "$1" "$(<"$2")" && return
   echo "installing Python packages into .deps/$1" >&2
   python3 -m venv --clear "$root/.deps/$1"
   "$root/.deps/$1/bin/pip" install --quiet --disable-pip-version-check --no-compile \
     --requirement "$2" >&2
   cp "$2" "$root/.deps/$1/.recipe"
-}
+)
 
 # A folder for PYTHONPATH with just these packages, which then hide an environment's own.
 # python_overlay NAME REQUIREMENTS_FILE PYTHON
-python_overlay() {
+python_overlay() (
+  lock "$1"
   is_made "$1" "$(<"$2")" && return
   echo "installing Python packages into .deps/$1" >&2
   rm -rf "$root/.deps/$1"
   "$3" -m pip install --quiet --disable-pip-version-check --no-compile --no-deps \
     --target "$root/.deps/$1" --requirement "$2" >&2
   cp "$2" "$root/.deps/$1/.recipe"
-}
+)
 
 # Unpacks the source package that a requirements file pins. python_source NAME REQUIREMENTS_FILE
-python_source() {
+python_source() (
+  lock "$1"
   is_made "$1" "$(<"$2")" && return
   echo "unpacking a source package into .deps/$1" >&2
   rm -rf "$root/.deps/$1"
@@ -58,10 +69,11 @@ python_source() {
     --no-binary "$(sed -n 's/==.*//p' "$2")" --dest "$root/.deps/$1" --requirement "$2" >&2
   tar --extract --strip-components 1 --directory "$root/.deps/$1" --file "$root/.deps/$1"/*.tar.gz
   cp "$2" "$root/.deps/$1/.recipe"
-}
+)
 
 # Installs the packages unless the command or file is there. need_debian_packages WHAT PACKAGE...
-need_debian_packages() {
+need_debian_packages() (
+  lock apt
   if have "$1" || [[ -e $1 ]]; then return; fi
   have apt-get || fail "$1 is missing; install what Debian calls ${*:2}"
   local as_root=()
@@ -70,7 +82,7 @@ need_debian_packages() {
   "${as_root[@]}" apt-get update -qq
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes \
     --no-install-recommends "${@:2}" >/dev/null
-}
+)
 
 need_clang_runtimes() {
   need_debian_packages clang++ clang
@@ -106,18 +118,24 @@ find_libraries() {
   fi
 }
 
+# Leaves no file if the mirror lacks it. download_from_mirror PATH SHA256 FILE
+download_from_mirror() (
+  lock archives
+  if [[ -f $3 ]] || ! have apt-get; then return; fi
+  local mirror
+  # shellcheck disable=SC2016 # That is apt's own variable.
+  mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep -vm1 security) || :
+  mkdir -p "${3%/*}"
+  /usr/lib/apt/apt-helper download-file "${mirror}pool/main/$1" "$3" "SHA256:$2" &>/dev/null ||
+    rm -f "$3"*
+)
+
 # For a build that needs a library's source, Debian's mirror has upstream's archive and is reachable
 # where upstream may not be. Without it, CMake downloads its own. use_debian_source NAME PATH SHA256
 use_debian_source() {
-  local variable=FLASHWAY_$1_ARCHIVE archive=$root/.deps/archives/${2##*/} mirror
+  local variable=FLASHWAY_$1_ARCHIVE archive=$root/.deps/archives/${2##*/}
   [[ -z ${!variable:-} ]] || return 0
-  if [[ ! -f $archive ]] && have apt-get; then
-    # shellcheck disable=SC2016 # That is apt's own variable.
-    mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep -vm1 security) || :
-    mkdir -p "${archive%/*}"
-    /usr/lib/apt/apt-helper download-file "${mirror}pool/main/$2" "$archive" "SHA256:$3" &>/dev/null ||
-      rm -f "$archive"*
-  fi
+  download_from_mirror "$2" "$3" "$archive"
   [[ ! -f $archive ]] || export "$variable=$archive"
 }
 
