@@ -13,7 +13,13 @@ add_compile_options(${flashway_warnings})
 target_compile_options(flashway_kernels PRIVATE ${flashway_warnings})
 # Lets the tests run the bf16 matmuls on a CPU without that instruction.
 target_compile_definitions(flashway_kernels PUBLIC FLASHWAY_EMULATE_BF16_PRODUCT)
-set_target_properties(flashway_kernels PROPERTIES EXPORT_COMPILE_COMMANDS ON)
+set_target_properties(flashway_kernels PROPERTIES EXPORT_COMPILE_COMMANDS OFF)  # See whole_library.
+
+option(FLASHWAY_TEST_ONE_TARGET "Build the kernels for one instruction set, which on x86 is AVX2" OFF)
+if(FLASHWAY_TEST_ONE_TARGET)
+  target_compile_options(flashway_kernels PUBLIC -DHWY_COMPILE_ONLY_STATIC
+    "$<$<STREQUAL:${CMAKE_SYSTEM_PROCESSOR},x86_64>:-march=haswell;-maes>")
+endif()
 
 flashway_find(CLI11 OPTIONAL)
 flashway_find(JSON OPTIONAL)

@@ -5,7 +5,8 @@ add_test(NAME example_quick_start COMMAND quick_start)
 set_tests_properties(example_quick_start PROPERTIES
   PASS_REGULAR_EXPRESSION "out - v = 0, \\|dQ\\| = [1-9]")
 
-# No test runs `train` or `generate`, which are slow to compile. ./run test-packaging builds them.
+# No test runs `train` or `generate`, which are slow to compile. ./run test-packaging builds the
+# first, and ./run matrix warnings the second.
 add_executable(train EXCLUDE_FROM_ALL train/main.cc)
 target_link_libraries(train PRIVATE flashway::compiled)
 

@@ -6,6 +6,7 @@ target_link_libraries(shared_reference PUBLIC flashway::compiled)
 
 add_library(random_problems STATIC support/hostile_bytes.cc support/hostile_call.cc support/random_mask.cc support/random_problem.cc)
 target_compile_options(random_problems PRIVATE -O1)
+set_target_properties(random_problems PROPERTIES UNITY_BUILD ON)
 target_include_directories(random_problems PUBLIC .)
 target_link_libraries(random_problems PUBLIC shared_reference)
 
@@ -30,7 +31,8 @@ foreach(program numerics_tests unit_tests cache_tests threads_tests c_tests memo
   target_link_libraries(${program} PRIVATE test_support GTest::gtest_main)
   target_compile_definitions(${program} PRIVATE FLASHWAY_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
   # The time goes to the kernels and the reference, so the tests' own code is built for a quick build.
-  target_compile_options(${program} PRIVATE -Og)
+  # clang's -Og is its -O1.
+  target_compile_options(${program} PRIVATE $<IF:$<CXX_COMPILER_ID:GNU>,-Og,-O0>)
   set_target_properties(${program} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   gtest_discover_tests(${program} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
     PROPERTIES TIMEOUT 900 LABELS ${program})

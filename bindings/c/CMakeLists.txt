@@ -5,7 +5,7 @@ target_link_libraries(flashway_c PRIVATE flashway_kernels)
 target_include_directories(flashway_c PUBLIC "$<BUILD_INTERFACE:${flashway_INCLUDE_DIR}>"
   "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
 target_compile_definitions(flashway_c PRIVATE FLASHWAY_C_BUILDING)
-set_target_properties(flashway_c PROPERTIES EXPORT_NAME c SOVERSION 1 CXX_VISIBILITY_PRESET hidden)
+set_target_properties(flashway_c PROPERTIES EXPORT_NAME c SOVERSION 1 CXX_VISIBILITY_PRESET hidden UNITY_BUILD ON)
 # A shared Highway may lie where the loader does not look, as conda's does.
 if(TARGET hwy::hwy)
   set_property(TARGET flashway_c APPEND PROPERTY INSTALL_RPATH

@@ -1,6 +1,8 @@
 # The ways in which other people's programs build flashway.
 
+# These test how the targets are exported, for which one instruction set is enough.
 function(add_consumer_test way link flags)
+  string(APPEND flags " -DHWY_COMPILE_ONLY_STATIC")
   add_test(NAME consumer_from_${way} WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}"
     COMMAND "${CMAKE_COMMAND}" -DWAY=${way} -DLINK=${link} "-DFLAGS=${flags}"
       "-DSOURCE=${PROJECT_SOURCE_DIR}" -DVERSION=${PROJECT_VERSION} "-DCOMPILER=${CMAKE_CXX_COMPILER}"
@@ -11,11 +13,10 @@ add_consumer_test(git flashway::flashway "")
 add_consumer_test(archive flashway::kernels "")
 add_consumer_test(install flashway::compiled "-O0 -ffast-math")
 
-find_program(PKG_CONFIG pkg-config)
 foreach(script installed fetching cross_fetching)
   add_test(NAME package_${script} WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}"
     COMMAND "${CMAKE_COMMAND}" "-DSOURCE=${PROJECT_SOURCE_DIR}" "-DBUILD=${PROJECT_BINARY_DIR}"
-      "-DCOMPILER=${CMAKE_CXX_COMPILER}" "-DNM=${CMAKE_NM}" "-DPKG_CONFIG=${PKG_CONFIG}"
+      "-DCOMPILER=${CMAKE_CXX_COMPILER}" "-DNM=${CMAKE_NM}"
       "-Dhwy_DIR=${hwy_DIR}" "-DEigen3_DIR=${Eigen3_DIR}" -P ${script}.cmake)
 endforeach()
 
@@ -68,11 +69,19 @@ set_target_properties(headers_alone PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 foreach(header IN LISTS headers)
   file(CONFIGURE OUTPUT "${header}.cc" CONTENT "#include <${header}>\n")
   target_sources(headers_alone PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/${header}.cc")
+  string(APPEND includes "#include <${header}>\n")
   if(NOT header STREQUAL "flashway/flashway.h")
     set_source_files_properties("${CMAKE_CURRENT_BINARY_DIR}/${header}.cc" PROPERTIES
       COMPILE_DEFINITIONS FLASHWAY_COMPILED)
   endif()
 endforeach()
+
+# The whole library, for clang-tidy, which takes it for a system's headers in every other unit.
+file(CONFIGURE OUTPUT whole_library.cc CONTENT "${includes}#include <flashway/delta_rule/reference.h>
+#include <flashway/compiled/compiled.cc>
+#include <flashway/compiled/delta_rule.cc>\n")
+add_library(whole_library OBJECT EXCLUDE_FROM_ALL "${CMAKE_CURRENT_BINARY_DIR}/whole_library.cc")
+target_link_libraries(whole_library PRIVATE flashway::compiled $<$<BOOL:${FLASHWAY_TEST_MPI}>:flashway::mpi>)
 
 # Manners as a guest.
 function(add_compile_test name source)
@@ -84,15 +93,6 @@ add_compile_test(builds_with_foreign_macros foreign_macros.cc -std=c++20 -fsynta
 add_compile_test(refuses_cxx17_in_one_message ../../include/flashway/flashway.h -std=c++17 -fsyntax-only -xc++)
 set_tests_properties(refuses_cxx17_in_one_message PROPERTIES
   PASS_REGULAR_EXPRESSION "error: [^\n]*C interface" FAIL_REGULAR_EXPRESSION " error: .* error: ")
-if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
-  add_compile_test(builds_the_reference_for_avx512_without_warnings strict_reference.cc -std=c++20
-    -O3 -march=skylake-avx512 -Wall -Werror -DFLASHWAY_COMPILED -c -o /dev/null)
-  # It includes Eigen first, so Highway cannot silence the warnings in g++'s own intrinsics.
-  add_compile_test(builds_the_quick_start_for_zen3_without_warnings ../../examples/quick_start.cc -std=c++20
-    -O3 -march=znver3 -Wall -Wextra -Werror -c -o /dev/null)
-  set_tests_properties(builds_the_reference_for_avx512_without_warnings
-    builds_the_quick_start_for_zen3_without_warnings PROPERTIES COST 30)
-endif()
 
 add_library(plugin MODULE plugin.cc)
 target_link_libraries(plugin PRIVATE flashway::flashway)
@@ -118,3 +118,14 @@ endif()
 
 get_directory_property(tests TESTS)
 set_tests_properties(${tests} PROPERTIES LABELS packaging)
+
+# These are slow, and left to ./run matrix warnings.
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  add_compile_test(builds_the_reference_for_avx512_without_warnings strict_reference.cc -std=c++20
+    -O3 -march=skylake-avx512 -Wall -Werror -DFLASHWAY_COMPILED -c -o /dev/null)
+  # It includes Eigen first, so Highway cannot silence the warnings in g++'s own intrinsics.
+  add_compile_test(builds_the_quick_start_for_zen3_without_warnings ../../examples/quick_start.cc -std=c++20
+    -O3 -march=znver3 -Wall -Wextra -Werror -c -o /dev/null)
+  set_tests_properties(builds_the_reference_for_avx512_without_warnings
+    builds_the_quick_start_for_zen3_without_warnings PROPERTIES LABELS warnings COST 30)
+endif()

@@ -19,10 +19,8 @@ run("${CMAKE_COMMAND}" --build build)
 run(build/engine)
 run(build/from_c)
 
-if(PKG_CONFIG)
-  set(ENV{PKG_CONFIG_PATH}
-    "${library_dir}/pkgconfig:${work}/prefix/share/pkgconfig:${hwy_DIR}/../../pkgconfig:${Eigen3_DIR}/../../pkgconfig")
-  run(sh -c "cc engine/from_c.c $ENV{LDFLAGS} $(${PKG_CONFIG} --cflags --libs flashway-c) -Wl,-rpath,${library_dir} && ./a.out")
-  run(sh -c "${COMPILER} -std=c++20 -fsyntax-only ${SOURCE}/examples/quick_start.cc $(${PKG_CONFIG} --cflags flashway)")
-endif()
+set(ENV{PKG_CONFIG_PATH}
+  "${library_dir}/pkgconfig:${work}/prefix/share/pkgconfig:${hwy_DIR}/../../pkgconfig:${Eigen3_DIR}/../../pkgconfig")
+run(sh -c "cc engine/from_c.c $ENV{LDFLAGS} $(pkg-config --cflags --libs flashway-c) -Wl,-rpath,${library_dir} && ./a.out")
+run(sh -c "${COMPILER} -std=c++20 -fsyntax-only ${SOURCE}/examples/quick_start.cc $(pkg-config --cflags flashway)")
 file(REMOVE_RECURSE "${work}")

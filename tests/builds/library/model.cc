@@ -1,3 +1,6 @@
+#include <hwy/targets.h>
+
 #include "check_attention.h"
 
-bool model_is_right() { return attention_is_right(); }
+// Kernels for one instruction set call nothing in Highway's library, whose link is under test too.
+bool model_is_right() { return hwy::SupportedTargets() != 0 && attention_is_right(); }
