@@ -4,8 +4,10 @@
 
 #include "check_attention.h"
 
+namespace {
+
 /// With q = 0, each row is the mean of the values, in any precision.
-static bool integer_products_are_right() {
+bool integer_products_are_right() {
   constexpr std::size_t tokens = 64;
   const std::vector<float> zeros(tokens), v(tokens, 3);
   std::vector<float> out(tokens);
@@ -18,6 +20,8 @@ static bool integer_products_are_right() {
                                return std::abs(out[5] - 3) < 0.03f;
                              });
 }
+
+}  // namespace
 
 bool right_with_other_flags() {
   flashway::detail::Call call{};

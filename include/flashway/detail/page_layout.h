@@ -88,7 +88,9 @@ struct SlabLayout {
   /// Frees a centre if that leaves it no member.
   void remove_members(std::byte* slab, Index number, std::uint64_t keys) const {
     std::uint64_t& left = members(slab, number);
-    if (left != 0 && (left &= ~keys) == 0) std::fill_n(centre(slab, number), width(), bf16{});
+    if (left == 0) return;
+    left &= ~keys;
+    if (left == 0) std::fill_n(centre(slab, number), width(), bf16{});
   }
 
   /// Where a number starts, in bits from the start of its slab.

@@ -52,9 +52,9 @@ std::uint32_t crc32c_by(const std::byte* bytes, Index size, std::byte* copy) {
   static const PastZeros<stretch> past_a_stretch;
   // The CPU's own prefetcher cannot follow the four.
   const auto prefetch_ahead_of = [](const std::byte* line) {
+    const std::uintptr_t ahead = reinterpret_cast<std::uintptr_t>(line) + 4096;
     // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie past the end.
-    __builtin_prefetch(
-        reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(line) + 4096));
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead));
   };
   std::uint64_t all = 0xffffffff;
   Index done = 0;
