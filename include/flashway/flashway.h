@@ -1,6 +1,6 @@
 // Flash attention for CPUs: the calls, their arguments and every mask.
-// delta_rule.h, eigen.h, kv_cache.h, layer.h, mpi.h, paged_cache.h, reference.h and tune.h are
-// included on their own.
+// delta_rule.h, eigen.h, indexer.h, kv_cache.h, layer.h, mpi.h, paged_cache.h, reference.h and
+// tune.h are included on their own.
 #pragma once
 
 #include "flashway/error.h"

@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "flashway/attention.h"
+#include "flashway/indexer/reference.h"
 #include "flashway/reference/eigen_core.h"
 #include "flashway/reference/entry.h"
 

@@ -16,7 +16,7 @@ set(layers
   "^mask/detail/"
   "^mask/"
   "^attention\\.h"
-  "^delta_rule"
+  "^(delta_rule|indexer)"
   "^[a-z]+/"
   ".")
 
@@ -44,10 +44,10 @@ foreach(file IN LISTS files)
       layer_of("${included}" other)
       if(other GREATER own)
         message(SEND_ERROR "${file} includes ${included}, which is above it")
-      elseif(included MATCHES "^cpu/" AND NOT file MATCHES "^(cpu/|attention\\.h|delta_rule|paged_cache\\.h)")
+      elseif(included MATCHES "^cpu/" AND NOT file MATCHES "^(cpu/|attention\\.h|delta_rule|indexer|paged_cache\\.h)")
         message(SEND_ERROR "${file} includes ${included}, but only the calls may know the CPU engine")
-      elseif(file MATCHES "^delta_rule" AND included MATCHES "^cpu/(matmul|kv|[a-z]+\\.h|simd/(softmax|logits|kernels)-)")
-        message(SEND_ERROR "${file} includes ${included}, but the delta rule needs no kernel of attention")
+      elseif(file MATCHES "^(delta_rule|indexer)" AND included MATCHES "^cpu/(matmul|kv|[a-z]+\\.h|simd/(softmax|logits|kernels)-)")
+        message(SEND_ERROR "${file} includes ${included}, but it needs no kernel of attention")
       endif()
     elseif(line MATCHES "\\.h>" AND NOT line MATCHES "<(hwy/|mpi\\.h|std(def|int)\\.h)"
         AND NOT file MATCHES "^detail/os/")

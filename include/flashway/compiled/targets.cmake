@@ -32,7 +32,7 @@ if(NOT TARGET flashway_kernels)
   endif()
 
   add_library(flashway_kernels STATIC EXCLUDE_FROM_ALL "${CMAKE_CURRENT_LIST_DIR}/compiled.cc"
-    "${CMAKE_CURRENT_LIST_DIR}/delta_rule.cc")
+    "${CMAKE_CURRENT_LIST_DIR}/delta_rule.cc" "${CMAKE_CURRENT_LIST_DIR}/indexer.cc")
   flashway_publish(flashway::kernels flashway_kernels)
   target_link_libraries(flashway_kernels PUBLIC flashway_headers)
   target_compile_definitions(flashway_kernels PUBLIC FLASHWAY_COMPILED)

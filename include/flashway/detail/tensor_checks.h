@@ -23,6 +23,14 @@ void check_input(const char* name, const Erased<Shape>& tensor, const Shape& exp
   check_input(name, tensor);
 }
 
+inline void check_whole_blocks(const char* name, const Tensor& tensor) {
+  if (!is_block_format(tensor.type)) return;
+  const Format& format = format_of(tensor.type);
+  require(tensor.shape.dim % format.block_numbers == 0 && tensor.strides.dim == 1, name, " is ",
+          format.name, " with head size ", tensor.shape.dim, " and a last stride of ",
+          tensor.strides.dim, "; expected a multiple of ", format.block_numbers, " and 1");
+}
+
 /// The bytes without a gap around an argument's first element: all of them, if it is contiguous in
 /// any order. Its layout has been checked.
 struct Memory {

@@ -1,0 +1,129 @@
+// The indexer pair by pair, in double, as its definition reads. It shares the kernels' description
+// of a call, and none of their arithmetic. flashway/reference.h includes it.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <vector>
+
+#include "flashway/indexer/call.h"
+#include "flashway/indexer/validate.h"
+#include "flashway/mask/full.h"
+
+namespace flashway {
+namespace detail {
+
+class NaiveIndexer {
+ public:
+  /// The call is valid, and has no `widen_key`.
+  NaiveIndexer(const IndexerCall& call, const ErasedMask& mask) : call_(call), mask_(mask) {}
+
+  void top_keys(const PairView<std::int32_t>& lists) const {
+    const auto ranks_higher = [](const ScoredKey& a, const ScoredKey& b) {
+      return !hwy::ScalarIsNaN(b.score) && (hwy::ScalarIsNaN(a.score) || a.score > b.score);
+    };
+    write(lists, -1, [&](Index batch, Index query, std::vector<ScoredKey> keys) {
+      std::stable_sort(keys.begin(), keys.end(), ranks_higher);
+      keys.resize(std::min(keys.size(), to_size(lists.shape().keys)));
+      std::ranges::sort(keys, {}, &ScoredKey::index);
+      Index place = 0;
+      for (const ScoredKey& key : keys)
+        *lists.address(batch, 0, query, place++) = static_cast<std::int32_t>(key.index);
+    });
+  }
+
+  void key_scores(const PairView<float>& scores) const {
+    write(scores, minus_infinity,
+          [&](Index batch, Index query, const std::vector<ScoredKey>& keys) {
+            for (const ScoredKey& key : keys)
+              *scores.address(batch, 0, query, key.index) = static_cast<float>(key.score);
+          });
+  }
+
+ private:
+  // Files with -ffast-math include this too, and clang warns where those name an infinity.
+  static constexpr auto minus_infinity = std::bit_cast<float>(0xff800000u);
+
+  struct ScoredKey {
+    Index index = 0;
+    double score = 0;
+  };
+
+  /// Fills `result` with `blank`, and calls write_row(batch, query, its visible keys) for each
+  /// query of each sequence.
+  template <class T, class WriteRow>
+  void write(const PairView<T>& result, T blank, const WriteRow& write_row) const {
+    const WholeFloatMode mode;
+    const PairAxes& shape = result.shape();
+    if (is_empty(shape)) return;
+    for (Index row = 0; row < shape.batch * shape.queries; ++row) {
+      for (Index place = 0; place < shape.keys; ++place)
+        *result.address(row / shape.queries, 0, row % shape.queries, place) = blank;
+    }
+    const Call pairs = call_.pairs();
+    for (Index number = 0; number < pairs.sequences(); ++number) {
+      const Sequence sequence = sequence_at(pairs, number);
+      for (Index i = 0; i < sequence.queries.count; ++i) {
+        const Tokens query = sequence.queries.slice(i, 1);
+        write_row(sequence.batch, query.index, visible_keys(sequence, query));
+      }
+    }
+  }
+
+  std::vector<ScoredKey> visible_keys(const Sequence& sequence, const Tokens& query) const {
+    const PairTensor& additive = call_.additive_mask;
+    std::vector<ScoredKey> keys;
+    for (Index j = 0; j < sequence.keys.count; ++j) {
+      const Tokens key = sequence.keys.slice(j, 1);
+      std::uint64_t bit = 0;
+      mask_.fill({sequence.batch, sequence.number, 0, query, key}, KeyBits(&bit, 1));
+      const float added = additive.given() ? additive.load(sequence.batch % additive.shape.batch, 0,
+                                                           query.index, key.index)
+                                           : 0;
+      if ((bit & 1) == 0 || added == minus_infinity) continue;
+      keys.push_back({key.index, score(sequence.batch, query.index, key.index) + added});
+    }
+    return keys;
+  }
+
+  double score(Index batch, Index query, Index key) const {
+    double sum = 0;
+    for (Index head = 0; head < call_.heads(); ++head) {
+      double product = 0;
+      for (Index c = 0; c < call_.dim(); ++c)
+        product += double{call_.q.load(batch, query, head, c)} * call_.k.load(batch, key, 0, c);
+      sum += call_.weights.load(batch, query, head, 0) * (product < 0 ? 0 : product);
+    }
+    return sum;
+  }
+
+  const IndexerCall& call_;
+  const ErasedMask& mask_;
+};
+
+}  // namespace detail
+
+namespace reference {
+
+/// flashway::top_keys(), by scores in double. Where those differ by less than the rounding of
+/// floats, the two may choose differently.
+template <class T = float, class K = T, class W = float, Mask M = Full>
+void top_keys(const IndexerInputs<T, K, W>& in, const PairView<std::int32_t>& lists,
+              const M& mask = {}, const IndexerOptions& options = {}) {
+  const detail::IndexerCall call = detail::describe(in, mask, options);
+  detail::NaiveIndexer(call, detail::erase_mask(mask, detail::validate(call, lists)))
+      .top_keys(lists);
+}
+
+/// flashway::key_scores(), computed in double and rounded at the end.
+template <class T = float, class K = T, class W = float, Mask M = Full>
+void key_scores(const IndexerInputs<T, K, W>& in, const PairView<float>& scores, const M& mask = {},
+                const IndexerOptions& options = {}) {
+  const detail::IndexerCall call = detail::describe(in, mask, options);
+  detail::NaiveIndexer(call, detail::erase_mask(mask, detail::validate(call, scores)))
+      .key_scores(scores);
+}
+
+}  // namespace reference
+}  // namespace flashway
