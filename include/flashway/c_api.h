@@ -302,6 +302,29 @@ FLASHWAY_C_API flashway_status flashway_delta_rule_backward(
     const flashway_delta_rule_inputs* inputs, const flashway_delta_rule_gradients* gradients,
     const flashway_options* options);
 
+/* ---- The indexer of top-k sparse attention; docs/sparse.md describes it. Of the options, it takes
+ * `mask`, `workspace`, and those for positions and threads. */
+
+typedef struct flashway_indexer_inputs {
+  size_t size;
+  flashway_tensor q;       /* [batch, queries, heads, dim] */
+  flashway_tensor k;       /* [batch, keys, 1, dim] */
+  flashway_tensor weights; /* [batch, queries, heads, 1] */
+
+  /* Each row's used tokens, as in flashway_inputs. */
+  flashway_ints q_begins, q_ends, kv_begins, kv_ends;
+  int64_t packed;
+} flashway_indexer_inputs;
+
+/* `lists` is [batch, 1, queries, count] of FLASHWAY_I32. */
+FLASHWAY_C_API flashway_status flashway_top_keys(const flashway_indexer_inputs* inputs,
+                                                 const flashway_tensor* lists,
+                                                 const flashway_options* options);
+/* `scores` is [batch, 1, queries, keys] of FLASHWAY_F32. */
+FLASHWAY_C_API flashway_status flashway_key_scores(const flashway_indexer_inputs* inputs,
+                                                   const flashway_tensor* scores,
+                                                   const flashway_options* options);
+
 /* ---- A paged cache of one layer's keys and values; docs/serving.md describes it. Functions that
  * take a const one may run at once. */
 

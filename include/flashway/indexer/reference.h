@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <bit>
+#include <concepts>
 #include <cstdint>
+#include <numeric>
 #include <vector>
 
 #include "flashway/indexer/call.h"
@@ -33,17 +35,20 @@ class NaiveIndexer {
     });
   }
 
-  void key_scores(const PairView<float>& scores) const {
-    write(scores, minus_infinity,
+  template <std::floating_point T>
+  void key_scores(const PairView<T>& scores) const {
+    write(scores, T{minus_infinity},
           [&](Index batch, Index query, const std::vector<ScoredKey>& keys) {
             for (const ScoredKey& key : keys)
-              *scores.address(batch, 0, query, key.index) = static_cast<float>(key.score);
+              *scores.address(batch, 0, query, key.index) = static_cast<T>(key.score);
           });
   }
 
  private:
   // Files with -ffast-math include this too, and clang warns where those name an infinity.
   static constexpr auto minus_infinity = std::bit_cast<float>(0xff800000u);
+
+  using Table = std::vector<std::vector<double>>;
 
   struct ScoredKey {
     Index index = 0;
@@ -64,14 +69,31 @@ class NaiveIndexer {
     const Call pairs = call_.pairs();
     for (Index number = 0; number < pairs.sequences(); ++number) {
       const Sequence sequence = sequence_at(pairs, number);
+      const Table k = rows_of(call_.k, sequence.batch, sequence.keys);
       for (Index i = 0; i < sequence.queries.count; ++i) {
         const Tokens query = sequence.queries.slice(i, 1);
-        write_row(sequence.batch, query.index, visible_keys(sequence, query));
+        write_row(sequence.batch, query.index, visible_keys(sequence, query, k));
       }
     }
   }
 
-  std::vector<ScoredKey> visible_keys(const Sequence& sequence, const Tokens& query) const {
+  /// A row for each head of each token.
+  static Table rows_of(const Tensor& tensor, Index batch, const Tokens& tokens) {
+    Table rows;
+    for (Index token = tokens.index; token < tokens.index + tokens.count; ++token) {
+      for (Index head = 0; head < tensor.shape.heads; ++head) {
+        std::vector<double>& row = rows.emplace_back(to_size(tensor.shape.dim));
+        for (Index c = 0; c < tensor.shape.dim; ++c)
+          row[to_size(c)] = tensor.load(batch, token, head, c);
+      }
+    }
+    return rows;
+  }
+
+  std::vector<ScoredKey> visible_keys(const Sequence& sequence, const Tokens& query,
+                                      const Table& k) const {
+    const Table q = rows_of(call_.q, sequence.batch, query);
+    const Table weights = rows_of(call_.weights, sequence.batch, query);
     const PairTensor& additive = call_.additive_mask;
     std::vector<ScoredKey> keys;
     for (Index j = 0; j < sequence.keys.count; ++j) {
@@ -82,18 +104,16 @@ class NaiveIndexer {
                                                            query.index, key.index)
                                            : 0;
       if ((bit & 1) == 0 || added == minus_infinity) continue;
-      keys.push_back({key.index, score(sequence.batch, query.index, key.index) + added});
+      keys.push_back({key.index, score(q, k[to_size(j)], weights) + added});
     }
     return keys;
   }
 
-  double score(Index batch, Index query, Index key) const {
+  static double score(const Table& q, const std::vector<double>& key, const Table& weights) {
     double sum = 0;
-    for (Index head = 0; head < call_.heads(); ++head) {
-      double product = 0;
-      for (Index c = 0; c < call_.dim(); ++c)
-        product += double{call_.q.load(batch, query, head, c)} * call_.k.load(batch, key, 0, c);
-      sum += call_.weights.load(batch, query, head, 0) * (product < 0 ? 0 : product);
+    for (std::size_t head = 0; head < q.size(); ++head) {
+      const double product = std::inner_product(key.begin(), key.end(), q[head].begin(), 0.0);
+      sum += weights[head][0] * (product < 0 ? 0 : product);
     }
     return sum;
   }

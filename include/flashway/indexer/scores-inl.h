@@ -45,6 +45,11 @@ struct RectifyingCell : FloatCell {
   }
 };
 
+/// The same, with a prefetch in each step.
+struct StreamingRectifyingCell : RectifyingCell {
+  static constexpr bool streams = true;
+};
+
 /// One query's scores for a tile of keys.
 struct ScoreRow {
   Index query;  ///< Counted from the task's first.
@@ -152,33 +157,53 @@ class Scorer {
     return key_rows_;
   }
 
-  /// Lets the next tile's keys arrive during the GEMMs of `viewing` queries.
+  /// Lets the next tile's keys arrive during the GEMMs of `viewing` queries. Those of one query are
+  /// too short for the queue, whose bursts would stall, so they stream keys that have no gaps.
   void expect_keys_after(const IndexerTask& task, const Tokens& keys, Index viewing) {
     const Index next = keys.index + keys.count;
     const Index count = std::min(word_bits, task.keys.index + task.keys.count - next);
     prefetch_.clear();
+    stream_ = {};
     if (count == 0 || call_.k.strides.dim != 1) return;
+    const std::byte* const start = call_.key_at(task.sequence.batch, next);
+    const Index pitch = call_.k.strides.seq * call_.key_unit();
     const Index bytes =
         call_.widen_key != nullptr ? call_.dim() : format_of(call_.k.type).bytes_for(call_.dim());
-    prefetch_.add(call_.key_at(task.sequence.batch, next), bytes, count,
-                  call_.k.strides.seq * call_.key_unit());
+    if (viewing == 1 && pitch == bytes) {
+      stream_ = {start, count * bytes};
+      return;
+    }
     const Index strips = word_bits / (tile_vectors * vector_lanes);
+    prefetch_.add(start, bytes, count, pitch);
     prefetch_.spread_over(viewing * strips * ceil_div(call_.heads(), tile_rows), 2, 64);
   }
 
   void score(Index query, Index keys) {
     for (Index key = 0; key < word_bits; key += vector_lanes) store(hn::Zero(df), scores_ + key);
-    run_gemm<RectifyingCell>({.rows = call_.heads(),
-                              .columns = keys,
-                              .steps = call_.dim(),
-                              .a = queries_[query].data,
-                              .a_row = queries_.pitch,
-                              .a_step = 1,
-                              .b = keys_.data,
-                              .b_pitch = keys_.pitch,
-                              .c = {scores_, 0},
-                              .prefetch = &prefetch_,
-                              .row_scales = weights_.row(query)});
+    Gemm gemm{.rows = call_.heads(),
+              .columns = keys,
+              .steps = call_.dim(),
+              .a = queries_[query].data,
+              .a_row = queries_.pitch,
+              .a_step = 1,
+              .b = keys_.data,
+              .b_pitch = keys_.pitch,
+              .c = {scores_, 0},
+              .prefetch = &prefetch_,
+              .row_scales = weights_.row(query)};
+    if (stream_.empty()) return run_gemm<RectifyingCell>(gemm);
+
+    // Each register tile starts at `ahead`, so the heads go one such tile at a time.
+    gemm.ahead = reinterpret_cast<std::uintptr_t>(stream_.data());
+    gemm.ahead_step =
+        to_size(ceil_div(stream_.size(), ceil_div(call_.heads(), tile_rows) * gemm.steps));
+    for (Index left = call_.heads(); left > 0; left -= gemm.rows) {
+      gemm.rows = left == 8 ? 4 : std::min<Index>(tile_rows, left);  // As column_strip() cuts them.
+      run_gemm<StreamingRectifyingCell>(gemm);
+      gemm.a += gemm.rows * gemm.a_row;
+      gemm.row_scales += gemm.rows;
+      gemm.ahead += gemm.ahead_step * to_size(gemm.steps);
+    }
   }
 
   std::byte* mask_row(const IndexerTask& task, Index query, const Tokens& keys) const {
@@ -203,7 +228,8 @@ class Scorer {
   Matrix keys_;       ///< [channel][key]
   float* scores_;
   PrefetchQueue prefetch_;
-  BitSquare visible_{};  ///< A word for each query, with a bit for each key.
+  Span<const std::byte> stream_;  ///< The next keys, if the queue does not have them.
+  BitSquare visible_{};           ///< A word for each query, with a bit for each key.
 };
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE

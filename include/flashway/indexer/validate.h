@@ -38,15 +38,21 @@ inline void check_additive_mask(const IndexerCall& call) {
   check_input("the additive mask", call.additive_mask);
 }
 
-/// `result` has `width` elements for each query.
-template <class T>
-MaskExtent validate_indexer(const IndexerCall& call, const char* name, const PairView<T>& result,
-                            Index width) {
+/// Throws Error for bad inputs, and returns what the call's mask has to fit.
+inline MaskExtent validate_inputs(const IndexerCall& call) {
   check_tensors(call);
   if (call.additive_mask.given()) check_additive_mask(call);
   const Call pairs = call.pairs();
   check_list_sizes(pairs);
   check_sequences(pairs);
+  return extent_of(pairs);
+}
+
+/// `result` has `width` elements for each query.
+template <class T>
+MaskExtent validate_indexer(const IndexerCall& call, const char* name, const PairView<T>& result,
+                            Index width) {
+  const MaskExtent extent = validate_inputs(call);
   static_assert(sizeof(T) == sizeof(float), "the checks read only the size of the type");
   const PairTensor words = erase(result.data(), ElementType::f32, result.shape(), result.strides());
   check_output(name, words, {call.q.shape.batch, 1, call.q.shape.seq, width});
@@ -54,10 +60,10 @@ MaskExtent validate_indexer(const IndexerCall& call, const char* name, const Pai
                                 {"k", call.widen_key == nullptr ? call.k : Tensor()},
                                 {"weights", call.weights},
                                 {"the additive mask", call.additive_mask}});
-  return extent_of(pairs);
+  return extent;
 }
 
-/// These throw Error for a bad call, and return what its mask has to fit.
+/// The same for the inputs and a result.
 inline MaskExtent validate(const IndexerCall& call, const PairView<std::int32_t>& lists) {
   return validate_indexer(call, "the tensor of lists", lists, lists.shape().keys);
 }
