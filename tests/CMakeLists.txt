@@ -13,13 +13,13 @@ target_link_libraries(random_problems PUBLIC shared_reference)
 add_library(test_support STATIC support/dense.cc)
 target_link_libraries(test_support PUBLIC random_problems GTest::gmock GTest::gtest)
 
-add_executable(numerics_tests block_formats_test.cc delta_rule_test.cc gradients_test.cc int8_test.cc int16_test.cc math_test.cc
-  numbers_test.cc pitfalls_test.cc property_test.cc sharpness_test.cc)
+add_executable(numerics_tests block_formats_test.cc delta_rule_test.cc gradients_test.cc indexer_test.cc int8_test.cc int16_test.cc
+  math_test.cc numbers_test.cc pitfalls_test.cc property_test.cc sharpness_test.cc)
 add_executable(unit_tests additive_mask_test.cc checker_test.cc delta_rule_reference_test.cc dropout_test.cc eigen_test.cc layer_test.cc
   masks_test.cc patterns_test.cc reference_test.cc refusals_test.cc serving_test.cc tune_test.cc)
 add_executable(threads_tests guest_test.cc team_test.cc threads_test.cc)
 add_executable(cache_tests cache_model_test.cc paged_cache_test.cc saved_cache_test.cc shared_bias_test.cc)
-add_executable(c_tests c_api_test.cc c_cache_test.cc c_delta_rule_test.cc)
+add_executable(c_tests c_api_test.cc c_cache_test.cc c_delta_rule_test.cc c_indexer_test.cc)
 target_link_libraries(c_tests PRIVATE flashway::c)
 add_executable(memory_tests memory_test.cc)
 add_executable(example_tests training_test.cc)

@@ -1,5 +1,5 @@
 # flashway::c. Its binary interface only grows, so the version in its file name stays 1.
-add_library(flashway_c SHARED cache.cc calls.cc delta_rule.cc masks.cc)
+add_library(flashway_c SHARED cache.cc calls.cc delta_rule.cc indexer.cc masks.cc)
 add_library(flashway::c ALIAS flashway_c)
 target_link_libraries(flashway_c PRIVATE flashway_kernels)
 target_include_directories(flashway_c PUBLIC "$<BUILD_INTERFACE:${flashway_INCLUDE_DIR}>"

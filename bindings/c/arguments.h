@@ -231,7 +231,23 @@ struct Settings {
   }
 };
 
-inline detail::LengthsState lengths_of(const flashway_inputs& in) {
+inline void refuse_option(bool is_given, const char* name, const char* call) {
+  require(!is_given, "the options have ", name, ", which ", call, " does not take");
+}
+
+inline void refuse_options_of_attention(const flashway_options& o, const char* call) {
+  refuse_option(o.soft_cap != 0, "soft_cap", call);
+  refuse_option(o.dropout_rate != 0 || o.dropout_seed != 0, "dropout", call);
+  refuse_option(o.bias_order != 0, "bias_order", call);
+  refuse_option(o.alibi_slopes != nullptr || o.alibi_slope_count != 0, "alibi_slopes", call);
+  refuse_option(o.precision != 0, "precision", call);
+  refuse_option(o.q_block != 0 || o.kv_block != 0, "a block size", call);
+  refuse_option(o.score != nullptr, "a score function", call);
+}
+
+/// For flashway_inputs or flashway_indexer_inputs.
+template <class AnyInputs>
+detail::LengthsState lengths_of(const AnyInputs& in) {
   require(in.packed == 0 || (in.q_ends.count == 0 && in.kv_ends.count == 0),
           "packed sequences were given ends; expected only beginnings");
   return {{optional_ints_of("q_begins", in.q_begins), optional_ints_of("q_ends", in.q_ends)},

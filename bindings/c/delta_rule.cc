@@ -13,25 +13,18 @@ detail::Tensor state_of(const char* name, flashway_tensor state) {
   return tensor_of(name, state);
 }
 
-void refuse_options_of_attention(const flashway_options& o) {
-  const std::pair<const char*, bool> options[] = {
-      {"a mask", o.mask != nullptr},
-      {"soft_cap", o.soft_cap != 0},
-      {"dropout", o.dropout_rate != 0 || o.dropout_seed != 0},
-      {"bias_order", o.bias_order != 0},
-      {"alibi_slopes", o.alibi_slopes != nullptr || o.alibi_slope_count != 0},
-      {"positions", o.positions != 0 || o.q_offset != 0 || o.kv_offset != 0 ||
-                        o.q_offsets.data != nullptr || o.kv_offsets.data != nullptr},
-      {"precision", o.precision != 0},
-      {"a block size", o.q_block != 0 || o.kv_block != 0},
-      {"a score function", o.score != nullptr}};
-  for (const auto& [name, is_given] : options)
-    require(!is_given, "the options have ", name, ", which the delta rule does not take");
+void refuse_other_options(const flashway_options& o) {
+  const char* const call = "the delta rule";
+  refuse_options_of_attention(o, call);
+  refuse_option(o.mask != nullptr, "a mask", call);
+  refuse_option(o.positions != 0 || o.q_offset != 0 || o.kv_offset != 0 ||
+                    o.q_offsets.data != nullptr || o.kv_offsets.data != nullptr,
+                "positions", call);
 }
 
 detail::DeltaCall delta_call_of(const flashway_delta_rule_inputs* given, Settings& settings) {
   const flashway_delta_rule_inputs in = read_struct("inputs", given);
-  refuse_options_of_attention(settings.given);
+  refuse_other_options(settings.given);
   const Options options = settings.options();
   return {
       tensor_of("q", in.q),

@@ -13,6 +13,7 @@
 
 #include <flashway/delta_rule/reference.h>
 #include <flashway/flashway.h>
+#include <flashway/indexer.h>
 #include <flashway/kv_cache.h>
 #include <flashway/layer.h>
 #include <flashway/paged_cache.h>

@@ -23,10 +23,12 @@ class NaiveIndexer {
 
   void top_keys(const PairView<std::int32_t>& lists) const {
     const auto ranks_higher = [](const ScoredKey& a, const ScoredKey& b) {
-      return !hwy::ScalarIsNaN(b.score) && (hwy::ScalarIsNaN(a.score) || a.score > b.score);
+      const bool a_is_nan = hwy::ScalarIsNaN(a.score);
+      if (a_is_nan != hwy::ScalarIsNaN(b.score)) return a_is_nan;
+      return a_is_nan || a.score == b.score ? a.index < b.index : a.score > b.score;
     };
     write(lists, -1, [&](Index batch, Index query, std::vector<ScoredKey> keys) {
-      std::stable_sort(keys.begin(), keys.end(), ranks_higher);
+      std::ranges::sort(keys, ranks_higher);
       keys.resize(std::min(keys.size(), to_size(lists.shape().keys)));
       std::ranges::sort(keys, {}, &ScoredKey::index);
       Index place = 0;

@@ -84,7 +84,7 @@ class IndexerPlan {
  private:
   std::vector<IndexerTask> list_blocks_of_queries() {
     // A task's queries share the work of transposing the keys, and stay in the second-level cache.
-    constexpr Index cached_floats = 64 * 1024;
+    constexpr Index cached_floats = 65536;
     const Index block =
         std::clamp<Index>(cached_floats / (call.heads() * call.dim()), 1, word_bits);
     std::vector<IndexerTask> blocks;
