@@ -128,6 +128,17 @@ class EveryDeltaRule(torch.nn.Module):
         return differentiable, []
 
 
+class EveryIndexer(torch.nn.Module):
+    """Neither result has a gradient."""
+
+    def forward(self, q, k, v, bias, table, sinks, ids):
+        arrays, lengths = (q, k[:, :, :1], q[..., 0]), fw.Lengths.padded(kv=ids[:, 0] + 60)
+        return [
+            fw.top_keys(*arrays, 9, fw.Causal(), lengths=lengths, positions="bottom_right"),
+            fw.key_scores(*arrays, fw.Window(5, 2)),
+        ]
+
+
 if __name__ == "__main__":
     exported = torch.export.export(globals()[sys.argv[1]](), inputs())
     exported.example_inputs = None

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from exported_calls import EveryCall, EveryDeltaRule, inputs
+from exported_calls import EveryCall, EveryDeltaRule, EveryIndexer, inputs
 from flashway._core import codes
 
 FOLDER = Path(__file__).parents[1] / "released" / "exported_programs"
@@ -39,6 +39,13 @@ def test_the_delta_rule_gives_todays_bits(kernel_calls):
     with kernel_calls(8):
         got = results(torch.export.load(FOLDER / "delta_rule.pt2").module())
     assert_todays_bits(got, EveryDeltaRule())
+
+
+def test_the_indexer_gives_todays_bits(kernel_calls):
+    with kernel_calls(2):
+        got = torch.export.load(FOLDER / "indexer.pt2").module()(*inputs())
+    for stored, today in zip(got, EveryIndexer()(*inputs()), strict=True):
+        assert today.max() > 1 and torch.equal(stored, today)
 
 
 def test_a_later_version_and_a_damaged_call_are_refused():

@@ -6,6 +6,7 @@
 
 from . import reference
 from ._api.attention import attention, weights
+from ._api.indexer import key_scores, top_keys
 from ._api.paged_cache import PagedCache
 from ._api.stored import stored
 from ._api.tile_map import TileMap, tile_map
@@ -59,11 +60,13 @@ __all__ = [
     "Window",
     "active_target",
     "attention",
+    "key_scores",
     "profile",
     "reference",
     "stats",
     "stored",
     "tile_map",
+    "top_keys",
     "tune",
     "weights",
 ]

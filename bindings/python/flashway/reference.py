@@ -11,14 +11,16 @@ import numpy as np
 
 from ._api.frontends import eager_frontend_of
 from ._core import native
+from ._core.arguments import Lengths, Positions
 from ._core.call import SerialisedCall
 from ._core.codes import Step, Wanted
 from ._core.masks import Mask
 from ._core.native import Array
-from ._core.serialise import serialise, weights_shape
+from ._core.numpy_frontend import filled
+from ._core.serialise import lists_shape, serialise, serialise_indexer, weights_shape
 from ._core.settings import gradient_bits, result_shapes, settings_of
 
-__all__ = ["attention", "gradients", "weights"]
+__all__ = ["attention", "gradients", "key_scores", "top_keys", "weights"]
 
 _NAMES = {
     Wanted.D_Q: "q",
@@ -92,6 +94,35 @@ def weights(
     request = native.packed(call.code, call.reals, [*call.arrays, result])
     native.run(Step.REFERENCE, request, Wanted.ONLY_WEIGHTS)
     return result
+
+
+def top_keys(
+    q: Array,
+    k: Array,
+    weights: Array,
+    count: int,
+    mask: Mask | Array = None,
+    *,
+    lengths: Lengths | None = None,
+    positions: Positions | str | None = None,
+) -> Array:
+    """As `flashway.top_keys`, in int32. The two may differ where scores are within rounding."""
+    call = serialise_indexer(eager_frontend_of(q), q, k, weights, mask, lengths, positions)
+    return filled(Step.REFERENCE_TOP_KEYS, call, np.empty(lists_shape(call, count), np.int32))
+
+
+def key_scores(
+    q: Array,
+    k: Array,
+    weights: Array,
+    mask: Mask | Array = None,
+    *,
+    lengths: Lengths | None = None,
+    positions: Positions | str | None = None,
+) -> Array:
+    """As `flashway.key_scores`."""
+    call = serialise_indexer(eager_frontend_of(q), q, k, weights, mask, lengths, positions)
+    return filled(Step.REFERENCE_KEY_SCORES, call, np.empty(weights_shape(call, ())))
 
 
 def _token_major(call: SerialisedCall, shape: tuple[int, ...]) -> Array:

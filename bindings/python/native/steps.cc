@@ -2,6 +2,7 @@
 
 #include <atomic>
 
+#include "indexer.h"
 #include "pairs.h"
 
 namespace flashway::python {
@@ -71,7 +72,9 @@ void pairs(const Request& request, CallReader& reader) {
 
 void run_step(Step step, Wanted wanted, CallReader& reader, Executor* threads) {
   std::optional<KernelCall> counted;
-  if (step == Step::forward || step == Step::backward || step == Step::weights) counted.emplace();
+  if (step == Step::forward || step == Step::backward || step == Step::weights ||
+      step == Step::top_keys || step == Step::key_scores)
+    counted.emplace();
   Request request(reader);
   request.call.options.executor = threads;
   switch (step) {
@@ -85,6 +88,12 @@ void run_step(Step step, Wanted wanted, CallReader& reader, Executor* threads) {
       return pairs(request, reader);
     case Step::reference:
       return run_reference(request, wanted, reader);
+    case Step::top_keys:
+    case Step::key_scores:
+    case Step::check_indexer:
+    case Step::reference_top_keys:
+    case Step::reference_key_scores:
+      return run_indexer(step, request, reader);
     case Step::check:
       const MaskExtent extent = detail::validate_inputs(request.call);
       return detail::validate_pages(request.call, detail::erase_mask(request.mask, extent));

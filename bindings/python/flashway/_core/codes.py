@@ -139,6 +139,11 @@ class Step:
     REFERENCE = 3
     WEIGHTS = 4
     PAIRS = 5
+    TOP_KEYS = 6  # This and the rest take a call of the indexer, whose weights stand for v.
+    KEY_SCORES = 7
+    CHECK_INDEXER = 8
+    REFERENCE_TOP_KEYS = 9
+    REFERENCE_KEY_SCORES = 10
 
 
 class PairBit:

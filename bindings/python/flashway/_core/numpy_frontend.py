@@ -60,8 +60,19 @@ def attend(call: SerialisedCall, return_lse: bool) -> tuple[Array, Array]:
     return out, results[-1]
 
 
-def weights(call: SerialisedCall, shape: tuple[int, ...]) -> Array:
-    result = np.empty(shape, np.float32)
-    request = native.packed(call.code, call.reals, [*call.arrays, result])
-    native.run(Step.WEIGHTS, request)
+def filled(step: int, call: SerialisedCall, result: Array) -> Array:
+    """Runs a step that has one result."""
+    native.run(step, native.packed(call.code, call.reals, [*call.arrays, result]))
     return result
+
+
+def weights(call: SerialisedCall, shape: tuple[int, ...]) -> Array:
+    return filled(Step.WEIGHTS, call, np.empty(shape, np.float32))
+
+
+def top_keys(call: SerialisedCall, shape: tuple[int, ...]) -> Array:
+    return filled(Step.TOP_KEYS, call, np.empty(shape, np.int32))
+
+
+def key_scores(call: SerialisedCall, shape: tuple[int, ...]) -> Array:
+    return filled(Step.KEY_SCORES, call, np.empty(shape, np.float32))

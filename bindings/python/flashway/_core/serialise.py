@@ -1,4 +1,4 @@
-"""Checks the arguments of `attention`, and serialises them. codes.py has the format.
+"""Checks the arguments of the calls, and serialises them. codes.py has the format.
 
 native/request.h reads them back, and checks what needs the arrays' values.
 """
@@ -108,6 +108,46 @@ def serialise(
     call.code.append(Field.MASK)
     as_mask(mask)._write(call)
     return call
+
+
+def serialise_indexer(
+    frontend: Frontend,
+    q: Array,
+    k: Array,
+    weights: Array,
+    mask: Mask | Array,
+    lengths: Lengths | None,
+    positions: Positions | str | None,
+) -> SerialisedCall:
+    """The heads are summed, so a mask sees only one, and no shard may take a part of them."""
+    call = SerialisedCall(frontend)
+    call.code.append(codes.Format.VERSION)
+    _check_kind("lengths", lengths, Lengths)
+    call.lengths = lengths
+    q, k = call.tensor("q", q, "b...", 4), call.tensor("k", k, "b...", 4)
+    weights = call.asarray("weights", weights)
+    if tuple(weights.shape) != tuple(q.shape[:3]):
+        raise ValueError(
+            f"flashway: weights has shape {tuple(weights.shape)}; expected {tuple(q.shape[:3])}"
+        )
+    call.tensor("weights", weights[..., None], "b...", 4)
+    call.batch, call.queries, call.keys = q.shape[0], q.shape[1], k.shape[1]
+    call.heads = call.kv_heads = 1
+    if lengths is not None:
+        _write_lengths(call, lengths)
+    if positions is not None:
+        _write_positions(call, positions)
+    call.code.append(Field.MASK)
+    as_mask(mask)._write(call)
+    return call
+
+
+def lists_shape(call: SerialisedCall, count: int) -> tuple[int, ...]:
+    if isinstance(count, bool) or not call.frontend.is_integer(count):
+        raise TypeError(f"flashway: count is {described(count)}; expected a constant integer")
+    if count < 0:
+        raise ValueError(f"flashway: count is {count}; expected 0 or more")
+    return call.batch, 1, call.queries, count
 
 
 def real(name: str, value: Any) -> float:

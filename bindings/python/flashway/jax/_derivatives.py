@@ -32,7 +32,7 @@ def _jvp(operands: Sequence[Array], tangents: Sequence[Any], step: Step) -> Any:
     bits = gradient_bits(step.code)
     if any(len(bits) <= place < step.arrays for place in places):
         raise NotImplementedError("flashway: alibi_slopes have no gradient; stop it, or use a bias")
-    if not places:
+    if not places or step.step == codes.Step.TOP_KEYS:
         return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
     given = [tangents[place] for place in places]
     if step.step != codes.Step.FORWARD:

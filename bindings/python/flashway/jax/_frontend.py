@@ -70,12 +70,14 @@ class _Needed:
     flags: tuple[bool, ...]
 
 
-def _check_shapes(call: SerialisedCall) -> None:
+def _check_shapes(call: SerialisedCall, kind: int) -> None:
     """Refuses now what needs no values, by checking a call whose arrays are all zeros."""
     if any(jax.export.is_symbolic_dim(size) for x in call.arrays for size in x.shape):
         return  # The kernels check again when they run.
     zeros = [np.broadcast_to(np.zeros((), x.dtype), x.shape) for x in call.arrays]
-    native.run(codes.Step.CHECK, native.packed(call.code, call.reals, zeros))
+    is_indexer = kind in (codes.Step.TOP_KEYS, codes.Step.KEY_SCORES)
+    check = codes.Step.CHECK_INDEXER if is_indexer else codes.Step.CHECK
+    native.run(check, native.packed(call.code, call.reals, zeros))
 
 
 def _varying_alike(operands: Sequence[Array]) -> list[Array]:
@@ -110,7 +112,7 @@ def _run(
     portable_pairs: Callable[..., Any] | None = None,
 ) -> Any:
     """`with_results(step, *operands)` gives the step the shapes that one shard's results have."""
-    _check_shapes(call)
+    _check_shapes(call, kind)
     operands = call.arrays
     step = Step(
         kind,
@@ -158,12 +160,13 @@ def attend(call: SerialisedCall, return_lse: bool) -> tuple[Array, Array]:
 
 def _refuse_gradient(step: Step, saved: _Needed, incoming: Any) -> tuple[None, ...]:
     if not isinstance(incoming[0], SymbolicZero):
-        raise NotImplementedError("flashway: the weights have no gradient; use stop_gradient")
+        subject = "the weights have" if step.step == codes.Step.WEIGHTS else "key_scores has"
+        raise NotImplementedError(f"flashway: {subject} no gradient; use stop_gradient")
     return (None,) * len(saved.flags)
 
 
-_weights = jax.custom_vjp(_forward, nondiff_argnums=(0,))
-_weights.defvjp(
+_without_gradient = jax.custom_vjp(_forward, nondiff_argnums=(0,))
+_without_gradient.defvjp(
     lambda step, *primals: (
         _forward(step, *(x.value for x in primals)),
         _Needed((False,) * len(primals)),
@@ -179,4 +182,22 @@ def weights(call: SerialisedCall, shape: tuple[int, ...]) -> Array:
         own = (min(shape[0], batch) or shape[0], min(shape[1], heads) or shape[1], *shape[2:])
         return dataclasses.replace(step, results=((own, jnp.dtype(jnp.float32)),))
 
-    return _run(call, codes.Step.WEIGHTS, ("bh..",), _weights, with_results)[0]
+    return _run(call, codes.Step.WEIGHTS, ("bh..",), _without_gradient, with_results)[0]
+
+
+def _run_indexer(
+    call: SerialisedCall, kind: int, function: Callable[..., Any], width: int, dtype: str
+) -> Array:
+    def with_results(step: Step, q: Array, *_: Array) -> Step:
+        shape = (q.shape[0], 1, q.shape[1], width)
+        return dataclasses.replace(step, results=((shape, jnp.dtype(dtype)),))
+
+    return _run(call, kind, ("b...",), function, with_results)[0]
+
+
+def top_keys(call: SerialisedCall, shape: tuple[int, ...]) -> Array:
+    return _run_indexer(call, codes.Step.TOP_KEYS, _forward, shape[3], "int32")
+
+
+def key_scores(call: SerialisedCall, shape: tuple[int, ...]) -> Array:
+    return _run_indexer(call, codes.Step.KEY_SCORES, _without_gradient, shape[3], "float32")

@@ -9,6 +9,8 @@ Each step takes the call's arrays, and then:
 | TANGENT  | out, lse, the tangents in `wanted`             | those of out and lse     |
 | WEIGHTS  | lse                                            | the weights              |
 | PAIRS    | the first query of a chunk                     | as in _core/unfused.py   |
+
+TOP_KEYS and KEY_SCORES take only the arrays of a call of the indexer, and have one result.
 """
 
 import dataclasses

@@ -20,8 +20,10 @@ from ._operators import (
     Reals,
     backward_operator,
     forward_operator,
+    key_scores_operator,
     library,
     slice_by_slice,
+    top_keys_operator,
     weights_operator,
 )
 
@@ -143,6 +145,24 @@ class _Weights(_Operator):
     jvp = backward
 
 
+class _KeyScores(_Weights):
+    @staticmethod
+    def backward(*_: Any) -> NoReturn:
+        raise NotImplementedError("flashway: key_scores has no gradient; detach q, k and weights")
+
+    jvp = backward
+
+
+class _TopKeys(_Operator):
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Sequence[Tensor]) -> None:
+        ctx.mark_non_differentiable(*output)
+
+    @staticmethod
+    def jvp(*_: Any) -> tuple[None]:
+        return (None,)
+
+
 def _register(operator: Any, function: type[_Operator]) -> None:
     def differentiable(arrays: list[Tensor], code: Code, reals: Reals, *more: Any) -> list[Tensor]:
         return list(function.apply(_Constants(operator, code, reals, more), *arrays))
@@ -166,3 +186,5 @@ def _register(operator: Any, function: type[_Operator]) -> None:
 _register(forward_operator, _Forward)
 _register(backward_operator, _Backward)
 _register(weights_operator, _Weights)
+_register(key_scores_operator, _KeyScores)
+_register(top_keys_operator, _TopKeys)

@@ -10,7 +10,13 @@ from torch import Tensor
 from .._core.call import SerialisedCall
 from .._core.codes import Field
 from . import _autograd, _direct, _private  # noqa: F401  The first adds the derivatives.
-from ._operators import forward, forward_operator, weights_operator
+from ._operators import (
+    forward,
+    forward_operator,
+    key_scores_operator,
+    top_keys_operator,
+    weights_operator,
+)
 
 SHARDS = False
 
@@ -86,17 +92,34 @@ def is_transformed() -> bool:
     return _private.is_in_torch_func() or _private.is_in_forward_mode()
 
 
+def _check_devices(arrays: list[Tensor]) -> None:
+    if not arrays[0].is_meta and any(x.is_meta for x in arrays):
+        raise ValueError("flashway: q is on the CPU, but another argument is on meta")
+
+
 def attend(call: SerialisedCall, return_lse: bool) -> tuple[Tensor, Tensor]:
     arrays = call.arrays
     if _direct.is_unobserved(*arrays):
         out, lse = forward(arrays, call.code, call.reals)
         return out, lse
-    if not arrays[0].is_meta and any(x.is_meta for x in arrays):
-        raise ValueError("flashway: q is on the CPU, but another argument is on meta")
+    _check_devices(arrays)
     out, lse = forward_operator(arrays, code_for_operator(call), call.reals)
     return out, lse
 
 
-def weights(call: SerialisedCall, shape: tuple[int, ...]) -> Tensor:
-    result: Tensor = weights_operator(call.arrays, code_for_operator(call), call.reals, shape)[0]
+def _result_of(operator: Any, call: SerialisedCall, shape: tuple[int, ...]) -> Tensor:
+    _check_devices(call.arrays)
+    result: Tensor = operator(call.arrays, code_for_operator(call), call.reals, shape)[0]
     return result
+
+
+def weights(call: SerialisedCall, shape: tuple[int, ...]) -> Tensor:
+    return _result_of(weights_operator, call, shape)
+
+
+def top_keys(call: SerialisedCall, shape: tuple[int, ...]) -> Tensor:
+    return _result_of(top_keys_operator, call, shape)
+
+
+def key_scores(call: SerialisedCall, shape: tuple[int, ...]) -> Tensor:
+    return _result_of(key_scores_operator, call, shape)

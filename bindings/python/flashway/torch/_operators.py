@@ -41,6 +41,8 @@ weights_operator = _define("weights", ", SymInt[] shape")
 """After the call's own arrays comes `lse`."""
 pairs_operator = _define("pairs", ", SymInt[] shape")
 """After the call's own arrays comes the first query of a chunk: see _core/unfused.py."""
+top_keys_operator = _define("top_keys", ", SymInt[] shape")
+key_scores_operator = _define("key_scores", ", SymInt[] shape")
 
 Code = Sequence[int]
 Reals = Sequence[float]
@@ -80,8 +82,12 @@ def _empty_gradients(arrays: Sequence[Tensor], code: Code, _: Reals, wanted: int
     ]
 
 
-def _empty_weights(arrays: Sequence[Tensor], _code: Code, _: Reals, shape: Code) -> list[Tensor]:
+def _empty_floats(arrays: Sequence[Tensor], _code: Code, _: Reals, shape: Code) -> list[Tensor]:
     return [arrays[0].new_empty(shape, dtype=torch.float32)]
+
+
+def _empty_lists(arrays: Sequence[Tensor], _code: Code, _: Reals, shape: Code) -> list[Tensor]:
+    return [arrays[0].new_empty(shape, dtype=torch.int32)]
 
 
 def _empty_pairs(arrays: Sequence[Tensor], _code: Code, _: Reals, shape: Code) -> list[Tensor]:
@@ -134,8 +140,10 @@ def _vmap_rule(operator: Callable[..., list[Tensor]]) -> Callable[..., Any]:
 for _operator, _step, _empty in (
     (forward_operator, Step.FORWARD, _empty_results),
     (backward_operator, Step.BACKWARD, _empty_gradients),
-    (weights_operator, Step.WEIGHTS, _empty_weights),
+    (weights_operator, Step.WEIGHTS, _empty_floats),
     (pairs_operator, Step.PAIRS, _empty_pairs),
+    (top_keys_operator, Step.TOP_KEYS, _empty_lists),
+    (key_scores_operator, Step.KEY_SCORES, _empty_floats),
 ):
     library.impl(_operator, _kernel(_step, _empty), "CPU")
     torch.library.register_fake(_operator, _empty, lib=library)
@@ -157,3 +165,5 @@ def _flop_formula(products_over_dim: int, products_over_v_dim: int) -> Callable[
 register_flop_formula(torch.ops.flashway.attention)(_flop_formula(1, 1))
 register_flop_formula(torch.ops.flashway.attention_backward)(_flop_formula(3, 2))
 register_flop_formula(torch.ops.flashway.weights)(_flop_formula(1, 0))
+register_flop_formula(torch.ops.flashway.top_keys)(_flop_formula(1, 0))
+register_flop_formula(torch.ops.flashway.key_scores)(_flop_formula(1, 0))
