@@ -39,5 +39,6 @@ void add_decode();
 void add_paged();
 void add_scaling();
 void add_delta_rule();
+void add_indexer();
 
 }  // namespace flashway::bench

@@ -30,6 +30,7 @@ int main(int argc, char** argv) {
   bench::add_paged();
   bench::add_scaling();
   bench::add_delta_rule();
+  bench::add_indexer();
   benchmark::RunSpecifiedBenchmarks();
   bench::print_geometric_means(std::cerr);
   return 0;

@@ -36,6 +36,11 @@ target_link_libraries(delta_rule PRIVATE flashway::compiled)
 add_test(NAME example_delta_rule COMMAND delta_rule)
 set_tests_properties(example_delta_rule PROPERTIES PASS_REGULAR_EXPRESSION "= 9.5, dV = 1 2\n")
 
+add_executable(sparse sparse.cc)
+target_link_libraries(sparse PRIVATE flashway::compiled)
+add_test(NAME example_sparse COMMAND sparse)
+set_tests_properties(example_sparse PROPERTIES PASS_REGULAR_EXPRESSION "keys 100 600 900, mean 533.33")
+
 add_executable(from_c from_c.c)
 target_link_libraries(from_c PRIVATE flashway::c)
 set_target_properties(from_c PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)

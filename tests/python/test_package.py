@@ -30,7 +30,9 @@ def test_a_released_program_runs_unchanged(program, tmp_path):
     assert "hold" in run_python(program, cwd=tmp_path)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/delta-rule.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/python.md", "docs/delta-rule.md", "docs/sparse.md"]
+)
 def test_the_python_in_the_docs_runs(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     run_python(
