@@ -2,7 +2,7 @@ add_library(workload STATIC workload.cc)
 target_link_libraries(workload PUBLIC flashway::compiled)
 
 add_executable(bench cliffs.cc contest.cc decode.cc delta_rule.cc indexer.cc paged.cc machine.cc main.cc many_cores.cc
-  options.cc patterns.cc scaling.cc suite.cc)
+  options.cc patterns.cc scaling.cc suite.cc top_k.cc)
 target_include_directories(bench PRIVATE .)
 set_target_properties(bench PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 set_source_files_properties(machine.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -40,5 +40,6 @@ void add_paged();
 void add_scaling();
 void add_delta_rule();
 void add_indexer();
+void add_top_k();
 
 }  // namespace flashway::bench

@@ -31,6 +31,7 @@ int main(int argc, char** argv) {
   bench::add_scaling();
   bench::add_delta_rule();
   bench::add_indexer();
+  bench::add_top_k();
   benchmark::RunSpecifiedBenchmarks();
   bench::print_geometric_means(std::cerr);
   return 0;

@@ -36,6 +36,10 @@ TEST_P(Property, WideHeadsMatchTheReference) {
   expect_right(case_count() / 10, {.longest = 70, .widest = 300});
 }
 
+constexpr ProblemSizes scattered{.shortest = 260, .longest = 330, .widest = 48, .scattered = true};
+
+TEST_P(Property, GatheredKeysMatchTheReference) { expect_right(case_count() / 25, scattered); }
+
 TEST(HostileCalls, AreRefusedOrRight) {
   std::mt19937 generator(1);
   std::uint64_t refused = 0;
@@ -58,7 +62,8 @@ TEST(Determinism, TheBitsDoNotDependOnTheThreads) {
   ThreadPool eight(8);
   for (std::uint64_t seed = 0; seed < case_count() / 4; ++seed) {
     Choices choices(seed);
-    const auto problem = draw_problem(choices, {.shortest = 400, .longest = 700});
+    const auto problem =
+        draw_problem(choices, {.shortest = 400, .longest = 700, .scattered = seed % 4 == 3});
     problem->run(&one);
     const std::vector<std::byte> alone = problem->result_bytes();
     for (ThreadPool* pool : {&two, &three, &eight}) {

@@ -200,6 +200,42 @@ RandomMask draw_per_head(Choices& choices, const MaskExtent& extent, IntLists& l
           {Operation::even_and_odd_heads, {even.recipe, odd.recipe}}};
 }
 
+RandomMask both_of(const RandomMask& a, const RandomMask& b) {
+  return {a.mask & b.mask,
+          [a, b](const Pair& pair) { return a.visible(pair) && b.visible(pair); },
+          "(" + a.name + " & " + b.name + ")",
+          {Operation::both, {a.recipe, b.recipe}}};
+}
+
+/// The lists have repeats and unused places, and some are empty.
+RandomMask draw_top_k(Choices& choices, const MaskExtent& extent) {
+  const BlockSizes size{choices.among<Index>({1, 1, 1, 4, 16}), 1};
+  Index heads = choices.one_in(2) ? 1 : choices.between(1, extent.heads);
+  while (extent.heads % heads != 0) --heads;
+  const Index query_blocks = detail::ceil_div(extent.queries, size.q);
+  const Four sizes{extent.batch, heads, query_blocks,
+                   extent.keys / choices.among<Index>({8, 16, 40, 100})};
+  const auto lists = std::make_shared<StridedTensor<std::int32_t>>(choices, sizes);
+  const auto pairs = std::make_shared<std::vector<std::uint8_t>>(
+      to_size(extent.batch * extent.heads * extent.queries * extent.keys));
+  const auto shown = bhqk(pairs->data(), extent.batch, extent.heads, extent.queries, extent.keys);
+  lists->for_each([&](const Four& at, std::int32_t& key) {
+    key = static_cast<std::int32_t>(choices.bits() % to_size(extent.keys));
+    if (is_never_chosen(key) || at[2] % 13 == 5) key = -1;
+    const Index end = std::min(extent.queries, (at[2] + 1) * size.q);
+    for (Index query = at[2] * size.q; key >= 0 && query < end; ++query) {
+      for (Index i = 0; i < extent.heads / heads; ++i)
+        *shown.address(at[0], at[1] * extent.heads / heads + i, query, key) = 1;
+    }
+  });
+  const auto visible = [pairs, lists, shown](const Pair& pair) {
+    return *shown.address(pair.batch, pair.head, pair.query, pair.key) != 0;
+  };
+  const BlockSparse listed(lists->pairs(), size);
+  const AnyMask mask = choices.one_in(3) ? AnyMask(DenseMask(shown)) : AnyMask(listed);
+  return {mask, visible, "top-k", {ListsRecipe{lists->pairs(), size}}};
+}
+
 RandomMask draw_combination(Choices& choices, const MaskExtent& extent, IntLists& lists,
                             int depth) {
   const Index kind = choices.between(0, 5);
@@ -211,12 +247,7 @@ RandomMask draw_combination(Choices& choices, const MaskExtent& extent, IntLists
             "~" + a.name,
             {Operation::complement, {a.recipe}}};
   const RandomMask b = draw_mask(choices, extent, lists, depth - 1);
-  if (kind < 4) {
-    return {a.mask & b.mask,
-            [a, b](const Pair& pair) { return a.visible(pair) && b.visible(pair); },
-            "(" + a.name + " & " + b.name + ")",
-            {Operation::both, {a.recipe, b.recipe}}};
-  }
+  if (kind < 4) return both_of(a, b);
   return {a.mask | b.mask,
           [a, b](const Pair& pair) { return a.visible(pair) || b.visible(pair); },
           "(" + a.name + " | " + b.name + ")",
@@ -235,6 +266,11 @@ Ints IntLists::keep(Choices& choices, std::vector<Index> values) {
   // Copied to their exact size, so that a sanitizer sees a read past the end.
   if (fits && choices.one_in(2)) return narrow_.emplace_back(values.begin(), values.end());
   return wide_.emplace_back(values.begin(), values.end());
+}
+
+RandomMask draw_scattered_mask(Choices& choices, const MaskExtent& extent, IntLists& lists) {
+  const RandomMask chosen = draw_top_k(choices, extent);
+  return choices.one_in(3) ? both_of(chosen, draw_mask(choices, extent, lists, 1)) : chosen;
 }
 
 RandomMask draw_mask(Choices& choices, const MaskExtent& extent, IntLists& lists, int depth) {

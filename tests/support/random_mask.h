@@ -59,4 +59,10 @@ struct RandomMask {
 
 RandomMask draw_mask(Choices& choices, const MaskExtent& extent, IntLists& lists, int depth = 2);
 
+/// The keys that draw_scattered_mask() shows to no query.
+constexpr bool is_never_chosen(Index key) { return key % 7 == 3; }
+
+/// A few keys for each query, from anywhere, alone or with another mask. It is no hostile draw.
+RandomMask draw_scattered_mask(Choices& choices, const MaskExtent& extent, IntLists& lists);
+
 }  // namespace flashway::test

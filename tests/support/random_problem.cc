@@ -38,7 +38,9 @@ class Problem final : public RandomProblem {
     const bool has_weights = choices.one_in(3);
     if (has_backward || has_weights || choices.one_in(2)) lse_.resize(to_size(choices.size(rows)));
     result_ = {make(out_, out_shape).view(), lse_};
-    mask_ = draw_mask(choices, extent_, lists_);
+    mask_ = sizes.scattered ? draw_scattered_mask(choices, extent_, lists_)
+                            : draw_mask(choices, extent_, lists_);
+    if (sizes.scattered && !paged) poison_unchosen_keys();
     draw_bias_and_sinks();
     draw_options();
     if (has_backward) draw_gradients(out_shape, rows);
@@ -152,6 +154,14 @@ class Problem final : public RandomProblem {
         detail::store_float(channels.draw(at[1], at[3]), &element);
     });
     return tensor.view();
+  }
+
+  void poison_unchosen_keys() {
+    for (const Slot<KV>* slot : {&k_, &v_}) {
+      (*slot)->for_each([](const Four& at, KV& element) {
+        if (is_never_chosen(at[1])) detail::store_float(NAN, &element);
+      });
+    }
   }
 
   /// It has to reach exactly the results that it reaches in the reference.

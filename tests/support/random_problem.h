@@ -16,6 +16,7 @@ struct ProblemSizes {
   Index shortest = 0;
   Index longest = 200;
   Index widest = 80;
+  bool scattered = false;  ///< Each query sees a few keys, and some that none sees hold NaN.
 };
 
 class RandomProblem {

@@ -18,6 +18,7 @@
 #include "flashway/cpu/schedule/backward_plan.h"
 #include "flashway/cpu/schedule/workers.h"
 #include "flashway/cpu/tile/additive_mask.h"
+#include "flashway/cpu/tile/key_gatherer.h"
 #include "flashway/cpu/tile/logits.h"
 #include "flashway/cpu/tile/running_softmax.h"
 
@@ -34,7 +35,7 @@ struct SharedGradients {
 /// One thread's part of a backward call.
 class BackwardWorker {
  public:
-  BackwardWorker(const Plan& plan, Arena& arena, const BackwardChoice& matmul,
+  BackwardWorker(const Plan& plan, Arena& arena, const BackwardChoices& matmuls,
                  const SharedGradients& shared)
       : plan_(plan),
         call_(plan.call),
@@ -43,9 +44,15 @@ class BackwardWorker {
         k_(KvReader::of_keys(plan, arena)),
         v_(KvReader::of_values(plan, arena)),
         lookahead_(plan, arena, k_, v_),
+        gatherer_(plan, arena),
         tiles_(plan, arena, lookahead_),
         logits_(plan, arena, /*keeps_derivatives=*/true),
-        matmul_(*matmul.make({plan, arena, k_, v_, lookahead_}, d_)),
+        for_panels_(matmuls.for_panels.make({plan, arena, k_, v_, lookahead_}, d_)),
+        for_gathered_panels_(
+            plan.gatherings == nullptr ||
+                    matmuls.for_gathered_panels.make == matmuls.for_panels.make
+                ? for_panels_
+                : matmuls.for_gathered_panels.make({plan, arena, k_, v_, lookahead_}, d_)),
         own_sums_{arena.matrix(d_.k.given() ? plan.key_block : 0, call_.dim()),
                   arena.matrix(d_.v.given() ? plan.key_block : 0, call_.v_dim())},
         rows_(plan, arena, d_),
@@ -60,7 +67,8 @@ class BackwardWorker {
         corrections_(arena.take<PerLane<float>>(plan.panels)) {}
 
   void run(Index number) {
-    const Task& task = plan_.task(number);
+    const Task& task = gatherer_.with_its_keys(plan_.task(number));
+    matmul_ = task.tiling.gathers ? for_gathered_panels_ : for_panels_;
     shared_.keys.begin_task(number);
     d_bias_.begin_task(number);
     d_table_.begin_task(number);
@@ -69,7 +77,7 @@ class BackwardWorker {
     // Δ = dO · O - d_lse. Where forward's rounding would show, lse and Δ come from the keys
     // instead.
     for (Index panel = 0; panel < task.panels(); ++panel) {
-      matmul_.begin(task, panel, rows_[panel].delta);
+      matmul_->begin(task, panel, rows_[panel].delta);
     }
     if (rows_.begin(task)) {
       recompute_lse(task);
@@ -84,7 +92,7 @@ class BackwardWorker {
     std::optional<KeyGradients> whole_sums;
     if (!shares_keys) whole_sums = zeroed_sums(task.keys.count);
     for_each_key_block(plan_, task, keys, [&](const KeyBlock& block) {
-      if (is_awaited) shared_.reduction.advance(number, block.keys.index);
+      if (is_awaited) shared_.reduction.advance(number, task.key_index(block.keys.index));
       lookahead_.expect_block_after(task, block);
       // Tasks add to the shared sums in order. One with several panels waits for its turn, and then
       // adds each in place. One with a single panel computes first, which gives the same bits.
@@ -97,12 +105,12 @@ class BackwardWorker {
         }
         differentiate(at, *sums);
       });
-      if (sums && !in_place) shared_.keys.add_block(number, block.keys, *sums);
+      if (sums && !in_place) shared_.keys.add_block(number, task, block.keys, *sums);
       d_bias_.end_block(block.keys);
     });
 
     if (is_awaited) shared_.reduction.advance(number, OrderedReduction::past_all_keys);
-    whole_sums ? shared_.keys.write(task, *whole_sums) : shared_.keys.end_task(task);
+    whole_sums ? shared_.keys.write(task, *whole_sums) : shared_.keys.end_task(plan_.task(number));
     finish_queries(task);
     d_bias_.end_task();
     d_table_.end_task();
@@ -129,9 +137,9 @@ class BackwardWorker {
   void for_each_tile(const Task& task, const KeyBlock& block, const Visit& visit) {
     bool any = false;
     tiles_.for_each(task, block, [&](const VisibleTile& at) {
-      if (!std::exchange(any, true)) matmul_.begin_block(block.keys);
+      if (!std::exchange(any, true)) matmul_->begin_block(block.keys);
       // S = scale · K Qᵀ, then bias, soft cap, ALiBi and the score function.
-      matmul_.scores(at, weights_);
+      matmul_->scores(at, weights_);
       logits_.apply_options(at, weights_);
       visit(at);
     });
@@ -140,29 +148,29 @@ class BackwardWorker {
   void differentiate(const VisibleTile& at, const KeyGradients& to) {
     // dP = V dOᵀ
     if (needs_d_scores()) {
-      matmul_.d_weights(at, d_scores_);
+      matmul_->d_weights(at, d_scores_);
     } else {
       zero({d_scores_, panel_lanes}, at.tile.keys);
     }
     // P = exp(S - lse) and dS = P ∘ (dP - Δ), each in place.
     const bool sums_rows = shares_ != nullptr || !d_.sinks.empty() || reports_delta_errors();
     RowSums* const sums = sums_rows ? &rows_.sums(at.panel_number) : nullptr;
-    const float* const d_scores_by_keys = matmul_.softmax_gradient(
+    const float* const d_scores_by_keys = matmul_->softmax_gradient(
         at.tile, rows_[at.panel_number],
         {weights_, d_scores_, spare_, logits_.draw_dropout(at), logits_.derivative(), d_bias_tile_,
          logits_.bias_derivative(), at.tile.visible != nullptr ? shares_ : nullptr},
         sums);
     // dV += P dO, dK += dS Q and dQ += dSᵀ K. They are scaled when they are written.
-    if (d_.v.given()) matmul_.add_d_values(at, weights_, to.d_values);
-    if (d_.k.given()) matmul_.add_d_keys(at, d_scores_, to.d_keys);
-    if (d_.q.given()) matmul_.add_d_queries(at, d_scores_by_keys);
+    if (d_.v.given()) matmul_->add_d_values(at, weights_, to.d_values);
+    if (d_.k.given()) matmul_->add_d_keys(at, d_scores_, to.d_keys);
+    if (d_.q.given()) matmul_->add_d_queries(at, d_scores_by_keys);
     // dBias += dS
     if (d_.bias.given()) {
       call_.bias_before ? d_table_.add_tile(at, d_bias_tile_, logits_.bias_factor())
                         : d_bias_.add_tile(at, d_bias_tile_, logits_.bias_factor());
     }
     // K̄ += Pᵀ K, or near enough: the direction in which an error in Δ moves dQ.
-    if (shares_ != nullptr) matmul_.add_weighted_keys(at, shares_, *sums);
+    if (shares_ != nullptr) matmul_->add_weighted_keys(at, shares_, *sums);
   }
 
   /// dSinks = -P Δ, and dQ -= (Σ dS) K̄, since that sum would be 0 but for rounding.
@@ -175,7 +183,7 @@ class BackwardWorker {
       if (reports_delta_errors()) d_.part->delta_errors[row.index] = rows_.sum_of_d_logits(row);
     });
     for (Index panel = 0; d_.q.given() && panel < task.panels(); ++panel) {
-      matmul_.write_d_queries(panel, corrections_[panel]);
+      matmul_->write_d_queries(panel, corrections_[panel]);
     }
   }
 
@@ -198,10 +206,10 @@ class BackwardWorker {
     rows_.zero_sums();
     for_each_key_block(plan_, task, task.keys, [&](const KeyBlock& block) {
       for_each_tile(task, block, [&](const VisibleTile& at) {
-        matmul_.d_weights(at, d_scores_);
-        matmul_.softmax_gradient(at.tile, rows_[at.panel_number],
-                                 {weights_, d_scores_, spare_, logits_.draw_dropout(at)},
-                                 &rows_.sums(at.panel_number));
+        matmul_->d_weights(at, d_scores_);
+        matmul_->softmax_gradient(at.tile, rows_[at.panel_number],
+                                  {weights_, d_scores_, spare_, logits_.draw_dropout(at)},
+                                  &rows_.sums(at.panel_number));
       });
     });
     rows_.for_each_row([&](const TaskRow& row) {
@@ -215,9 +223,12 @@ class BackwardWorker {
   const SharedGradients& shared_;
   KvReader k_, v_;
   Lookahead lookahead_;
+  KeyGatherer gatherer_;
   VisibleTiles tiles_;
   Logits logits_;
-  BackwardMatmul& matmul_;
+  BackwardMatmul* for_panels_;
+  BackwardMatmul* for_gathered_panels_;
+  BackwardMatmul* matmul_ = nullptr;  ///< The current task's.
   KeyGradients own_sums_;
   RowStates rows_;
   PairSums d_bias_;
@@ -232,16 +243,17 @@ class BackwardWorker {
 };
 
 inline void backward_pass(const Call& call, const GradientCall& d, const ErasedMask& mask,
-                          const BackwardChoice& matmul) {
+                          const BackwardChoices& matmuls) {
   const FloatMode mode;
   Arena arena(call.options.workspace);
   const MaskedCall masked(call, mask, arena);
-  const Plan plan = plan_backward(masked.call(), d, masked.mask(), matmul.traits, arena);
+  const Plan plan =
+      plan_backward(masked.call(), d, masked.mask(), matmuls.for_panels.traits, arena);
   OrderedReduction reduction(std::ssize(plan.tasks), arena);
   KeySums key_sums(plan, arena, d, reduction);
   const SinkSums sink_sums(call, arena, d.sinks);
   const SharedGradients shared{d, reduction, key_sums, sink_sums};
-  Workers<BackwardWorker> workers(plan, arena, matmul, shared);
+  Workers<BackwardWorker> workers(plan, arena, matmuls, shared);
 
   zero(d.bias);
   for (const Tensor* tensor : {&d.q, &d.k, &d.v}) {

@@ -28,14 +28,22 @@ FLASHWAY_ENTRY const char* name_of_target() {
   return on_best_target([](auto target) { return name_of(target); });
 }
 
+/// Rounding keys to integers pays only if many panels share them, so gathered keys stay floats.
+inline bool has_integer_keys(const MatmulTraits& kind) {
+  return kind.arithmetic.keys == Rounding::int8 || kind.arithmetic.keys == Rounding::int16;
+}
+
 template <class KV, Reach Reaches>
 ForwardChoices forward_matmuls(const Call& call) {
   return on_best_target([&](auto target) {
-    ForwardChoices choices{choose_forward<KV, Reaches>(target, call, false),
-                           choose_forward<KV, Reaches>(target, call, true)};
+    const ForwardChoice panels = choose_forward<KV, Reaches>(target, call, false);
+    ForwardChoices choices{panels, choose_forward<KV, Reaches>(target, call, true),
+                           has_integer_keys(panels.traits)
+                               ? choose_forward<KV, Reach::floats>(target, call, false)
+                               : panels};
     if constexpr (std::is_void_v<KV>) {
-      choices.widen_keys = block_widener<KV>(target, call.k.type);
-      choices.widen_values = block_widener<KV>(target, call.v.type);
+      choices.widen_keys.blocks = block_widener<KV>(target, call.k.type);
+      choices.widen_values.blocks = block_widener<KV>(target, call.v.type);
     }
     return choices;
   });
@@ -54,7 +62,10 @@ void run_weights(const Call& call, const PairTensor& result, const ErasedMask& m
 template <Reach Reaches>
 void run_backward(const Call& call, const GradientCall& d, const ErasedMask& mask) {
   backward_pass(call, d, mask, on_best_target([&](auto target) {
-                  return choose_backward<Reaches>(target, call);
+                  const BackwardChoice panels = choose_backward<Reaches>(target, call);
+                  return BackwardChoices{panels, has_integer_keys(panels.traits)
+                                                     ? choose_backward<Reach::floats>(target, call)
+                                                     : panels};
                 }));
 }
 

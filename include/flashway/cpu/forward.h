@@ -12,6 +12,7 @@
 #include "flashway/cpu/schedule/forward_plan.h"
 #include "flashway/cpu/schedule/workers.h"
 #include "flashway/cpu/tile/additive_mask.h"
+#include "flashway/cpu/tile/key_gatherer.h"
 #include "flashway/cpu/tile/logits.h"
 
 namespace flashway::detail {
@@ -26,6 +27,7 @@ class ForwardWorker {
         k_(KvReader::of_keys(plan, arena, matmuls.widen_keys)),
         v_(KvReader::of_values(plan, arena, matmuls.widen_values)),
         lookahead_(plan, arena, k_, v_),
+        gatherer_(plan, arena),
         tiles_(plan, arena, lookahead_),
         logits_(plan, arena),
         matmuls_(matmuls, {plan, arena, k_, v_, lookahead_}),
@@ -36,7 +38,7 @@ class ForwardWorker {
 
   void run(Index number) {
     const Task& task = plan_.task(plan_.turns != nullptr ? plan_.turns[number] : number);
-    attend(task, matmuls_.of(task));
+    attend(gatherer_.with_its_keys(task), matmuls_.of(task));
   }
 
  private:
@@ -91,6 +93,7 @@ class ForwardWorker {
   ForwardOutput& output_;
   KvReader k_, v_;
   Lookahead lookahead_;
+  KeyGatherer gatherer_;
   VisibleTiles tiles_;
   Logits logits_;
   ForwardMatmuls matmuls_;

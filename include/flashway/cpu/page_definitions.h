@@ -18,8 +18,10 @@ FLASHWAY_ENTRY void validate_read(const Tensor& k, const Tensor& v) {
 
 inline ForwardChoices matmuls_on_cache(const Call& call) {
   return on_best_target([&](auto target) {
-    return ForwardChoices{choose_on_cache(target, call, false),
-                          choose_on_cache(target, call, true)};
+    const Wideners widen{.cached_token = token_kernels_of(target).load};
+    return ForwardChoices{choose_on_cache(target, call, false), choose_on_cache(target, call, true),
+                          choose_forward<CachedKeys, Reach::floats>(target, call, false), widen,
+                          widen};
   });
 }
 

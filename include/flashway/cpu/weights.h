@@ -8,6 +8,7 @@
 #include "flashway/cpu/schedule/forward_plan.h"
 #include "flashway/cpu/schedule/workers.h"
 #include "flashway/cpu/tile/additive_mask.h"
+#include "flashway/cpu/tile/key_gatherer.h"
 #include "flashway/cpu/tile/logits.h"
 #include "flashway/cpu/tile/pair_sums.h"
 #include "flashway/cpu/tile/running_softmax.h"
@@ -30,6 +31,7 @@ class WeightsWorker {
         reduction_(shared.reduction),
         k_(KvReader::of_keys(plan, arena, matmuls.widen_keys)),
         lookahead_(plan, arena, k_, k_),
+        gatherer_(plan, arena),
         tiles_(plan, arena, lookahead_),
         logits_(plan, arena),
         matmuls_(matmuls, {plan, arena, k_, k_, lookahead_}),
@@ -39,7 +41,7 @@ class WeightsWorker {
         scores_(arena.tile(plan.key_block)) {}
 
   void run(Index number) {
-    const Task& task = plan_.task(number);
+    const Task& task = gatherer_.with_its_keys(plan_.task(number));
     ForwardMatmul& matmul = matmuls_.of(task);
     logits_.begin(task);
     sums_.begin_task(number);
@@ -47,7 +49,7 @@ class WeightsWorker {
     if (read_lse(task)) recompute_lse(task, matmul);
 
     for_each_key_block(plan_, task, task.keys, [&](const KeyBlock& block) {
-      reduction_.advance(number, block.keys.index);
+      reduction_.advance(number, task.key_index(block.keys.index));
       for_each_tile(task, block, matmul, [&](const VisibleTile& at) {
         select_pair_kernels().normalise(at.tile, rows_[at.panel_number], scores_);
         sums_.add_tile(at, scores_, 1.0f);
@@ -89,7 +91,8 @@ class WeightsWorker {
   /// Takes the maximum and the sum of the rows with a coarse lse from all of their keys.
   void recompute_lse(const Task& task, ForwardMatmul& matmul) {
     for (Index panel = 0; panel < task.panels(); ++panel) softmax_[panel].reset();
-    for_each_key_block(plan_, task, task.sequence.keys, [&](const KeyBlock& block) {
+    const Tokens& keys = task.tiling.gathers ? task.keys : task.sequence.keys;
+    for_each_key_block(plan_, task, keys, [&](const KeyBlock& block) {
       for_each_tile(task, block, matmul, [&](const VisibleTile& at) {
         softmax_[at.panel_number].add(plan_.simd, at.tile, scores_);
       });
@@ -111,6 +114,7 @@ class WeightsWorker {
   OrderedReduction& reduction_;
   KvReader k_;
   Lookahead lookahead_;
+  KeyGatherer gatherer_;
   VisibleTiles tiles_;
   Logits logits_;
   ForwardMatmuls matmuls_;

@@ -6,6 +6,7 @@
 
 #include "flashway/blocks.h"
 #include "flashway/mask/concept.h"
+#include "flashway/mask/detail/row_bits.h"
 
 namespace flashway::detail {
 
@@ -16,6 +17,9 @@ class ErasedMask {
   virtual ~ErasedMask() = default;
   virtual Visibility classify(const MaskTile& tile) const = 0;
   virtual void fill(const MaskTile& tile, KeyBits bits) const = 0;
+  virtual void fill_row(const MaskTile& tile, RowBits& row) const {
+    fill_row_by_tiles(*this, tile, row.data());
+  }
 };
 
 /// `M` may be a reference.
@@ -25,6 +29,7 @@ class ErasedMaskFor final : public ErasedMask {
   explicit ErasedMaskFor(M mask) : mask_(static_cast<M&&>(mask)) {}
   Visibility classify(const MaskTile& tile) const override { return mask_.classify(tile); }
   void fill(const MaskTile& tile, KeyBits bits) const override { mask_.fill(tile, bits); }
+  void fill_row(const MaskTile& tile, RowBits& row) const override { read_row(mask_, tile, row); }
 
  private:
   M mask_;

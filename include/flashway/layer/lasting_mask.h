@@ -15,6 +15,7 @@ struct StoredAnswers {
 
   Visibility classify(const MaskTile& tile) const { return answers.classify(tile); }
   void fill(const MaskTile& tile, KeyBits bits) const { answers.fill(tile, bits); }
+  void fill_row(const MaskTile& tile, RowBits& row) const { answers.fill_row(tile, row); }
   MaskTraits traits() const { return own; }
 };
 

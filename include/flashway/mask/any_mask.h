@@ -22,6 +22,9 @@ class AnyMask {
     void fill(const MaskTile& tile, KeyBits bits) const {
       erased ? erased->fill(tile, bits) : Full::fill(tile, bits);
     }
+    void fill_row(const MaskTile& tile, detail::RowBits& row) const {
+      erased ? erased->fill_row(tile, row) : row.fill(detail::all_bits);
+    }
   };
 
  public:

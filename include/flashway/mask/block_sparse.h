@@ -32,7 +32,9 @@ class BlockSparse {
                                            list % shape_.queries, place);
         detail::require(block >= -1, "BlockSparse lists the key block ", block,
                         "; expected 0 or more, or -1 for none");
-        if (block >= 0) sorted->blocks.push_back(block);
+        // A block past the last key of any call is refused when it meets one.
+        if (block >= 0 && block < detail::max_seq)
+          sorted->blocks.push_back(static_cast<std::int32_t>(block));
         last_block_ = std::max(last_block_, block);
       }
       sorted->end_list();
@@ -43,10 +45,12 @@ class BlockSparse {
   static bool borrows_nothing() { return true; }
 
   MaskTraits traits() const {
+    const BlockSizes blocks{shape_.queries > 1 ? size_.q : 0, size_.kv};
     return {.reads_query_positions = false,
             .reads_head = shape_.heads > 1,
             .distinct_heads = shape_.heads,
-            .blocks = {shape_.queries > 1 ? size_.q : 0, size_.kv}};
+            .blocks = size_.kv >= least_tiled_block ? blocks : BlockSizes{},
+            .scatters = true};
   }
 
   /// Called by the library at the start of each call.
@@ -66,6 +70,9 @@ class BlockSparse {
   }
 
  private:
+  /// Tiles cut to match blocks of fewer keys are slower than whole tiles, or than gathering.
+  static constexpr Index least_tiled_block = 16;
+
   PairAxes shape_;
   BlockSizes size_;
   Index last_block_ = -1;

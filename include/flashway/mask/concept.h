@@ -48,6 +48,8 @@ struct MaskTraits {
   Index distinct_heads = 0;
   /// If not 0: it shows and hides whole blocks of this size, so tiles are best cut to match.
   BlockSizes blocks{};
+  /// A query's visible keys may lie scattered. Calls then check whether gathering them is faster.
+  bool scatters = false;
 };
 
 /// The sizes of a call, for a mask to check its own data against.
@@ -130,7 +132,8 @@ constexpr MaskTraits joined(const MaskTraits& a, const MaskTraits& b) {
   return {a.reads_query_positions || b.reads_query_positions,
           a.reads_head || b.reads_head,
           fewer > 0 && more % fewer == 0 ? more : 0,
-          {common(a.blocks.q, b.blocks.q), common(a.blocks.kv, b.blocks.kv)}};
+          {common(a.blocks.q, b.blocks.q), common(a.blocks.kv, b.blocks.kv)},
+          a.scatters || b.scatters};
 }
 
 template <class M>

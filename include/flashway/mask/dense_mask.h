@@ -110,10 +110,17 @@ class DenseMask {
     for (std::uint64_t& word : bits) word = (word & 1) != 0 ? detail::all_bits : 0;
   }
 
+  /// Called by the library when it gathers.
+  void fill_row(const MaskTile& tile, detail::RowBits& row) const {
+    form_->fill_row(stored_part(tile), row);
+    if (stored_.keys == 1) row.fill(0 - (row[0] & 1));
+  }
+
   static bool borrows_nothing() { return true; }
 
+  /// Either form scatters, since the form is chosen for a whole batch and must change no bit.
   MaskTraits traits() const {
-    return {.reads_query_positions = false, .reads_head = stored_.heads > 1};
+    return {.reads_query_positions = false, .reads_head = stored_.heads > 1, .scatters = true};
   }
 
   void check(const MaskExtent& extent) const {

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "flashway/mask/concept.h"
+#include "flashway/mask/detail/row_bits.h"
 
 namespace flashway {
 namespace detail {
@@ -37,6 +38,17 @@ struct Combination {
     b.fill(tile, KeyBits(other).first(bits.size()));
     for (std::size_t key = 0; key < bits.size(); ++key) {
       bits[key] = both ? bits[key] & other[key] : bits[key] | other[key];
+    }
+  }
+
+  void fill_row(const MaskTile& tile, RowBits& row) const
+    requires(AnswersTiles<A> && AnswersTiles<B>)
+  {
+    RowBits other;
+    read_row(a, tile, row);
+    read_row(b, tile, other);
+    for (std::size_t i = 0; i < words_of(tile.keys); ++i) {
+      row[i] = Decisive == Visibility::hidden ? row[i] & other[i] : row[i] | other[i];
     }
   }
 
@@ -75,6 +87,13 @@ struct Complement {
   {
     a.fill(tile, bits);
     for (std::uint64_t& word : bits) word = ~word;
+  }
+
+  void fill_row(const MaskTile& tile, RowBits& row) const
+    requires AnswersTiles<A>
+  {
+    read_row(a, tile, row);
+    for (std::size_t i = 0; i < words_of(tile.keys); ++i) row[i] = ~row[i];
   }
 
   bool borrows_nothing() const { return is_self_contained(a); }

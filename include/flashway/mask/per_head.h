@@ -19,6 +19,9 @@ class PerHead {
     void fill(const MaskTile& tile, KeyBits bits) const {
       heads[detail::to_size(tile.head)].fill(tile, bits);
     }
+    void fill_row(const MaskTile& tile, detail::RowBits& row) const {
+      heads[detail::to_size(tile.head)].fill_row(tile, row);
+    }
   };
 
  public:

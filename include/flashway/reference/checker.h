@@ -124,8 +124,11 @@ class Checker {
     if (rounding == Rounding::none && call_.options.precision != Precision::int8)
       return alternatives_;
     alternatives_.emplace_back(call_, extras_, mask_, Arithmetic{.weights = rounding});
-    const bool changes_operands = rounding == Rounding::int16 ||
-                                  (rounding == Rounding::bf16 && call_.q.type != ElementType::bf16);
+    const bool changes_operands =
+        rounding == Rounding::int16 ||
+        (rounding == Rounding::bf16 &&
+         (call_.q.type != ElementType::bf16 || call_.k.type != ElementType::bf16 ||
+          call_.v.type != ElementType::bf16));
     if (!changes_operands || extras_.d != nullptr) return alternatives_;
     for (const Rounding keys : {Rounding::none, rounding}) {
       alternatives_.emplace_back(call_, extras_, mask_, Arithmetic{rounding, keys, rounding});

@@ -27,6 +27,8 @@ class KeySums {
         d_(d),
         reduction_(reduction),
         kv_heads_(arena.take_filled(std::ssize(plan.tasks), KvHead())) {
+    for (Index number = 0; number < std::ssize(plan.tasks); ++number)
+      kv_heads_[number].oldest = number;
     // No more KV heads are under way than there are threads, so that many slots are enough.
     const auto is_first = [&](const Task& task) {
       return &task == &plan.task(task.kv_head_tasks.begin) && is_shared(task);
@@ -40,7 +42,7 @@ class KeySums {
 
   /// A task that has all queries of its KV head in one tile shares nothing, and needs only write().
   static bool is_shared(const Task& task) {
-    return task.kv_head_tasks.size() > 1 || !task.fits_one_tile();
+    return task.kv_head_tasks.size() > 1 || !task.fits_one_tile() || task.tiling.gathers;
   }
 
   /// The first task of a KV head takes a slot for its sums.
@@ -59,18 +61,27 @@ class KeySums {
   KeyGradients wait_for(Index number, const Tokens& keys) {
     if (!d_.k.given() && !d_.v.given()) return {};
     const Task& task = plan_.task(number);
-    reduction_.wait(number, keys.index + keys.count,
-                    [&](Index other) { return other >= task.kv_head_tasks.begin; });
-    return sums_from(kv_heads_[task.kv_head_tasks.begin].slot, keys.index - task.keys.index);
+    KvHead& kv_head = kv_heads_[task.kv_head_tasks.begin];
+    reduction_.wait(
+        number, keys.index + keys.count, [](Index /*other*/) { return true; }, kv_head.oldest);
+    return sums_from(kv_head.slot, keys.index - task.keys.index);
   }
 
   /// Waits for the earlier tasks, and adds a part that was computed meanwhile.
-  void add_block(Index number, const Tokens& keys, const KeyGradients& part) {
-    const KeyGradients sums = wait_for(number, keys);
-    if (d_.k.given())
-      plan_.simd.add_rows(part.d_keys, nullptr, keys.count, call_.dim(), sums.d_keys);
-    if (d_.v.given())
-      plan_.simd.add_rows(part.d_values, nullptr, keys.count, call_.v_dim(), sums.d_values);
+  void add_block(Index number, const Task& task, const Tokens& keys, const KeyGradients& part) {
+    const Index first = task.key_index(keys.index);
+    const Index last = task.key_index(keys.index + keys.count - 1);
+    const KeyGradients sums = wait_for(number, {.index = first, .count = last + 1 - first});
+    const auto add = [&](Matrix from, Index width, Matrix to) {
+      if (task.gathered == nullptr)
+        return plan_.simd.add_rows(from, nullptr, keys.count, width, to);
+      for (Index key = 0; key < keys.count; ++key) {
+        plan_.simd.add_rows(from.from(key), nullptr, 1, width,
+                            to.from(task.key_index(keys.index + key) - first));
+      }
+    };
+    if (d_.k.given()) add(part.d_keys, call_.dim(), sums.d_keys);
+    if (d_.v.given()) add(part.d_values, call_.v_dim(), sums.d_values);
   }
 
   /// The last task of a KV head to finish writes its dK and dV.
@@ -95,6 +106,7 @@ class KeySums {
   struct KvHead {
     Index slot = 0;
     Index finished = 0;
+    Index oldest = 0;  ///< Its tasks before this one are finished.
   };
 
   KeyGradients sums_from(Index slot, Index key) const {

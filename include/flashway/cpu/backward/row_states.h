@@ -23,7 +23,8 @@ struct TaskRow {
 class RowStates {
  public:
   RowStates(const Plan& plan, Arena& arena, const GradientCall& d)
-      : call_(plan.call),
+      : plan_(plan),
+        call_(plan.call),
         d_(d),
         states_(arena.take<GradientState>(plan.panels)),
         sums_(arena.take<RowSums>(plan.panels)) {}
@@ -68,7 +69,8 @@ class RowStates {
     const float lse = call_.lse[row.index];
     if (d_.part || !std::isfinite(lse)) return false;
     // The decode matmuls round their logits differently, so these weights would not sum to 1.
-    const bool decoded = forward_decodes(call_, task_->sequence);
+    const bool decoded = task_->tiling.gathers ? plan_.gathering(task_->sequence).decodes
+                                               : forward_decodes(call_, task_->sequence);
     // Where dS cancels, the rounding is what is left, and no scale shrinks it on its way into
     // dBias. It adds up along a bias that is constant over the keys, and over a wide O.
     // An entry of a relative bias sums many rows, whose gradients outweigh it.
@@ -139,6 +141,7 @@ class RowStates {
     return sum;
   }
 
+  const Plan& plan_;
   const Call& call_;
   const GradientCall& d_;
   const Task* task_ = nullptr;

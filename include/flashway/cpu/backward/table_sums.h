@@ -30,21 +30,8 @@ class TableSums {
   }
 
   void add_tile(const VisibleTile& at, const float* tile, float factor) {
-    const Diagonals diagonals(at.panel.queries, at.keys);
-    const auto entry = [&](Index i) { return call_.bias_entry(diagonals.largest_distance - i); };
-    touched_ = {std::min(touched_.begin, entry(diagonals.count - 1)),
-                std::max(touched_.end, entry(0) + 1)};
-    zero(strips_, at.panel.heads.size());
-    select_pair_kernels().add_diagonals(at.tile, at.panel.queries.count, tile, strips_);
-    for (Index head = at.panel.heads.begin; head < at.panel.heads.end; ++head) {
-      const float* const strip = strips_.row(head - at.panel.heads.begin);
-      if (entry(0) == entry(diagonals.count - 1)) {
-        total(head, entry(0)) += factor * std::accumulate(strip, strip + diagonals.count, 0.0);
-        continue;
-      }
-      for (Index i = 0; i < diagonals.count; ++i)
-        total(head, entry(i)) += double{factor} * strip[i];
-    }
+    at.for_each_run(
+        [&](const VisibleTile& run, Index start) { add_run(run, tile + start, factor); });
   }
 
   void end_task() {
@@ -62,6 +49,24 @@ class TableSums {
   }
 
  private:
+  void add_run(const VisibleTile& at, const float* tile, float factor) {
+    const Diagonals diagonals(at.panel.queries, at.keys);
+    const auto entry = [&](Index i) { return call_.bias_entry(diagonals.largest_distance - i); };
+    touched_ = {std::min(touched_.begin, entry(diagonals.count - 1)),
+                std::max(touched_.end, entry(0) + 1)};
+    zero(strips_, at.panel.heads.size());
+    select_pair_kernels().add_diagonals(at.tile, at.panel.queries.count, tile, strips_);
+    for (Index head = at.panel.heads.begin; head < at.panel.heads.end; ++head) {
+      const float* const strip = strips_.row(head - at.panel.heads.begin);
+      if (entry(0) == entry(diagonals.count - 1)) {
+        total(head, entry(0)) += factor * std::accumulate(strip, strip + diagonals.count, 0.0);
+        continue;
+      }
+      for (Index i = 0; i < diagonals.count; ++i)
+        total(head, entry(i)) += double{factor} * strip[i];
+    }
+  }
+
   double& total(Index head, Index entry) const {
     const Index row = d_table_.shape.heads == 1 ? 0 : head - task_->heads.begin;
     return totals_[row * width_ + entry - first_entry_];

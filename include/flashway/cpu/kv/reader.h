@@ -6,13 +6,18 @@
 
 namespace flashway::detail {
 
+/// The kernels that turn K or V into floats. Each is null unless the call needs it.
+struct Wideners {
+  WidenBlocks blocks = nullptr;
+  LoadToken cached_token = nullptr;
+};
+
 class KvReader {
  public:
-  /// `widen` is for a tensor in a block format.
-  static KvReader of_keys(const Plan& plan, Arena& arena, WidenBlocks widen = nullptr) {
+  static KvReader of_keys(const Plan& plan, Arena& arena, Wideners widen = {}) {
     return {plan, arena, plan.call.k, widen, &CachedKeys::keys};
   }
-  static KvReader of_values(const Plan& plan, Arena& arena, WidenBlocks widen = nullptr) {
+  static KvReader of_values(const Plan& plan, Arena& arena, Wideners widen = {}) {
     return {plan, arena, plan.call.v, widen, &CachedKeys::values};
   }
 
@@ -29,10 +34,11 @@ class KvReader {
   }
 
  private:
-  KvReader(const Plan& plan, Arena& arena, const Tensor& tensor, WidenBlocks widen,
+  KvReader(const Plan& plan, Arena& arena, const Tensor& tensor, Wideners widen,
            SlabLayout CachedKeys::* side)
-      : of_tensor(plan, arena, tensor, widen),
-        of_cache(plan, arena, plan.call.cache != nullptr ? &(plan.call.cache->*side) : nullptr),
+      : of_tensor(plan, arena, tensor, widen.blocks),
+        of_cache(plan, arena, plan.call.cache != nullptr ? &(plan.call.cache->*side) : nullptr,
+                 widen.cached_token),
         is_cached_(plan.call.cache != nullptr) {}
 
   bool is_cached_;

@@ -4,18 +4,32 @@
 #include <algorithm>
 
 #include "flashway/cpu/schedule/plan.h"
-#include "flashway/detail/page_layout.h"
+#include "flashway/cpu/simd/page_kernels.h"
 
 namespace flashway::detail {
+
+using LoadToken = decltype(TokenKernels::load);
 
 class SlabReader {
  public:
   /// `layout` is null for a call without such a cache, and nothing else may then be called.
-  SlabReader(const Plan& plan, Arena& arena, const SlabLayout* layout)
-      : plan_(plan), layout_(layout) {
+  SlabReader(const Plan& plan, Arena& arena, const SlabLayout* layout, LoadToken load_token)
+      : plan_(plan), layout_(layout), load_token_(load_token) {
     if (layout == nullptr || !plan.any_panels) return;
     starts_ = arena.take<std::byte*>(plan.key_block);
     if (layout->of_keys) by_token_ = arena.panels(1, layout->dim)[0];
+    if (plan.gatherings != nullptr) loaded_ = arena.matrix(plan.key_block + 2, layout->width());
+  }
+
+  /// A row of floats for each of some gathered keys, valid until the next call.
+  Rows load(const Task& task, const Tokens& keys) const {
+    for (Index i = 0; i < keys.count; ++i) {
+      const Index key = task.key_index(keys.index + i);
+      // This overwrites the next two rows too.
+      load_token_({*layout_, slab_of(task, {.index = key}), key % page_tokens}, loaded_.row(i));
+      starts_[i] = reinterpret_cast<std::byte*>(loaded_.row(i));
+    }
+    return {starts_, keys.count, layout_->dim, 1};
   }
 
   /// The first keys of a page, whose words must be the matmul's cells, or f16 for float cells.
@@ -44,7 +58,8 @@ class SlabReader {
   }
 
   void prefetch(const Task& task, const Tokens& keys, PrefetchQueue& queue) const {
-    if (keys.count > 0) queue.add(slab_of(task, keys), layout_->word_bytes());
+    if (keys.count > 0 && task.gathered == nullptr)
+      queue.add(slab_of(task, keys), layout_->word_bytes());
   }
 
  private:
@@ -55,8 +70,10 @@ class SlabReader {
 
   const Plan& plan_;
   const SlabLayout* layout_;
+  LoadToken load_token_;
   std::byte** starts_ = nullptr;
   Matrix by_token_{};  ///< A slab of keys, before it is transposed.
+  Matrix loaded_{};
 };
 
 }  // namespace flashway::detail

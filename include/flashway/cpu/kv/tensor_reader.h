@@ -71,7 +71,8 @@ class TensorReader {
 
   void prefetch(const Task& task, const Tokens& keys, PrefetchQueue& queue) const {
     const Range heads = task.kv_heads(call_);
-    if (!call_.paged()) return prefetch_rows(tensor_, task.sequence.batch, keys, heads, queue);
+    if (!call_.paged() && task.gathered == nullptr)
+      return prefetch_rows(tensor_, task.sequence.batch, keys, heads, queue);
     find(task, keys, starts_ahead_);
     prefetch_rows(tensor_, {starts_ahead_, to_size(keys.count)}, 1, heads.size(), queue);
   }
@@ -84,8 +85,18 @@ class TensorReader {
     const Index head = task.kv_heads(call_).begin;
     std::byte** const end = starts + keys.count;
     if (!call_.paged()) {
-      std::byte* const first = tensor_.address(task.sequence.batch, keys.index, head);
-      for (Index key = 0; starts != end; ++key) *starts++ = first + key * step;
+      std::byte* const first = tensor_.address(task.sequence.batch, 0, head);
+      for (Index key = keys.index; starts != end; ++key)
+        *starts++ = first + task.key_index(key) * step;
+      return;
+    }
+    if (task.gathered != nullptr) {
+      for (Index key = keys.index; starts != end; ++key) {
+        const Index slot = page_slot(call_, task.sequence, task.key_index(key));
+        const Index page = page_at(call_, task.sequence, slot / tensor_.shape.seq);
+        *starts++ =
+            tensor_.address(is_page(call_, page) ? page : 0, slot % tensor_.shape.seq, head);
+      }
       return;
     }
 

@@ -118,32 +118,40 @@ struct BackwardChoice {
   BackwardMatmul* (*make)(const MatmulContext&, const GradientCall&);
 };
 
-/// The kinds for the two sorts of task that a forward call may have.
+/// The kinds for the sorts of task that a forward call may have.
 struct ForwardChoices {
-  ForwardChoice for_panels, for_decoding;
-  WidenBlocks widen_keys = nullptr;  ///< These two are null unless the tensor has a block format.
-  WidenBlocks widen_values = nullptr;
+  ForwardChoice for_panels, for_decoding, for_gathered_panels;
+  Wideners widen_keys{}, widen_values{};
+};
+
+struct BackwardChoices {
+  BackwardChoice for_panels, for_gathered_panels;
 };
 
 /// One thread's matmuls for a forward call. It builds only those that the plan's tasks need.
 class ForwardMatmuls {
  public:
   ForwardMatmuls(const ForwardChoices& choices, const MatmulContext& context) {
-    const auto make_panels = choices.for_panels.make;
-    const auto make_decoding = choices.for_decoding.make;
-    if (context.plan.any_panels) for_panels_ = make_panels(context);
-    if (context.plan.decode_heads == 0) return;
-    for_decoding_ = for_panels_ != nullptr && make_decoding == make_panels ? for_panels_
-                                                                           : make_decoding(context);
+    const Plan& plan = context.plan;
+    if (plan.any_panels) for_panels_ = choices.for_panels.make(context);
+    const auto shared_or_new = [&](const ForwardChoice& choice) {
+      return plan.any_panels && choice.make == choices.for_panels.make ? for_panels_
+                                                                       : choice.make(context);
+    };
+    if (plan.decode_heads > 0) for_decoding_ = shared_or_new(choices.for_decoding);
+    if (plan.any_panels && plan.gatherings != nullptr)
+      for_gathered_panels_ = shared_or_new(choices.for_gathered_panels);
   }
 
   ForwardMatmul& of(const Task& task) const {
-    return task.tiling.decode ? *for_decoding_ : *for_panels_;
+    if (task.tiling.decode) return *for_decoding_;
+    return task.tiling.gathers ? *for_gathered_panels_ : *for_panels_;
   }
 
  private:
   ForwardMatmul* for_panels_ = nullptr;
   ForwardMatmul* for_decoding_ = nullptr;
+  ForwardMatmul* for_gathered_panels_ = nullptr;
 };
 
 }  // namespace flashway::detail

@@ -40,7 +40,9 @@ class PackedBlock {
   /// `may_stay` allows float rows to be used where they lie.
   void read(const Task& task, const Tokens& keys, bool may_stay = false) {
     const TensorReader& tensor = reader_.of_tensor;
-    if (reader_.is_cached()) {
+    if (reader_.is_cached() && task.gathered != nullptr) {
+      block_ = in_place_or_packed<Cell>(ElementType::f32, reader_.of_cache.load(task, keys), room_);
+    } else if (reader_.is_cached()) {
       block_ = reader_.of_cache.copy(task, keys, room_);
     } else if (may_stay || tensor.has_blocks()) {
       block_ = in_place_or_packed<Cell>(tensor.row_type(), tensor.rows(task, keys), room_);

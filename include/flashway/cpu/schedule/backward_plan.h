@@ -55,9 +55,14 @@ inline void claim_whole_heads(Plan& plan) {
 inline Plan plan_backward(const Call& call, const GradientCall& d, const ErasedMask& mask,
                           const MatmulTraits& matmul, Arena& arena) {
   Plan plan{call, mask, matmul};
+  choose_gatherings(plan, arena);
   choose_workers(plan, /*matmuls=*/5);
   list_tasks(plan, arena, call.group(), [&](const Sequence& sequence) {
-    return backward_tiling(plan, sequence, d.bias.given());
+    if (plan.gathering(sequence).queries == 0)
+      return backward_tiling(plan, sequence, d.bias.given());
+    Tiling tiling = gathered_tiling(plan, sequence);
+    tiling.decode = false;
+    return tiling;
   });
   if (!d.bias.given()) cut_last_tasks(plan);
   find_sharers(plan.tasks, &Task::kv_head_tasks, [&](const Task& a, const Task& b) {

@@ -86,11 +86,14 @@ inline void claim_runs_of_splits(Plan& plan) {
 inline Plan plan_forward(const Call& call, const ErasedMask& mask, const MatmulTraits& matmul,
                          Arena& arena) {
   Plan plan{call, mask, matmul};
+  choose_gatherings(plan, arena);
   choose_workers(plan, /*matmuls=*/2);
 
   // A task's size may follow the threads, because a row's result does not depend on the other rows.
   const Index share = rows_per_share(plan);
   list_tasks(plan, arena, call.heads(), [&](const Sequence& sequence) {
+    if (plan.gathering(sequence).queries > 0)
+      return with_gathered_splits(gathered_tiling(plan, sequence), plan, sequence);
     return with_fewer_heads(forward_tiling(plan, sequence, share), plan, sequence);
   });
   if (call.cache == nullptr) cut_last_tasks(plan);
@@ -109,8 +112,10 @@ inline Plan plan_forward(const Call& call, const ErasedMask& mask, const MatmulT
 inline Plan plan_weights(const Call& call, const ErasedMask& mask, const MatmulTraits& matmul,
                          Arena& arena) {
   Plan plan{.call = call, .mask = mask, .matmul = matmul, .reads_values = false};
+  choose_gatherings(plan, arena);
   choose_workers(plan, /*matmuls=*/1);
   list_tasks(plan, arena, call.heads(), [&](const Sequence& sequence) {
+    if (plan.gathering(sequence).queries > 0) return gathered_tiling(plan, sequence);
     return forward_tiling(plan, sequence,
                           sequence.queries.count * call.heads() / tuning::least_summing_tasks);
   });

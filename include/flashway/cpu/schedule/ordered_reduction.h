@@ -33,10 +33,16 @@ class OrderedReduction {
   /// `end`.
   template <class Shares>
   void wait(Index task, Index end, const Shares& shares) {
+    wait(task, end, shares, oldest_);
+  }
+
+  /// The same among the tasks from `oldest` on, which it moves past those that have finished.
+  template <class Shares>
+  void wait(Index task, Index end, const Shares& shares, Index& oldest) {
     std::unique_lock lock(mutex_);
-    while (oldest_ < task && reached_[oldest_] == finished) ++oldest_;
+    while (oldest < task && reached_[oldest] == finished) ++oldest;
     // The latest first: it has mostly waited for the others, so one sleep is enough.
-    for (Index earlier = task - 1; earlier >= oldest_ && !abandoned_; --earlier) {
+    for (Index earlier = task - 1; earlier >= oldest && !abandoned_; --earlier) {
       if (reached_[earlier] >= end || !shares(earlier)) continue;
       Waiter waiter{earlier, end, waiters_};
       waiters_ = &waiter;

@@ -11,6 +11,13 @@
 
 namespace flashway::detail {
 
+/// Whether a sequence gathers its keys, and how.
+struct Gathering {
+  Index queries = 0;     ///< Those that share a panel; 0 if the sequence takes tiles.
+  Index keys = 0;        ///< About as many as a panel sees.
+  bool decodes = false;  ///< Whether forward takes the decode matmuls.
+};
+
 /// What the loops need to know besides their own task.
 struct Plan {
   const Call& call;
@@ -21,6 +28,8 @@ struct Plan {
       static_cast<float>(1 / std::sqrt(static_cast<double>(call.dim()))));
 
   bool reads_values = true;
+
+  const Gathering* gatherings = nullptr;  ///< For each sequence, or null if none gathers.
 
   Executor* executor = nullptr;  ///< Null if the calling thread works alone.
   Index workers = 1;
@@ -37,6 +46,10 @@ struct Plan {
   Index blocks = 0;
   Index decode_heads = 0;  ///< KV heads; 0 if no task decodes.
   bool any_panels = false;
+
+  Gathering gathering(const Sequence& sequence) const {
+    return gatherings != nullptr ? gatherings[sequence.number] : Gathering{};
+  }
 
   const Task& task(Index number) const { return tasks[to_size(number)]; }
 

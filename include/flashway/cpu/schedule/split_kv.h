@@ -9,6 +9,8 @@ namespace flashway::detail {
 
 /// How many keys any query may see, in whole blocks.
 inline Index visible_keys(const Plan& plan, const Sequence& sequence, Index block) {
+  if (const Gathering gathering = plan.gathering(sequence); gathering.queries > 0)
+    return gathering.keys;
   if (sequence.keys.count <= block) return sequence.keys.count;
   Index count = 0;
   viewers_of(plan, sequence)
@@ -23,6 +25,11 @@ template <class Visit>
 void for_each_split(const Viewers& viewers, const Tiling& tiling, const Visit& visit) {
   const Tokens& all = viewers.sequence.keys;
   if (tiling.task_keys >= all.count) return visit(all);
+  if (tiling.gathers) {
+    for (Index skip = 0; skip < all.count; skip += tiling.task_keys)
+      visit(all.slice(skip, std::min(tiling.task_keys, all.count - skip)));
+    return;
+  }
   Tokens split = all.slice(0, 0);
   Index held = 0;
   viewers.for_each_run(all, tiling.key_block, [&](Tokens run, bool /*all*/) {

@@ -40,7 +40,8 @@ struct MatmulTraits {
 
 /// How one sequence is cut up.
 struct Tiling {
-  bool decode = false;  ///< Whether the channels run along the lanes.
+  bool decode = false;   ///< Whether the channels run along the lanes.
+  bool gathers = false;  ///< Then a task is one panel, and walks only the keys that it sees.
   Index task_heads = 1;
   Index task_queries = 1;
   Index panel_heads = 1;
@@ -49,12 +50,27 @@ struct Tiling {
   Index task_keys = 1;  ///< Fewer than the sequence has, if it is split along the keys.
 };
 
+/// The keys that a panel sees, in rising order. The loops number them from 0, as if adjacent.
+struct GatheredKeys {
+  Tokens among{};
+  Index* indices = nullptr;          ///< Along the tensors' seq axis.
+  std::uint64_t* viewers = nullptr;  ///< The lanes that see each key.
+
+  /// Adjacent keys, from the one with this number on.
+  Tokens tokens(Index number, Index count = 1) const {
+    return among.slice(indices[number] - among.index, count);
+  }
+};
+
 struct Task {
   Sequence sequence;
   Tiling tiling;
   Range heads;
   Tokens queries;
   Tokens keys;
+
+  /// Set in a thread's own copy of a task that gathers, whose `keys` are then numbers in here.
+  const GatheredKeys* gathered = nullptr;
 
   bool ends_a_claim = true;  ///< If not, its thread also takes the next task.
 
@@ -70,6 +86,8 @@ struct Task {
   Range kv_heads(const Call& call) const {
     return {heads.begin / call.group(), ceil_div(heads.end, call.group())};
   }
+  /// Where one of `keys` lies along the tensors' seq axis.
+  Index key_index(Index key) const { return gathered != nullptr ? gathered->indices[key] : key; }
   /// Whether each panel meets all of its keys in one tile.
   bool fits_one_tile() const { return keys.count <= tiling.key_block; }
   Index rows() const { return heads.size() * queries.count; }

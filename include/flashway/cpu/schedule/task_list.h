@@ -7,6 +7,7 @@
 #include <span>
 #include <utility>
 
+#include "flashway/cpu/schedule/gathering.h"
 #include "flashway/cpu/schedule/split_kv.h"
 
 namespace flashway::detail {
@@ -18,7 +19,11 @@ void for_each_task(const Plan& plan, const Sequence& sequence, const Tiling& til
                    const Visit& visit) {
   const Call& call = plan.call;
   // Only a decode task takes the heads of more than one group.
-  const Index group = tiling.decode ? call.heads() : call.group();
+  Index group = tiling.decode ? call.heads() : call.group();
+  if (tiling.gathers) {
+    group = heads_sharing_keys(call);
+    together = call.group();  // So that one KV head at a time fills the last-level cache.
+  }
   const Index last_query = (sequence.queries.count - 1) / tiling.task_queries * tiling.task_queries;
   for (Index first = 0; first < call.heads(); first += together) {
     for (Index query = last_query; query >= 0; query -= tiling.task_queries) {
@@ -56,7 +61,8 @@ void find_sharers(std::span<Task> tasks, Range Task::* sharers, const Alike& ali
 inline bool has_many_short_sequences(const Plan& plan) {
   const Call& call = plan.call;
   const auto is_short = [&](const Task& task) {
-    return !task.tiling.decode && task.rows() == task.sequence.queries.count * call.group() &&
+    return !task.tiling.decode && !task.tiling.gathers &&
+           task.rows() == task.sequence.queries.count * call.group() &&
            task.sequence.keys.count <= task.tiling.key_block;
   };
   return plan.any_panels && call.cache == nullptr &&
@@ -114,12 +120,14 @@ void list_tasks(Plan& plan, Arena& arena, Index heads_together, const TilingOf& 
   for_all_tasks([&](const Task& task) {
     std::construct_at(next++, task);
     plan.panels = std::max(plan.panels, task.panels());
-    plan.key_block = std::max(plan.key_block, task.tiling.key_block);
+    // A run of gathered keys starts anywhere in a tile, and kernels round its length up.
+    const Index spare_keys = task.tiling.gathers ? widest_vector : 0;
+    plan.key_block = std::max(plan.key_block, task.tiling.key_block + spare_keys);
     plan.keys = std::max(plan.keys, task.keys.count);
     plan.blocks = std::max(plan.blocks, ceil_div(task.keys.count, task.tiling.key_block));
     plan.any_panels |= !task.tiling.decode;
     if (task.tiling.decode)
-      plan.decode_heads = std::max(plan.decode_heads, task.heads.size() / call.group());
+      plan.decode_heads = std::max(plan.decode_heads, task.kv_heads(call).size());
   });
   plan.workers = std::min(plan.workers, count);
   if (!has_many_short_sequences(plan)) return;

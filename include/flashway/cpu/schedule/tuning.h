@@ -48,6 +48,20 @@ inline constexpr Index most_splits = 32;
 /// With this many keys in each split, the cost of the merge does not show.
 constexpr Index shortest_split(Index queries) { return std::max<Index>(256, 4 * queries); }
 
+// Gathering. A cost of 1 is that of one pair in a full tile of floats.
+
+/// Among fewer keys, a few tiles are as quick as looking.
+inline constexpr Index least_keys_to_gather = 256;
+/// Of finding a key, and fetching it from far away.
+inline constexpr double gathered_key_cost = 12;
+/// A slab of a PagedCache interleaves its tokens, so one alone costs nearly as much as many.
+inline constexpr double gathered_cached_key_cost = 170;
+/// Tiles stay in use until gathering promises to take less than this share of their time.
+inline constexpr double gathering_margin = 0.9;
+/// Up to this many rows, gathered keys take the decode matmuls.
+inline constexpr Index most_gathered_decode_rows = 12;
+inline constexpr Index keys_per_gathered_block = 64;
+
 // Threads
 
 /// Waking a thread takes about 50 µs, so each one has to get more multiply-adds than fit in that.

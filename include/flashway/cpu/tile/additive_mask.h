@@ -4,8 +4,10 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <functional>
 #include <optional>
+#include <span>
 
 #include "flashway/cpu/schedule/threads.h"
 #include "flashway/detail/bit_square.h"
@@ -41,7 +43,7 @@ class AdditiveMaskBits {
   bool adds() const { return adds_; }
 
   MaskTraits traits() const {
-    return {.reads_query_positions = false, .reads_head = shape_.heads > 1};
+    return {.reads_query_positions = false, .reads_head = shape_.heads > 1, .scatters = true};
   }
 
   Visibility classify(const MaskTile& whole) const {
@@ -66,22 +68,32 @@ class AdditiveMaskBits {
 
   void fill(const MaskTile& whole, KeyBits bits) const {
     const auto [plane, queries, keys] = stored_part(whole);
-    const Index word = keys.begin / word_bits;
-    const Index shift = keys.begin % word_bits;
     BitSquare square{};
-    for (Index query = queries.begin; query < queries.end; ++query) {
-      const std::uint64_t* const words = row(plane, query) + word;
-      square[to_size(query - queries.begin)] =
-          words[0] >> shift |
-          (shift + keys.size() > word_bits ? words[1] << (word_bits - shift) : 0);
-    }
+    for (Index query = queries.begin; query < queries.end; ++query)
+      square[to_size(query - queries.begin)] = word_of(row(plane, query), keys);
     if (queries.size() == 1) return spread_row(square[0], bits);
     transpose_bits(square);
     for (std::size_t key = 0; key < bits.size(); ++key)
       bits[key] = square[shape_.keys == 1 ? 0 : key];
   }
 
+  void fill_row(const MaskTile& whole, RowBits& bits) const {
+    const auto [plane, queries, keys] = stored_part(whole);
+    const std::uint64_t* const words = row(plane, queries.begin);
+    if (shape_.keys == 1) return bits.fill(0 - (words[0] & 1));
+    for (Index key = keys.begin; key < keys.end; key += word_bits)
+      bits[to_size((key - keys.begin) / word_bits)] = word_of(words, {key, keys.end});
+  }
+
  private:
+  /// Up to the first 64 of a row's bits for these keys.
+  static std::uint64_t word_of(const std::uint64_t* words, Range keys) {
+    const Index word = keys.begin / word_bits;
+    const Index shift = keys.begin % word_bits;
+    const bool spills = shift > 0 && shift + keys.size() > word_bits;
+    return words[word] >> shift | (spills ? words[word + 1] << (word_bits - shift) : 0);
+  }
+
   struct Part {
     Index plane;  ///< Counts through the heads and the batch.
     Range queries, keys;
@@ -123,6 +135,16 @@ class AdditiveMaskBits {
     return visibility(none, all);
   }
 
+  /// Whether several words of a row show keys, and most of them only a few.
+  bool is_scattered(const std::uint64_t* visible) const {
+    Index sparse = 0;
+    Index dense = 0;
+    for (const std::uint64_t word : std::span(visible, to_size(words_))) {
+      if (word != 0) ++(std::popcount(word) <= word_bits / 4 ? sparse : dense);
+    }
+    return sparse > dense + 2;
+  }
+
   void read_band(Index band) {
     const Index plane = band / bands_;
     const Index first = band % bands_ * word_bits;
@@ -135,7 +157,8 @@ class AdditiveMaskBits {
     for (Index query = first; query < end; ++query) {
       std::uint64_t* const visible = row(plane, query);
       adds |= read_row(plane, query, visible);
-      if (adds && query == first && rule_.leaves_true_biases && shape_.heads > 1) {
+      if (adds && query == first && rule_.leaves_true_biases && shape_.heads > 1 &&
+          !is_scattered(visible)) {
         std::fill_n(visible, (end - first) * words_, all_bits);
         std::fill_n(any, words_, all_bits);
         break;
@@ -203,6 +226,13 @@ class MaskedCall final : private ErasedMask {
     bits_->fill(tile, KeyBits(own).first(bits.size()));
     given_.fill(tile, bits);
     for (std::size_t key = 0; key < bits.size(); ++key) bits[key] &= own[key];
+  }
+
+  void fill_row(const MaskTile& tile, RowBits& row) const override {
+    RowBits own;
+    bits_->fill_row(tile, own);
+    given_.fill_row(tile, row);
+    for (std::size_t i = 0; i < words_of(tile.keys); ++i) row[i] &= own[i];
   }
   // NOLINTEND(bugprone-unchecked-optional-access)
 

@@ -67,6 +67,30 @@ class BiasReader {
     return slot.tile = {slot.room, simd_.any_at_most(all, slot.room, call_.hiding_bias())};
   }
 
+  /// The same for some of the keys of a task that gathers.
+  BiasTile gather(const Task& task, const Tokens& numbers) const {
+    const PairTensor& bias = call_.bias;
+    const Span<const float> factors = call_.bias_factors();
+    Slot& slot = slots_[0];
+    slot.place = {};
+    zero({slot.room, panel_lanes}, numbers.count);
+    bool may_hide = false;
+    task.panel(0).for_each_lane([&](Index lane, Index head, Index number) {
+      const Tokens query = task.queries.slice(number, 1);
+      for (Index i = 0; i < numbers.count; ++i) {
+        const Tokens key = task.gathered->tokens(numbers.index + i);
+        const Index entry =
+            call_.bias_before ? call_.bias_entry(key.position - query.position) : key.index;
+        const float value =
+            load_float(bias.address(task.sequence.batch, head, query.index, entry), bias.type) *
+            (factors.empty() ? 1 : factors[head]);
+        slot.room[i * panel_lanes + lane] = value;
+        may_hide |= value <= call_.hiding_bias();
+      }
+    });
+    return {slot.room, may_hide};
+  }
+
  private:
   /// All that a tile's bias depends on.
   using Place = std::array<Index, 7>;

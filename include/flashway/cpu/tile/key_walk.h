@@ -29,11 +29,13 @@ void for_each_key_block(const Plan& plan, const Task& task, const Tokens& keys,
     if (waiting.keys.count > 0) visit(waiting);
     waiting = {next, all_visible};
   };
-  viewers_of(plan, task).for_each_run(keys, size, [&](const Tokens& run, bool all_visible) {
+  const auto walk = [&](const Tokens& run, bool all_visible) {
     for (Index skip = 0; skip < run.count; skip += size) {
       move_on(run.slice(skip, std::min(size, run.count - skip)), all_visible);
     }
-  });
+  };
+  task.gathered != nullptr ? walk(keys, false)
+                           : viewers_of(plan, task).for_each_run(keys, size, walk);
   move_on(task.next_keys.slice(0, std::min(size, task.next_keys.count)), false);
 }
 

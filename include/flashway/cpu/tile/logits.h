@@ -32,9 +32,15 @@ class Logits {
   /// whether there was any.
   bool apply_options(const VisibleTile& at, float* scores) const {
     const bool built_in = at.bias != nullptr || has_cap() || has_alibi();
-    if (built_in) apply_built_in(at, scores);
-    if (options_.score != nullptr) apply_score_function(at, scores);
-    return built_in || options_.score != nullptr;
+    if (!built_in && options_.score == nullptr) return false;
+    at.for_each_run([&](const VisibleTile& run, Index start) {
+      if (built_in) apply_built_in(run, scores + start, from(cap_derivative_, start));
+      if (options_.score == nullptr) return;
+      apply_score_function(run, scores + start, from(score_derivative_, start));
+      if (score_derivative_ != nullptr && cap_derivative_ != nullptr)
+        plan_.simd.multiply_tile(run.tile, score_derivative_ + start, cap_derivative_ + start);
+    });
+    return true;
   }
 
   /// The derivative of the last tile's logits by the scaled products; null if it is 1.
@@ -49,8 +55,10 @@ class Logits {
   /// Returns dropout's factor for each pair, or null without dropout.
   const float* draw_dropout(const VisibleTile& at) {
     if (!has_dropout()) return nullptr;
-    plan_.simd.draw_dropout(at.tile, lanes_[at.panel_number].tags, at.keys.position,
-                            options_.dropout.rate, keep_);
+    at.for_each_run([&](const VisibleTile& run, Index start) {
+      plan_.simd.draw_dropout(run.tile, lanes_[at.panel_number].tags, run.keys.position,
+                              options_.dropout.rate, keep_ + start);
+    });
     return keep_;
   }
 
@@ -70,12 +78,15 @@ class Logits {
   bool has_alibi() const { return !options_.alibi_slopes.empty(); }
   bool has_dropout() const { return options_.dropout.rate > 0; }
 
-  void apply_built_in(const VisibleTile& at, float* scores) const {
+  static float* from(float* tile, Index start) { return tile != nullptr ? tile + start : nullptr; }
+
+  // NOLINTNEXTLINE(readability-non-const-parameter): the kernel writes the derivative.
+  void apply_built_in(const VisibleTile& at, float* scores, float* derivative) const {
     LogitOptions options{.bias = at.bias,
                          .bias_factor = bias_factor(),
                          .bias_before_cap = bias_before_cap(),
                          .soft_cap = options_.soft_cap,
-                         .cap_derivative = cap_derivative_};
+                         .cap_derivative = derivative};
     if (has_alibi()) {
       options.alibi_slopes = lanes_[at.panel_number].slopes.data();
       options.query_steps = lanes_[at.panel_number].steps.data();
@@ -84,7 +95,7 @@ class Logits {
     plan_.simd.apply_options(at.tile, options, scores);
   }
 
-  void apply_score_function(const VisibleTile& at, float* scores) const {
+  void apply_score_function(const VisibleTile& at, float* scores, float* derivative) const {
     const ScoreLoop& loop = *Access::state(*options_.score).loop;
     // The function's -inf weighs 0, even for a whole row. One from an infinite input must not.
     constexpr float infinity = std::numeric_limits<float>::infinity();
@@ -96,18 +107,16 @@ class Logits {
     Index lane = 0;
     for (Index head = at.panel.heads.begin; head < at.panel.heads.end;
          ++head, lane += queries.count) {
-      loop.apply({scores + lane, score_derivative_ != nullptr ? score_derivative_ + lane : nullptr,
-                  panel_lanes, sequence_, head, queries, at.keys},
-                 plan_.simd.vector_lanes);
+      loop.apply(
+          {scores + lane, from(derivative, lane), panel_lanes, sequence_, head, queries, at.keys},
+          plan_.simd.vector_lanes);
     }
-    if (score_derivative_ == nullptr) return;
+    if (derivative == nullptr) return;
     // The lanes that fill the last vector weigh 0, which a stale NaN would undo.
     for (Index key = 0; lane % widest_vector != 0 && key < at.keys.count; ++key) {
-      std::fill_n(score_derivative_ + key * panel_lanes + lane,
-                  round_up(lane, widest_vector) - lane, 0.0f);
+      std::fill_n(derivative + key * panel_lanes + lane, round_up(lane, widest_vector) - lane,
+                  0.0f);
     }
-    if (cap_derivative_ != nullptr)
-      plan_.simd.multiply_tile(at.tile, score_derivative_, cap_derivative_);
   }
 
   void describe(const Task& task, const Panel& panel, LaneOptions& lanes) const {

@@ -54,7 +54,7 @@ class Lookahead {
     later_.clear();
     add_queries(task, *results.of_queries);
     for (const Tensor* tensor : {results.d_keys, results.d_values}) {
-      if (tensor == nullptr || !task.fits_one_tile()) continue;
+      if (tensor == nullptr || !task.fits_one_tile() || task.tiling.gathers) continue;
       prefetch_rows(*tensor, task.sequence.batch, task.keys, task.kv_heads(plan_.call), later_);
     }
     expect_task_after(task, next_inputs);
@@ -70,13 +70,14 @@ class Lookahead {
 
   /// Which task comes next is a guess, which is right while the threads keep in step.
   void expect_task_after(const Task& task, std::initializer_list<const Tensor*> inputs) {
+    if (task.tiling.gathers) return;
     const Index others = task.ends_a_claim ? (plan_.workers - 1) * plan_.tasks_per_run : 0;
     const Index number = &task - plan_.tasks.data() + 1 + others;
     if (number >= std::ssize(plan_.tasks) || plan_.task(number).tiling.decode) return;
     const Task& next = plan_.task(number);
     for (const Tensor* tensor : inputs) add_queries(next, *tensor);
     const Tokens first_block = next.keys.slice(0, std::min(next.keys.count, next.tiling.key_block));
-    if (first_block.count == 0 ||
+    if (first_block.count == 0 || next.tiling.gathers ||
         viewers_of(plan_, next).classify(first_block) == Visibility::hidden)
       return;
     for (const KvReader* reader : {&k_, &v_}) reader->prefetch(next, first_block, later_);

@@ -57,27 +57,12 @@ class PairSums {
     if (row_totals_ != nullptr) std::fill_n(row_totals_, rows_, 0.0);
   }
 
+  /// Gathered keys are no block, so each run of them counts as one.
   void add_tile(const VisibleTile& at, float* tile, float factor) {
-    plan_.simd.transpose({tile, panel_lanes}, at.tile.keys, at.tile.lanes, transposed_);
-    if (row_totals_ != nullptr) {  // In double, since the terms of dBias mostly cancel.
-      at.panel.for_each_lane([&](Index lane, Index head, Index query) {
-        const float* const terms = transposed_.row(lane);
-        row_totals_[row_of(at, head, query)] +=
-            factor * std::accumulate(terms, terms + at.keys.count, 0.0);
-      });
-    } else if (block_.data == nullptr) {
-      select_pair_kernels().add_to_tensor(
-          transposed_, factor, PanelRows(sums_, task_->sequence.batch, at.panel, at.keys));
-    } else {
-      if (!std::exchange(holds_a_block_, true)) zero(block_, rows_);
-      PerLane<std::byte*> starts;
-      at.panel.for_each_lane([&](Index lane, Index head, Index query) {
-        starts[to_size(lane)] =
-            reinterpret_cast<std::byte*>(block_.row(row_of(at, head, query)) + at.skip);
-      });
-      select_pair_kernels().add_to_tensor(transposed_, factor,
-                                          {starts.data(), at.tile.lanes, at.keys.count, 1});
-    }
+    at.for_each_run([&](const VisibleTile& run, Index start) {
+      add_run(run, tile + start, factor);
+      if (at.gathered != nullptr) end_block(run.keys);
+    });
   }
 
   void end_block(const Tokens& keys) {
@@ -108,6 +93,29 @@ class PairSums {
   }
 
  private:
+  void add_run(const VisibleTile& at, float* tile, float factor) {
+    plan_.simd.transpose({tile, panel_lanes}, at.tile.keys, at.tile.lanes, transposed_);
+    if (row_totals_ != nullptr) {  // In double, since the terms of dBias mostly cancel.
+      at.panel.for_each_lane([&](Index lane, Index head, Index query) {
+        const float* const terms = transposed_.row(lane);
+        row_totals_[row_of(at, head, query)] +=
+            factor * std::accumulate(terms, terms + at.keys.count, 0.0);
+      });
+    } else if (block_.data == nullptr) {
+      select_pair_kernels().add_to_tensor(
+          transposed_, factor, PanelRows(sums_, task_->sequence.batch, at.panel, at.keys));
+    } else {
+      if (!std::exchange(holds_a_block_, true)) zero(block_, rows_);
+      PerLane<std::byte*> starts;
+      at.panel.for_each_lane([&](Index lane, Index head, Index query) {
+        starts[to_size(lane)] =
+            reinterpret_cast<std::byte*>(block_.row(row_of(at, head, query)) + at.skip);
+      });
+      select_pair_kernels().add_to_tensor(transposed_, factor,
+                                          {starts.data(), at.tile.lanes, at.keys.count, 1});
+    }
+  }
+
   void add_copy_if_run_ends() const {
     if (!task_->ends_a_claim) return;
     reduction_.wait(number_, OrderedReduction::finished, [](Index /*other*/) { return true; });

@@ -16,7 +16,31 @@ struct VisibleTile {
   Tokens keys;
   Index skip;  ///< The block's keys before these. A multiple of `cell_rows`.
   Tile tile;
-  const float* bias = nullptr;  ///< A tile, if the call has a bias.
+  const float* bias = nullptr;             ///< A tile, if the call has a bias.
+  const GatheredKeys* gathered = nullptr;  ///< If set, `keys` are numbers in here.
+
+  /// For what depends on a key's place. Calls visit(VisibleTile, where its floats start in this
+  /// tile) for each run of adjacent keys.
+  template <class Visit>
+  void for_each_run(const Visit& visit) const {
+    for (Index first = 0; first < keys.count;) {
+      const VisibleTile run = gathered != nullptr ? gathered_run(first) : *this;
+      visit(run, first * panel_lanes);
+      first += run.keys.count;
+    }
+  }
+
+ private:
+  VisibleTile gathered_run(Index first) const {
+    const Index* const indices = gathered->indices + keys.index + first;
+    Index count = 1;
+    while (first + count < keys.count && indices[count] == indices[0] + count) ++count;
+    VisibleTile run{panel_number, panel, gathered->tokens(keys.index + first, count), 0, tile};
+    run.tile.keys = count;
+    if (tile.visible != nullptr) run.tile.visible += first;
+    if (bias != nullptr) run.bias = bias + first * panel_lanes;
+    return run;
+  }
 };
 
 class VisibleTiles {
@@ -36,9 +60,14 @@ class VisibleTiles {
     for (Index number = 0; number < panels; ++number) {
       const Panel panel = task.panel(number);
       const Tile whole{block.keys.count, panel.lanes(), nullptr, lookahead_.queue()};
-      VisibleTile at{number, panel, block.keys, 0, whole};
-      if ((block.all_visible || apply_mask(at)) && (!call_.bias.given() || load_bias(at)))
-        visit(at);
+      VisibleTile at{number, panel, block.keys, 0, whole, nullptr, task.gathered};
+      if (task.gathered != nullptr) {
+        std::copy_n(task.gathered->viewers + at.keys.index, at.keys.count, bits_);
+        take_bits(at);
+      } else if (!block.all_visible && !apply_mask(at)) {
+        continue;
+      }
+      if (!call_.bias.given() || load_bias(at)) visit(at);
     }
   }
 
@@ -58,11 +87,14 @@ class VisibleTiles {
     at.skip = begin / cell_rows * cell_rows;
     at.keys = at.keys.slice(at.skip, std::min(round_up(end, cell_rows), at.keys.count) - at.skip);
     at.tile.keys = at.keys.count;
+    take_bits(at);
+    return true;
+  }
 
+  void take_bits(VisibleTile& at) const {
     const std::uint64_t* const bits = bits_ + at.skip;
     const auto seen_by_all = [&](std::uint64_t word) { return word == low_bits(at.tile.lanes); };
     at.tile.visible = std::all_of(bits, bits + at.keys.count, seen_by_all) ? nullptr : bits;
-    return true;
   }
 
   /// Asks the mask 64 keys at a time, and lays its answers for the panel's heads side by side.
@@ -86,7 +118,9 @@ class VisibleTiles {
 
   /// Loads the tile's bias, and hides what that hides. Returns false if nothing is left.
   bool load_bias(VisibleTile& at) {
-    const BiasTile bias = bias_.read(task_->sequence.batch, at.panel, at.keys);
+    const BiasTile bias = at.gathered != nullptr
+                              ? bias_.gather(*task_, at.keys)
+                              : bias_.read(task_->sequence.batch, at.panel, at.keys);
     at.bias = bias.values;
     if (!bias.may_hide) return bias.values != nullptr;
     std::uint64_t* const bits = bits_ + at.skip;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "flashway/mask/detail/bit_rows.h"
+#include "flashway/mask/detail/row_bits.h"
 
 namespace flashway::detail {
 
@@ -78,7 +79,33 @@ class BlockBits {
     }
   }
 
+  void fill_row(const MaskTile& tile, RowBits& row) const {
+    row.fill(0);
+    const Index query = tile.queries.index % word_bits;
+    for (const Run& run : runs_from(tile, tile.queries.index / word_bits)) {
+      const Index first = run.keys.begin - tile.keys.index;
+      if (first >= tile.keys.count) break;
+      if (run.is_full()) {
+        show_keys({std::max<Index>(first, 0), std::min(first + run.keys.size(), tile.keys.count)},
+                  row);
+        continue;
+      }
+      const std::uint64_t seen = bit_of_each_word(squares_[run.square], query);
+      const Index shift = first & (word_bits - 1);
+      const Index word = (first - shift) / word_bits;
+      if (word >= 0) row[to_size(word)] |= seen << shift;
+      if (shift > 0 && word + 1 < row_words) row[to_size(word + 1)] |= seen >> (word_bits - shift);
+    }
+  }
+
  private:
+  static std::uint64_t bit_of_each_word(const BitSquare& square, Index bit) {
+    std::uint64_t found = 0;
+#pragma GCC unroll 8
+    for (std::size_t key = square.size(); key-- > 0;) found = 2 * found + (square[key] >> bit & 1);
+    return found;
+  }
+
   /// A band's runs, from the first that ends after the tile's first key.
   std::span<const Run> runs_from(const MaskTile& tile, Index band) const {
     const auto runs = runs_of((tile.batch * shape_.heads + tile.head) * bands_ + band);
