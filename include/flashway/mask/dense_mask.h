@@ -10,6 +10,7 @@
 #include "flashway/detail/erased_mask.h"
 #include "flashway/mask/causal.h"
 #include "flashway/mask/detail/block_bits.h"
+#include "flashway/mask/detail/broadcast.h"
 #include "flashway/mask/detail/segment_index.h"
 #include "flashway/mask/operators.h"
 #include "flashway/mask/to_segments.h"
@@ -100,20 +101,17 @@ class DenseMask {
   /// Whether the mask is held as segment ids.
   bool is_segments() const { return is_segments_; }
 
-  Visibility classify(const MaskTile& tile) const { return form_->classify(stored_part(tile)); }
+  Visibility classify(const MaskTile& tile) const {
+    return form_->classify(detail::stored_part(tile, stored_));
+  }
 
   void fill(const MaskTile& tile, KeyBits bits) const {
-    const MaskTile part = stored_part(tile);
-    form_->fill(part, bits.first(detail::to_size(part.keys.count)));
-    if (stored_.keys == 1) std::fill(bits.begin() + 1, bits.end(), bits[0]);
-    if (stored_.queries > 1) return;
-    for (std::uint64_t& word : bits) word = (word & 1) != 0 ? detail::all_bits : 0;
+    detail::fill_broadcast(*form_, stored_, tile, bits);
   }
 
   /// Called by the library when it gathers.
   void fill_row(const MaskTile& tile, detail::RowBits& row) const {
-    form_->fill_row(stored_part(tile), row);
-    if (stored_.keys == 1) row.fill(0 - (row[0] & 1));
+    detail::fill_broadcast_row(*form_, stored_, tile, row);
   }
 
   static bool borrows_nothing() { return true; }
@@ -133,15 +131,6 @@ class DenseMask {
   template <class Form>
   void hold(Form form) {
     form_ = std::make_shared<detail::ErasedMaskFor<Form>>(std::move(form));
-  }
-
-  /// The tile with each broadcast axis cut down to its one stored element.
-  MaskTile stored_part(MaskTile tile) const {
-    if (stored_.batch == 1) tile.batch = 0;
-    if (stored_.heads == 1) tile.head = 0;
-    if (stored_.queries == 1) tile.queries = {.count = 1};
-    if (stored_.keys == 1) tile.keys = {.count = 1};
-    return tile;
   }
 
   PairAxes shape_;

@@ -10,7 +10,8 @@
 #include <span>
 
 #include "flashway/cpu/schedule/threads.h"
-#include "flashway/detail/bit_square.h"
+#include "flashway/mask/detail/bit_rows.h"
+#include "flashway/mask/detail/broadcast.h"
 
 namespace flashway::detail {
 
@@ -22,9 +23,10 @@ class AdditiveMaskBits {
         rule_(rule),
         shape_(without_repeats(call.bias.shape, call.bias.strides)),
         words_(ceil_div(shape_.keys, word_bits)),
-        bands_(ceil_div(shape_.queries, word_bits)) {
+        bands_(ceil_div(shape_.queries, word_bits)),
+        rows_(shape_,
+              arena.take<std::uint64_t>(shape_.batch * shape_.heads * shape_.queries, words_)) {
     const Index planes = shape_.batch * shape_.heads;
-    rows_ = arena.take<std::uint64_t>(planes * shape_.queries, words_);
     summaries_ = arena.take<std::uint64_t>(2 * planes * bands_, words_);
     std::atomic<Index> next = 0;
     const auto job = [&](int /*number*/) noexcept {
@@ -47,7 +49,10 @@ class AdditiveMaskBits {
   }
 
   Visibility classify(const MaskTile& whole) const {
-    const auto [plane, queries, keys] = stored_part(whole);
+    const MaskTile tile = stored_part(whole, shape_);
+    const Index plane = tile.batch * shape_.heads + tile.head;
+    const Range queries = indices_of(tile.queries);
+    const Range keys = indices_of(tile.keys);
     std::optional<Visibility> found;
     for (Index query = queries.begin; query < queries.end && found != Visibility::partial;) {
       const Index band = query / word_bits;
@@ -66,56 +71,15 @@ class AdditiveMaskBits {
     return found.value_or(Visibility::hidden);
   }
 
-  void fill(const MaskTile& whole, KeyBits bits) const {
-    const auto [plane, queries, keys] = stored_part(whole);
-    BitSquare square{};
-    for (Index query = queries.begin; query < queries.end; ++query)
-      square[to_size(query - queries.begin)] = word_of(row(plane, query), keys);
-    if (queries.size() == 1) return spread_row(square[0], bits);
-    transpose_bits(square);
-    for (std::size_t key = 0; key < bits.size(); ++key)
-      bits[key] = square[shape_.keys == 1 ? 0 : key];
-  }
+  void fill(const MaskTile& tile, KeyBits bits) const { fill_broadcast(rows_, shape_, tile, bits); }
 
-  void fill_row(const MaskTile& whole, RowBits& bits) const {
-    const auto [plane, queries, keys] = stored_part(whole);
-    const std::uint64_t* const words = row(plane, queries.begin);
-    if (shape_.keys == 1) return bits.fill(0 - (words[0] & 1));
-    for (Index key = keys.begin; key < keys.end; key += word_bits)
-      bits[to_size((key - keys.begin) / word_bits)] = word_of(words, {key, keys.end});
+  void fill_row(const MaskTile& tile, RowBits& bits) const {
+    fill_broadcast_row(rows_, shape_, tile, bits);
   }
 
  private:
-  /// Up to the first 64 of a row's bits for these keys.
-  static std::uint64_t word_of(const std::uint64_t* words, Range keys) {
-    const Index word = keys.begin / word_bits;
-    const Index shift = keys.begin % word_bits;
-    const bool spills = shift > 0 && shift + keys.size() > word_bits;
-    return words[word] >> shift | (spills ? words[word + 1] << (word_bits - shift) : 0);
-  }
-
-  struct Part {
-    Index plane;  ///< Counts through the heads and the batch.
-    Range queries, keys;
-  };
-
-  Part stored_part(const MaskTile& tile) const {
-    return {
-        (shape_.batch == 1 ? 0 : tile.batch) * shape_.heads + (shape_.heads == 1 ? 0 : tile.head),
-        shape_.queries == 1 ? Range{0, 1} : indices_of(tile.queries),
-        shape_.keys == 1 ? Range{0, 1} : indices_of(tile.keys)};
-  }
-
-  /// One row needs no transposing. It stands for all queries if those broadcast.
-  void spread_row(std::uint64_t seen, KeyBits bits) const {
-    for (std::size_t key = 0; key < bits.size(); ++key) {
-      bits[key] = 0 - (seen >> (shape_.keys == 1 ? 0 : key) & 1);
-    }
-  }
-
-  std::uint64_t* row(Index plane, Index query) const {
-    return rows_ + (plane * shape_.queries + query) * words_;
-  }
+  /// A plane counts through the heads and the batch.
+  std::uint64_t* row(Index plane, Index query) const { return rows_.row(0, plane, query).data(); }
 
   /// A band is 64 rows. Its summary is a row of the keys that any of them sees, and then one of the
   /// keys that all of them see.
@@ -190,7 +154,7 @@ class AdditiveMaskBits {
   const Kernels& simd_ = select_kernels();
   PairAxes shape_;
   Index words_, bands_;
-  std::uint64_t* rows_ = nullptr;
+  BitRows rows_;
   std::uint64_t* summaries_ = nullptr;
   std::atomic<bool> hides_a_pair_ = false;
   std::atomic<bool> adds_ = false;

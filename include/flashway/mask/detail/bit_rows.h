@@ -1,4 +1,4 @@
-// A dense mask read into one bit for each pair.
+// A mask as rows with one bit for each pair: what a dense mask or an additive mask is read into.
 #pragma once
 
 #include <algorithm>
@@ -12,7 +12,7 @@
 
 #include "flashway/detail/bit_square.h"
 #include "flashway/detail/layout_checks.h"
-#include "flashway/mask/concept.h"
+#include "flashway/mask/detail/row_bits.h"
 
 namespace flashway::detail {
 
@@ -32,19 +32,25 @@ inline std::uint64_t nonzero_bytes(const void* bytes) {
 /// [batch, heads, queries] rows of bits, in which bit j is key j.
 class BitRows {
  public:
+  /// Borrows room for words() in each row, which the caller fills.
+  BitRows(const PairAxes& shape, std::uint64_t* room) : shape_(shape), bits_(room) {}
+  BitRows(const BitRows&) = delete;
+  BitRows& operator=(const BitRows&) = delete;
+
   template <MaskElement T>
   explicit BitRows(const PairView<T>& view) : shape_(view.shape()) {
     check_layout("the dense mask", view.data(), shape_, view.strides(), sizeof(T));
     require(shape_.queries <= max_seq && shape_.keys <= max_seq, "the dense mask has shape ",
             shape_, "; expected at most ", max_seq, " queries and keys");
     if (is_empty(shape_)) return;
-    bits_.resize(to_size(shape_.batch * shape_.heads * shape_.queries * words()));
+    owned_.resize(to_size(shape_.batch * shape_.heads * shape_.queries * words()));
+    bits_ = owned_.data();
     const PairAxes& strides = view.strides();
     const bool by_columns = std::min(shape_.queries, shape_.keys) > 1 &&
                             std::abs(strides.queries) < std::abs(strides.keys);
     for (Index plane = 0; plane < shape_.batch * shape_.heads; ++plane) {
       const T* const first = view.address(plane / shape_.heads, plane % shape_.heads, 0, 0);
-      std::uint64_t* const rows = bits_.data() + plane * shape_.queries * words();
+      std::uint64_t* const rows = bits_ + plane * shape_.queries * words();
       by_columns ? read_columns(first, strides, rows) : read_rows(first, strides, rows);
     }
   }
@@ -52,25 +58,43 @@ class BitRows {
   const PairAxes& shape() const { return shape_; }
   Index words() const { return ceil_div(shape_.keys, word_bits); }
 
-  std::span<const std::uint64_t> row(Index batch, Index head, Index query) const {
+  std::span<std::uint64_t> row(Index batch, Index head, Index query) const {
     const Index number = (batch * shape_.heads + head) * shape_.queries + query;
-    return {bits_.data() + number * words(), to_size(words())};
+    return {bits_ + number * words(), to_size(words())};
   }
 
   static Visibility classify(const MaskTile& /*tile*/) { return Visibility::partial; }
 
-  /// For a tile whose keys start at a multiple of 64.
   void fill(const MaskTile& tile, KeyBits bits) const {
-    const std::uint64_t* word =
-        &row(tile.batch, tile.head, tile.queries.index)[to_size(tile.keys.index / word_bits)];
+    const std::uint64_t* const first = row(tile.batch, tile.head, tile.queries.index).data();
+    if (tile.queries.count == 1) {  // One row needs no transposing. Each query gets its bit.
+      const std::uint64_t seen = word_of(first, tile.keys);
+      for (std::size_t key = 0; key < bits.size(); ++key) bits[key] = 0 - (seen >> key & 1);
+      return;
+    }
     BitSquare square{};
     std::uint64_t any = 0;
-    for (Index i = 0; i < tile.queries.count; ++i) any |= square[to_size(i)] = word[i * words()];
+    for (Index i = 0; i < tile.queries.count; ++i)
+      any |= square[to_size(i)] = word_of(first + i * words(), tile.keys);
     if (any != 0) transpose_bits(square);
     std::copy_n(square.begin(), bits.size(), bits.begin());
   }
 
+  void fill_row(const MaskTile& tile, RowBits& bits) const {
+    const std::uint64_t* const first = row(tile.batch, tile.head, tile.queries.index).data();
+    for (Index key = 0; key < tile.keys.count; key += word_bits)
+      bits[to_size(key / word_bits)] = word_of(first, tile.keys.slice(key, tile.keys.count - key));
+  }
+
  private:
+  /// A row's bits for up to the first 64 of these keys.
+  static std::uint64_t word_of(const std::uint64_t* row, const Tokens& keys) {
+    const Index word = keys.index / word_bits;
+    const Index shift = keys.index % word_bits;
+    const bool spills = shift > 0 && shift + keys.count > word_bits;
+    return row[word] >> shift | (spills ? row[word + 1] << (word_bits - shift) : 0);
+  }
+
   /// A bit for each of up to 64 elements.
   template <class T>
   static std::uint64_t read_word(const T* first, Index stride, Index count) {
@@ -124,7 +148,8 @@ class BitRows {
   }
 
   PairAxes shape_;
-  std::vector<std::uint64_t> bits_;
+  std::vector<std::uint64_t> owned_;
+  std::uint64_t* bits_ = nullptr;
 };
 
 }  // namespace flashway::detail
