@@ -20,11 +20,14 @@ void choose_keys(Workload& workload, Index count) {
   workload.count_pairs(s.heads * s.queries * count);
 }
 
-void add_chosen(const std::string& name, const Shape& shape, Index count, Type type, Pass pass) {
-  add_contest("top_k/" + name + "/" + name_of(type) + "/" + name_of(pass), "GFLOP/s",
-              "of_dense_speed", [=] {
+void add_chosen(const std::string& name, const Shape& shape, Index count, Type type, Pass pass,
+                bool returns_lse = true) {
+  add_contest("top_k/" + name + "/" + name_of(type) + "/" + name_of(pass) +
+                  (returns_lse ? "" : "_without_lse"),
+              "GFLOP/s", "of_dense_speed", [=] {
                 const auto sparse = Workload::make(shape, type);
                 choose_keys(*sparse, count);
+                sparse->returns_lse = returns_lse;
                 Shape dense = shape;
                 dense.keys = count;
                 return Contest{operations_of(sparse, pass),
@@ -41,8 +44,10 @@ void add_top_k() {
     for (const Index keys : {32768, 131072}) {
       shape.keys = keys;
       for (const Type type : {Type::f32, Type::bf16}) {
+        const std::string name = shape.name + "/" + std::to_string(keys);
         for (const Pass pass : {Pass::forward, Pass::backward})
-          add_chosen(shape.name + "/" + std::to_string(keys), shape, 2048, type, pass);
+          add_chosen(name, shape, 2048, type, pass);
+        if (shape.heads == 16) add_chosen(name, shape, 2048, type, Pass::forward, false);
       }
     }
   }

@@ -47,7 +47,8 @@ class TypedWorkload final : public Workload {
     in_.bias = bias;
     in_.sinks = sinks;
     in_.lengths = lengths;
-    if (pass == Pass::forward) return forward(in_, result_, mask, options, blocks);
+    if (pass == Pass::forward)
+      return forward(in_, returns_lse ? result_ : Outputs<T>{result_.out}, mask, options, blocks);
     if (pass == Pass::key_weights) {
       if (key_weights_.empty()) run(Pass::forward);
       key_weights_.resize(to_size(shape.batch * shape.heads * shape.keys));

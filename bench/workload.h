@@ -68,6 +68,7 @@ class Workload {
   Lengths lengths;
   Options options;
   BlockSizes blocks;
+  bool returns_lse = true;  ///< Backward needs it, and inference does not.
   Workspace workspace;
   /// Whatever the members above borrow.
   std::vector<std::shared_ptr<void>> owned;

@@ -89,11 +89,14 @@ class BackwardWorker {
     const Tokens keys = needs_d_scores() || d_.v.given() ? task.keys : Tokens();
     const bool shares_keys = KeySums::is_shared(task);
     const bool is_awaited = shares_keys || d_.bias.given();
+    bool has_added = false;
     std::optional<KeyGradients> whole_sums;
     if (!shares_keys) whole_sums = zeroed_sums(task.keys.count);
     for_each_key_block(plan_, task, keys, [&](const KeyBlock& block) {
       if (is_awaited) shared_.reduction.advance(number, task.key_index(block.keys.index));
-      lookahead_.expect_block_after(task, block);
+      lookahead_.expect_block_after(task, block, [&](PrefetchQueue& queue) {
+        if (has_added && task.gathered != nullptr) shared_.keys.prefetch(task, block.keys, queue);
+      });
       // Tasks add to the shared sums in order. One with several panels waits for its turn, and then
       // adds each in place. One with a single panel computes first, which gives the same bits.
       const bool in_place = task.panels() > 1 || !shares_keys;
@@ -106,6 +109,7 @@ class BackwardWorker {
         differentiate(at, *sums);
       });
       if (sums && !in_place) shared_.keys.add_block(number, task, block.keys, *sums);
+      has_added |= sums.has_value();
       d_bias_.end_block(block.keys);
     });
 

@@ -84,6 +84,17 @@ class KeySums {
     if (d_.v.given()) add(part.d_values, call_.v_dim(), sums.d_values);
   }
 
+  /// Asks for the sums of gathered keys. A task knows where they are once it has added to some.
+  void prefetch(const Task& task, const Tokens& keys, PrefetchQueue& queue) const {
+    if (!d_.k.given() && !d_.v.given()) return;
+    const Index slot = kv_heads_[task.kv_head_tasks.begin].slot;
+    for (Index key = keys.index; key < keys.index + keys.count; ++key) {
+      const KeyGradients sums = sums_from(slot, task.key_index(key) - task.sequence.keys.index);
+      if (d_.k.given()) queue.add(sums.d_keys.data, call_.dim() * Index{sizeof(float)});
+      if (d_.v.given()) queue.add(sums.d_values.data, call_.v_dim() * Index{sizeof(float)});
+    }
+  }
+
   /// The last task of a KV head to finish writes its dK and dV.
   void end_task(const Task& task) {
     KvHead& kv_head = kv_heads_[task.kv_head_tasks.begin];

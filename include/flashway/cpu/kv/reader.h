@@ -34,8 +34,8 @@ class KvReader {
   }
 
  private:
-  KvReader(const Plan& plan, Arena& arena, const Tensor& tensor, Wideners widen,
-           SlabLayout CachedKeys::* side)
+  [[gnu::noinline]] KvReader(const Plan& plan, Arena& arena, const Tensor& tensor, Wideners widen,
+                             SlabLayout CachedKeys::* side)
       : of_tensor(plan, arena, tensor, widen.blocks),
         of_cache(plan, arena, plan.call.cache != nullptr ? &(plan.call.cache->*side) : nullptr,
                  widen.cached_token),

@@ -67,7 +67,8 @@ class SampledRows {
 
 /// The decode matmuls would round bf16 queries' weights further than Precision::int16 does.
 inline bool decodes_gathered(const Call& call, Index rows) {
-  return rows <= tuning::most_gathered_decode_rows && call.cache == nullptr &&
+  const Index most_rows = call.lse.empty() ? most_decode_rows : tuning::most_gathered_decode_rows;
+  return rows <= most_rows && call.cache == nullptr &&
          (call.options.precision != Precision::int16 || call.q.type != ElementType::bf16);
 }
 

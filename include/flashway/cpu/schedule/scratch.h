@@ -51,7 +51,7 @@ class Arena {
     return array;
   }
 
-  Matrices matrices(Index count, Index rows, Index cells) {
+  [[gnu::noinline]] Matrices matrices(Index count, Index rows, Index cells) {
     return {take<float>(count * rows, pitch_for(cells)), rows, pitch_for(cells)};
   }
 
@@ -70,7 +70,7 @@ class Arena {
   }
 
   /// A [key][lane] tile. Kernels write whole groups of rows, and may spill over by a vector.
-  float* tile(Index keys) {
+  [[gnu::noinline]] float* tile(Index keys) {
     return take<float>(keys > 0 ? round_up(keys, widest_vector) * panel_lanes + widest_vector : 0);
   }
 

@@ -58,8 +58,10 @@ inline constexpr double gathered_key_cost = 12;
 inline constexpr double gathered_cached_key_cost = 170;
 /// Tiles stay in use until gathering promises to take less than this share of their time.
 inline constexpr double gathering_margin = 0.9;
-/// Up to this many rows, gathered keys take the decode matmuls.
+/// The decode matmuls are faster on gathered keys, but backward then has to recompute lse. So a
+/// call that returns lse takes them only up to this many rows.
 inline constexpr Index most_gathered_decode_rows = 12;
+/// Two such blocks of latent keys fit the second-level cache, beside their packed copies.
 inline constexpr Index keys_per_gathered_block = 64;
 
 // Threads
@@ -107,6 +109,8 @@ inline constexpr Index least_summing_tasks = 64;
 inline constexpr Index usual_pace = 10;
 /// The most lines, for a short task that has to fetch all of the next one.
 inline constexpr Index hurried_pace = 64;
+/// The most for gathered keys, whose one panel has few register tiles.
+inline constexpr Index gathering_pace = 128;
 
 // Scratch
 

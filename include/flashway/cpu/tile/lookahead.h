@@ -24,7 +24,7 @@ class Lookahead {
       : plan_(plan),
         k_(k),
         v_(v),
-        soon_(make_queue(arena, plan.key_block * std::max<Index>(2, plan.decode_heads))),
+        soon_(make_queue(arena, plan.key_block * std::max<Index>(4, plan.decode_heads))),
         later_(make_queue(arena,
                           plan.any_panels ? 4 * plan.call.group() + 2 * plan.key_block + 2 : 0)) {}
 
@@ -39,11 +39,20 @@ class Lookahead {
   }
 
   /// Few rows have few matmuls to spread the requests over, so the pace follows the last block.
-  void expect_block_after(const Task& task, const KeyBlock& block) {
+  /// `more(queue)` adds what else the block needs.
+  template <class More>
+  void expect_block_after(const Task& task, const KeyBlock& block, const More& more) {
     const Index bursts = this->bursts() - std::exchange(bursts_before_block_, this->bursts());
-    expect_keys(task, block.next, {&k_});
+    soon_.clear();
+    more(soon_);
+    k_.prefetch(task, block.next, soon_);
     if (plan_.reads_values) v_.prefetch(task, block.next, soon_);
-    soon_.spread_over(bursts, tuning::usual_pace, tuning::hurried_pace);
+    soon_.spread_over(bursts, tuning::usual_pace,
+                      task.gathered != nullptr ? tuning::gathering_pace : tuning::hurried_pace);
+  }
+
+  void expect_block_after(const Task& task, const KeyBlock& block) {
+    expect_block_after(task, block, [](PrefetchQueue& /*queue*/) {});
   }
 
   /// Asks, at a lower priority, for a task's results, and then for what the thread's next task
