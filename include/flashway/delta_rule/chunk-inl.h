@@ -40,7 +40,7 @@ struct DeltaChunk {
   Index columns = 0;
   Matrix q, k;  ///< Normalised, if that is asked for.
   Matrix decays;
-  float *gate_sums, *remainders;  ///< One row each.
+  float *gate_sums, *leading, *remainders;  ///< One row each.
   std::array<float, chunk_tokens> beta{}, q_factors{}, k_factors{};
 
   Matrix kept;           ///< D(*, t)
@@ -58,6 +58,7 @@ struct DeltaChunk {
         k(arena.matrix(chunk_tokens, dim)),
         decays(arena.matrix(chunk_tokens, dim)),
         gate_sums(arena.matrix(1, dim).data),
+        leading(arena.matrix(1, dim).data),
         remainders(arena.matrix(1, dim).data),
         kept(arena.matrix(chunk_tokens, dim)),
         probes(arena.matrix(2 * chunk_tokens, dim)),
@@ -143,7 +144,8 @@ struct DeltaChunk {
   }
 
   /// D(*, last). A state that decays slowly meets thousands of these, whose roundings may all go
-  /// the same way. So near 1 it also has a remainder, from the series of exp(Σg) − 1.
+  /// the same way. So near 1 it is 1 and a remainder, from the series of exp(Σg) − 1. The state
+  /// times 1 is exact, so it is rounded only once on a CPU without a fused multiply-add too.
   Decays whole_decay() const {
     const float* const rounded = kept.row(count - 1);
     for (Index c = 0; c < dim; c += vector_lanes) {
@@ -152,10 +154,11 @@ struct DeltaChunk {
       HWY_UNROLL(6)
       for (int term = 7; term >= 2; --term)
         series = hn::MulAdd(hn::Mul(sum, splat(1.0f / static_cast<float>(term))), series, splat(1));
-      const Vector remainder = hn::MulAdd(sum, series, hn::Sub(splat(1), load(rounded + c)));
-      store(hn::IfThenElseZero(hn::Lt(hn::Abs(sum), splat(0.25f)), remainder), remainders + c);
+      const Lanes is_near_one = hn::Lt(hn::Abs(sum), splat(0.25f));
+      store(hn::IfThenElse(is_near_one, splat(1), load(rounded + c)), leading + c);
+      store(hn::IfThenElseZero(is_near_one, hn::Mul(sum, series)), remainders + c);
     }
-    return {rounded, remainders};
+    return {leading, remainders};
   }
 
   struct Token {
