@@ -58,6 +58,27 @@ TEST(CInterface, ServesFromAPagedCache) {
   flashway_cache_free(cache);
 }
 
+TEST(CInterface, ACacheHasItsWindowAndItsDepthOfRollBack) {
+  const float one = 1;
+  const flashway_tensor token = flashway_contiguous(&one, FLASHWAY_F32, 1, 1, 1, 1);
+  // Before the last token, 399 - 99 - depth are out of sight, and pages of 64 of them are freed.
+  for (const auto& [depth, want] : {std::pair{0, 192}, {1, 256}, {200, 64}}) {
+    flashway_cache_config config{sizeof config, 1, 1, 0, FLASHWAY_F32, FLASHWAY_F32, 0, 0, 0};
+    config.window = 100;
+    config.roll_back_depth = depth;
+    flashway_cache* cache = nullptr;
+    expect_ok(flashway_cache_create(&config, &cache));
+    std::int64_t id = 0, first_held = 0;
+    expect_ok(flashway_cache_add_sequence(cache, &id));
+    for (int length = 0; length < 400; ++length)
+      expect_ok(flashway_cache_append(cache, {&id, FLASHWAY_I64, 1}, {}, &token, &token, nullptr));
+    expect_ok(flashway_cache_length(cache, id, nullptr, &first_held));
+    EXPECT_EQ(first_held, want) << "depth " << depth;
+    expect_ok(flashway_cache_roll_back(cache, id, depth));
+    flashway_cache_free(cache);
+  }
+}
+
 TEST(CInterface, SavesLoadsAndCopiesACache) {
   const flashway_cache_config config{sizeof config, 1, 1, 0, FLASHWAY_F16, FLASHWAY_F32, 0, 0, 0};
   flashway_cache* cache = nullptr;

@@ -62,6 +62,18 @@ TEST_P(Numbers, AStrongLastKeyLeavesNothingOfTheEarlierRounding) {
   }
 }
 
+TEST_P(Numbers, AStrongLastSplitLeavesNothingOfTheOthersRounding) {
+  constexpr Index keys = 1025;
+  Dense<bf16> p({.queries = 1, .keys = keys, .heads = 4, .kv_heads = 1, .dim = 32, .v_dim = 32});
+  std::vector<float> bias(keys);
+  bias.back() = 60;
+  p.in.bias = bhqk(bias.data(), 1, 1, 1, keys);
+  forward(p.in, p.result);
+  for (std::size_t i = 0; i < p.out.size(); ++i) {
+    ASSERT_EQ(hwy::F32FromBF16(p.out[i]), hwy::F32FromBF16(p.v[(keys - 1) * 32 + i % 32])) << i;
+  }
+}
+
 // Rows of floats are then multiplied where they lie, and rows with gaps are copied first.
 TEST_P(Numbers, OneTileHasTheSameBitsInPlaceAndCopied) {
   const Sizes sizes{.batch = 9, .queries = 49, .keys = 49, .heads = 3, .kv_heads = 3, .v_dim = 48};

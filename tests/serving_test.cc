@@ -246,6 +246,18 @@ TEST(KVCache, RowsMayHaveTheirOwnLengths) {
   EXPECT_EQ(cache.length(0), 0);
 }
 
+TEST(KVCache, ClearAlsoForgetsTheKeysThatAWindowLetGo) {
+  Dense p({.queries = 9, .keys = 9});
+  KVCache<float> cache({.kv_heads = 2, .dim = 32, .v_dim = 16, .window = 4});
+  for (int turn = 0; turn < 50; ++turn) cache.append(p.in.k, p.in.v);
+  ASSERT_LT(cache.capacity(), cache.length());
+  cache.clear();
+  EXPECT_EQ(cache.length(), 0);
+  cache.append(p.in.k, p.in.v);
+  forward(cache.inputs(p.in.q), p.result, cache.mask(), {.positions = cache.positions()});
+  EXPECT_TRUE(reference::check_forward(p.in, p.result, Window::causal(4)).ok());
+}
+
 TEST(KVCache, RefusesQueriesWhoseKeysAreGone) {
   const Dense p({.queries = 400, .keys = 400});
   KVCache<float> cache({.kv_heads = 2, .dim = 32, .v_dim = 16, .window = 4});

@@ -80,6 +80,15 @@ def test_the_layer_takes_any_sizes_and_its_options():
         assert_near(layer(x, x, x), fw.reference.attention(x, x, x, scale=0.1, soft_cap=0.3))
 
 
+@pytest.mark.parametrize("order", ["before_cap", "before_scale"])
+def test_the_layer_keeps_its_bias_order_unless_the_call_has_one(order):
+    layer = fw.flax.DotProductAttention(soft_cap=0.3, bias_order=order)
+    bias = jnp.arange(9.0).reshape(3, 3) - 4
+    for in_call, used in (({}, order), ({"bias_order": "after_cap"}, "after_cap")):
+        want = fw.reference.attention(X, X, X, bias=bias, soft_cap=0.3, bias_order=used)
+        assert_near(layer(X, X, X, bias=bias, **in_call), want)
+
+
 def test_the_layer_follows_its_mode_and_its_stream():
     def make(seed):
         return fw.flax.DotProductAttention(dropout=0.5, rngs=nnx.Rngs(dropout=seed))
