@@ -43,6 +43,11 @@ TEST_P(BlockFormats, EachNumberIsWhatItsFormatDefines) {
   EXPECT_EQ(channels_of(q5_0{half, {0, 0, 2, 0}, {0, 0xf1}}), twice(-7.5f, 7.5f));
   EXPECT_EQ(channels_of(q5_1{half, three, {2, 0, 0, 0}, {0, 0xf1}}), twice(11.5f, 10.5f));
   EXPECT_EQ(channels_of(iq4_nl{half, {0, 0xf1}}), twice(-52, 56.5f));
+  f8_e4m3 floats{{0, 0x87}};
+  floats.codes[17] = 0x7e;
+  EXPECT_EQ(channels_of(floats), twice(-7.0f / 512, 448));
+  floats.codes[1] = 0x7f;
+  for (const std::size_t i : {0u, 2u}) EXPECT_TRUE(std::isnan(channels_of(floats)[i]));
 }
 
 TEST_P(BlockFormats, EveryMixOfTypesMatchesTheReference) {
@@ -50,7 +55,8 @@ TEST_P(BlockFormats, EveryMixOfTypesMatchesTheReference) {
     Choices choices(seed);
     const auto type = [&] {
       using enum ElementType;
-      return choices.among({q8_0, q8_0, q4_0, q4_0, q4_1, q5_0, q5_1, iq4_nl, f32, bf16, f16});
+      return choices.among(
+          {q8_0, q8_0, q4_0, q4_0, q4_1, q5_0, q5_1, iq4_nl, f8_e4m3, f32, bf16, f16});
     };
     const Index kv_heads = choices.between(1, 3);
     Dense p({.batch = choices.between(1, 2),

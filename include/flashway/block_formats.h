@@ -57,9 +57,15 @@ struct iq4_nl {
 
 // NOLINTEND(readability-identifier-naming)
 
+/// Floats of 8 bits, as OCP's E4M3 defines them. They need no scale: a block is only 32 of them.
+struct f8_e4m3 {
+  std::array<std::uint8_t, 32> codes;
+};
+
 template <class T>
 concept BlockFormat = std::same_as<T, q8_0> || std::same_as<T, q4_0> || std::same_as<T, q4_1> ||
-                      std::same_as<T, q5_0> || std::same_as<T, q5_1> || std::same_as<T, iq4_nl>;
+                      std::same_as<T, q5_0> || std::same_as<T, q5_1> || std::same_as<T, iq4_nl> ||
+                      std::same_as<T, f8_e4m3>;
 
 namespace detail {
 

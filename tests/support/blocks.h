@@ -15,8 +15,12 @@ Block random_block(Choices& choices) {
   for (std::uint8_t& byte : bytes) byte = static_cast<std::uint8_t>(choices.bits());
   Block block;
   std::memcpy(static_cast<void*>(&block), bytes.data(), sizeof block);
-  const bool has_bytes = std::same_as<Block, q8_0> || std::same_as<Block, iq4_nl>;
-  detail::store_float(choices.normal() / (has_bytes ? 64.0f : 8.0f), &block.scale);
+  if constexpr (std::same_as<Block, f8_e4m3>) {
+    for (std::uint8_t& code : block.codes) code &= 0xbf;  // Below 2, and so not NaN.
+  } else {
+    const bool has_bytes = std::same_as<Block, q8_0> || std::same_as<Block, iq4_nl>;
+    detail::store_float(choices.normal() / (has_bytes ? 64.0f : 8.0f), &block.scale);
+  }
   if constexpr (detail::HasOffset<Block>) detail::store_float(choices.normal(), &block.offset);
   return block;
 }

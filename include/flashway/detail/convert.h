@@ -3,6 +3,7 @@
 
 #include <bit>
 #include <cstring>
+#include <limits>
 
 #include "flashway/detail/format.h"
 
@@ -47,6 +48,14 @@ float load_float(const Block* address, Index place) {
   const float scaled = load_float(&block.scale) * static_cast<float>(level - zero_code<Block>);
   if constexpr (HasOffset<Block>) return scaled + load_float(&block.offset);
   return scaled;
+}
+
+inline float load_float(const f8_e4m3* address, Index place) {
+  const int code = reinterpret_cast<const std::uint8_t*>(address)[place];
+  const int exponent = code >> 3 & 15, fraction = code & 7;
+  if (exponent == 15 && fraction == 7) return std::numeric_limits<float>::quiet_NaN();
+  const int units = exponent == 0 ? fraction : (8 + fraction) << (exponent - 1);
+  return static_cast<float>(units) * (code < 128 ? 0x1p-9f : -0x1p-9f);
 }
 
 /// Number `place` of the block at an address. In the other formats that is 0.

@@ -47,6 +47,7 @@ inline constexpr std::array formats{
     Format{"q5_0", block_numbers, sizeof(q5_0)},
     Format{"q5_1", block_numbers, sizeof(q5_1)},
     Format{"iq4_nl", block_numbers, sizeof(iq4_nl)},
+    Format{"f8_e4m3", block_numbers, sizeof(f8_e4m3)},
 };
 
 /// The formats that a caller's tensor may have, by their places in `formats`. Only K and V may have
@@ -60,7 +61,8 @@ enum class ElementType {
   q4_1 = 7,
   q5_0 = 8,
   q5_1 = 9,
-  iq4_nl = 10
+  iq4_nl = 10,
+  f8_e4m3 = 11
 };
 
 template <class T>
@@ -75,6 +77,7 @@ inline constexpr ElementType element_type = [] {
   if (std::same_as<T, q4_0>) return ElementType::q4_0;
   if (std::same_as<T, q4_1>) return ElementType::q4_1;
   if (std::same_as<T, q5_0>) return ElementType::q5_0;
+  if (std::same_as<T, f8_e4m3>) return ElementType::f8_e4m3;
   return std::same_as<T, q5_1> ? ElementType::q5_1 : ElementType::iq4_nl;
 }();
 
@@ -101,6 +104,7 @@ constexpr decltype(auto) visit_stored(ElementType type, const Visit& visit) {
     if (type == ElementType::q5_0) return visit(q5_0{});
     if (type == ElementType::q5_1) return visit(q5_1{});
     if (type == ElementType::iq4_nl) return visit(iq4_nl{});
+    if (type == ElementType::f8_e4m3) return visit(f8_e4m3{});
     return visit_element(type, visit);
   }
 }

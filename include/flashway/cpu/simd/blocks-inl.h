@@ -82,6 +82,27 @@ class BlockNumbers {
   Vector factors_;  ///< The scale in each lane, or if it looks up, the number of each code.
 };
 
+template <>
+class BlockNumbers<f8_e4m3> {
+ public:
+  HWY_INLINE explicit BlockNumbers(const f8_e4m3* block) : codes_(block->codes.data()) {}
+
+  HWY_INLINE Vector from(Index first) const {
+    const auto codes =
+        hn::PromoteTo(di, hn::LoadU(hn::Rebind<std::uint8_t, Floats>(), codes_ + first));
+    const auto size = hn::And(codes, hn::Set(di, 127));
+    // The exponent's bias goes from 7 to 127. Codes below 8 are subnormal, and 127 is NaN.
+    auto bits = hn::Add(hn::ShiftLeft<20>(size), hn::Set(di, 120 << 23));
+    const Vector subnormal = hn::Mul(hn::ConvertTo(df, size), splat(0x1p-9f));
+    bits = hn::IfThenElse(hn::Lt(size, hn::Set(di, 8)), hn::BitCast(di, subnormal), bits);
+    bits = hn::Or(bits, hn::VecFromMask(di, hn::Eq(size, hn::Set(di, 127))));
+    return hn::BitCast(df, hn::Or(bits, hn::ShiftLeft<24>(hn::Xor(codes, size))));
+  }
+
+ private:
+  const std::uint8_t* codes_;
+};
+
 template <BlockFormat Block>
 HWY_NOINLINE void widen_blocks(const Rows& from, Matrix to) {
   const Rows rows = from;  // A local copy, which the stores cannot alias.
