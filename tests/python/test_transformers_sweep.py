@@ -46,9 +46,9 @@ AUDIO = """
     data2vec-audio hubert nemotron_asr_streaming_encoder parakeet_encoder sew speech_to_text
     unispeech wav2vec2 wav2vec2-bert wav2vec2-conformer whisper
 """
-# These do their own attention, or give a mask only to the implementations that they know by name.
+# These do their own attention.
 UNSERVED = """
-    bloom data2vec-vision deberta-v2 git gpt_neo minimax_m3_vl_text mpnet mpt
+    bloom data2vec-vision deberta-v2 git gpt_neo mpnet mpt
     sam_hq_vision_model sam_vision_model xglm xlnet
 """
 SERVED = (DECODERS + ENCODERS + ENCODER_DECODERS + VISION + AUDIO).split()

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.masks import Causal, Segments, as_mask
+from .._core.masks import BlockSparse, Causal, Segments, as_mask
 from ._batching import Requests
+from ._chosen_keys import as_bools, as_selection, lists_in_place_of, lists_of_blocks
 from ._default import defaults_to_eager, hand_back
 from ._documents import restart_chunks
 from ._keys import Keys
@@ -41,10 +42,22 @@ def attention(
         or (isinstance(origin, MaskSource) and origin.wants_weights)
         or is_asked_for_weights()
     )
-    if get("indices") is not None and attention_mask is not None and not is_eager:
-        attention_mask = _as_selection(attention_mask)
-    documents = documents_of(module, query, key, attention_mask, arguments)
+    lists = documents = None
+    if get("block_indices") is not None and attention_mask is None:
+        lists = lists_of_blocks(module, key.shape[2], arguments)
+    else:  # A model that chooses blocks is run once for each document.
+        documents = documents_of(module, query, key, attention_mask, arguments)
     reason = find_obstacle(query, key, value, attention_mask, wants_weights, arguments)
+    if lists is not None and reason:
+        attention_mask = as_bools(lists, query.shape[1], key.shape[2])
+    elif get("indices") is not None and attention_mask is not None:
+        if not reason and get("position_bias") is None and source_of(key) is None:
+            sizes = query.shape[2], key.shape[2]
+            lists = lists_in_place_of(attention_mask, arguments["indices"], *sizes, not is_eager)
+        if lists is not None:
+            attention_mask = None
+        elif not is_eager:
+            attention_mask = as_selection(attention_mask)
     source: MaskSource | Requests | None = None if reason else source_of(attention_mask)
     if documents and not source and attention_mask is not None:
         size = chunk_size_of(module)
@@ -69,7 +82,9 @@ def attention(
     positions: Any = None
     bias = get("position_bias")
     lengths = None
-    if isinstance(source, Requests):
+    if lists is not None:
+        mask = BlockSparse(lists, (1, 1))
+    elif isinstance(source, Requests):
         mask, positions, lengths = source.mask, "bottom_right", source.lengths
     elif source:
         mask, positions = source.within(*documents) if documents else source.mask, source.positions
@@ -121,10 +136,3 @@ def attention(
 def _lowest_of(*tensors: Tensor) -> float:
     """The lowest number that all their types hold."""
     return max(float(torch.finfo(x.dtype).min) for x in tensors)
-
-
-def _as_selection(mask: Tensor) -> Tensor:
-    """An indexer gives its choice of keys as bools only to "sdpa", whose empty rows are 0."""
-    if mask.dtype == torch.bool:
-        return mask
-    return mask.masked_fill(mask == torch.finfo(mask.dtype).min, -torch.inf)

@@ -11,13 +11,14 @@ from transformers import PreTrainedModel
 
 from .._core.stats import Stats, count_fallback, stats
 from ._batching import is_step_without_masks, with_masks
-from ._modes import NAME, weights_request
+from ._chosen_keys import pass_on_token_counts
+from ._modes import IS_RECENT, NAME, weights_request
 from ._packed_calls import Parameters, keep_documents_apart
 from ._private import implementation_of
 
 _OWN_ATTENTION = "a model that does not call transformers' attention interface"
 # These give a mask only to the implementations that are called "eager" and "sdpa".
-_TIED_TO_NAMES = ("minimax_m3_vl_text",)
+_CHOOSE_BLOCKS = ("minimax_m3_vl_text",)
 
 
 @dataclass
@@ -49,6 +50,8 @@ def prepare_new_models() -> None:
     def finish_and_prepare_parts(model: PreTrainedModel) -> None:
         """The parts of a model that was given its default attention never hear of "fw"."""
         finish(model)
+        if model.config.model_type in _CHOOSE_BLOCKS and implementation_of(model) == NAME:
+            pass_on_token_counts(model)
         if hasattr(model, "flashway_watch") and model.flashway_watch.is_default:
             for part in model.modules():
                 if isinstance(part, PreTrainedModel) and not hasattr(part, "flashway_watch"):
@@ -78,7 +81,11 @@ def _prepare(model: PreTrainedModel, default: str) -> str:
         model.register_forward_pre_hook(_before_forward, with_kwargs=True)
         model.register_forward_hook(_after_forward, always_call=True)
         model.flashway_watch = _Watch()
-    if model.config.model_type not in _TIED_TO_NAMES and not _does_its_own_attention(model, names):
+    chooses_blocks = model.config.model_type in _CHOOSE_BLOCKS
+    if chooses_blocks and IS_RECENT:
+        pass_on_token_counts(model)  # A model that is still being built gets this in post_init.
+        return NAME
+    if not chooses_blocks and not _does_its_own_attention(model, names):
         return NAME
     model.flashway_watch.is_default = True
     _warn_once(model, f'it does its own attention, and runs with "{default}"')

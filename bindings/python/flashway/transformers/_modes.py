@@ -4,6 +4,7 @@ import threading
 from typing import Any
 
 import torch
+import transformers
 from transformers.utils.import_utils import is_tracing
 
 from ..torch._direct import is_unobserved
@@ -11,6 +12,7 @@ from ..torch._private import is_in_torch_func
 from ._private import implementation_of, is_collecting_weights
 
 NAME = "fw"
+IS_RECENT = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
 
 
 class _Request(threading.local):

@@ -8,10 +8,9 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-import transformers
 from transformers import PreTrainedModel
 
-from ._modes import NAME
+from ._modes import IS_RECENT, NAME
 from ._private import implementation_of
 
 _WITH_ATTENTION = """
@@ -29,8 +28,7 @@ _WITH_DELTA_RULE = """
     bailing_hybrid kimi_linear lara_mini olmo_hybrid qwen3_5_moe_text qwen3_5_text qwen3_next
 """
 # In older releases, no keyword of the model reaches its delta rule.
-_IS_RECENT = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
-_DELTA_RULE_TYPES = frozenset(_WITH_DELTA_RULE.split() if _IS_RECENT else ())
+_DELTA_RULE_TYPES = frozenset(_WITH_DELTA_RULE.split() if IS_RECENT else ())
 ONE_PASS_TYPES = frozenset(_WITH_ATTENTION.split()) | _DELTA_RULE_TYPES
 # The layers of these packages take each token by itself, or only hold other layers.
 _OF_SINGLE_TOKENS = (
