@@ -8,6 +8,7 @@ import json
 import os
 import re
 import subprocess
+import tempfile
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -88,11 +89,14 @@ def plot_model(rates: Rates, depths: list[int], path: Path) -> None:
     print(f"\nThe plot is in {path}")
 
 
-def best_times(program: Path, rounds: int, our_cases: str, stock_cases: str) -> Times:
+def best_times(
+    program: Path, rounds: int, our_cases: str, stock_cases: str, *arguments: str | Path
+) -> Times:
     best: Times = defaultdict(lambda: float("inf"))
     for ours in (True, False) * rounds:
         only = our_cases if ours else stock_cases
-        done = run(ours, program, "--benchmark_format=json", f"--benchmark_filter={only}")
+        flags = ["--benchmark_format=json", f"--benchmark_filter={only}"]
+        done = run(ours, program, *arguments, *flags)
         for case in json.loads(done.stdout)["benchmarks"]:
             key = (ours, case["name"].split("/min_time")[0])
             best[key] = min(best[key], case["real_time"])
@@ -126,6 +130,26 @@ def time_layers(program: Path, rounds: int) -> None:
         print(f"| {heads} | {' | '.join(cells)} |")
 
 
+def print_gains(title: str, best: Times) -> None:
+    print(f"\n| {title} | Stock, ms | flashway, ms | Gain |\n|---|--:|--:|--:|")
+    for name in [name for ours, name in best if ours]:
+        stock, ours = (best[side, name] / 1000 for side in (False, True))
+        print(f"| {name} | {stock:.4g} | {ours:.4g} | {stock / ours:.2f} |")
+
+
+def time_sparse_layers(program: Path, rounds: int) -> None:
+    print_gains("Top-k sparse attention", best_times(program, rounds, "chosen/", "chosen/"))
+    print_gains("Any share of the keys", best_times(program, rounds, "share/", "share/"))
+
+
+def time_sparse_model(program: Path, rounds: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        cache = Path(folder) / "cache"
+        run(True, program, "fill", cache)
+        best = best_times(program, rounds, ".", ".", "time", cache)
+    print_gains("A token of DeepSeek V3.2's layers, at a depth of 32,768", best)
+
+
 def time_whisper(program: Path, rounds: int) -> None:
     speech = ROOT / ".deps/whisper/whisper.cpp/samples/jfk.wav"
     times = defaultdict(list)
@@ -144,7 +168,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="./run llama [--avx2]", description=__doc__)
     parser.add_argument("--depths", type=int, nargs="+", default=[0, 1024, 4096])
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--only", choices=["model", "layers", "delta_rule", "whisper"])
+    parser.add_argument("--only", choices=["model", "layers", "delta_rule", "sparse", "whisper"])
     parser.add_argument("--plot", type=Path, default=ROOT / "build/llama.svg")
     parser.add_argument("--build-suffix", required=True, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -163,6 +187,9 @@ def main() -> None:
         time_layers(program("ggml", "layer_bench"), arguments.rounds)
     if arguments.only in (None, "delta_rule"):
         time_delta_rule(program("ggml", "layer_bench"), arguments.rounds)
+    if arguments.only in (None, "sparse"):
+        time_sparse_layers(program("ggml", "sparse_layer_bench"), arguments.rounds)
+        time_sparse_model(program("ggml", "sparse_model_bench"), arguments.rounds)
     if arguments.only in (None, "whisper"):
         time_whisper(program("whisper", "whisper-cli"), arguments.rounds)
 

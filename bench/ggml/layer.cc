@@ -1,17 +1,13 @@
 // One layer's attention as llama.cpp builds it, with flash attention and without, for several
 // heads, and its gated delta rule. beside_stock.py runs it with FLASHWAY_GGML on and off.
 #include <benchmark/benchmark.h>
-#include <ggml-alloc.h>
 #include <ggml-cpp.h>
 #include <ggml-cpu.h>
 
-#include <algorithm>
 #include <cmath>
-#include <cstring>
-#include <random>
 #include <string>
-#include <thread>
-#include <vector>
+
+#include "time_graph.h"
 
 namespace {
 
@@ -28,20 +24,6 @@ struct Layer {
   /// llama.cpp rounds the keys up, and hides the rest.
   std::int64_t keys() const { return GGML_PAD(depth + queries, 256); }
 };
-
-/// A run of random blocks repeats, which is far quicker than quantising them all.
-void fill_at_random(ggml_tensor* tensor) {
-  std::mt19937 random(1);
-  std::normal_distribution<float> normal;
-  std::vector<float> numbers(std::size_t{32} * 509);
-  std::ranges::generate(numbers, [&] { return normal(random); });
-  std::vector<char> run(numbers.size() * sizeof(float));
-  run.resize(ggml_quantize_chunk(tensor->type, numbers.data(), run.data(), 0, 509, 32, nullptr));
-  for (std::size_t at = 0; at < ggml_nbytes(tensor); at += run.size()) {
-    std::memcpy(static_cast<char*>(tensor->data) + at, run.data(),
-                std::min(run.size(), ggml_nbytes(tensor) - at));
-  }
-}
 
 void fill_causal(ggml_tensor* mask, const Layer& layer) {
   for (int query = 0; query < layer.queries; ++query) {
@@ -69,21 +51,6 @@ ggml_tensor* attention(ggml_context* context, const Layer& layer, ggml_tensor* m
   ggml_tensor* const weights =
       ggml_soft_max_ext(context, ggml_mul_mat(context, k, q), mask, scale, 0);
   return ggml_cont(context, ggml_permute(context, ggml_mul_mat(context, v, weights), 0, 2, 1, 3));
-}
-
-/// Calls fill(tensor) for each input, and times the graph for each of its layers.
-template <class Fill>
-void time_graph(benchmark::State& state, ggml_context* context, ggml_cgraph* graph, int layers,
-                const Fill& fill) {
-  const ggml_backend_ptr cpu(ggml_backend_cpu_init());
-  ggml_backend_cpu_set_n_threads(cpu.get(), static_cast<int>(std::thread::hardware_concurrency()));
-  const ggml_backend_buffer_ptr memory(ggml_backend_alloc_ctx_tensors(context, cpu.get()));
-  for (ggml_tensor* t = ggml_get_first_tensor(context); t != nullptr;
-       t = ggml_get_next_tensor(context, t)) {
-    if (t->op == GGML_OP_NONE) fill(t);
-  }
-  ggml_backend_graph_compute(cpu.get(), graph);
-  while (state.KeepRunningBatch(layers)) ggml_backend_graph_compute(cpu.get(), graph);
 }
 
 void time_layer(benchmark::State& state, const Layer& layer) {

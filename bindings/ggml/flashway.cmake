@@ -1,5 +1,5 @@
-# Gives the flash attention and the gated delta rule of ggml's CPU back ends to flashway.
-# docs/ggml.md is the manual.
+# Gives the flash attention, the gated delta rule and the lightning indexer of ggml's CPU back ends to
+# flashway. docs/ggml.md is the manual.
 #
 #   cmake -B build -DCMAKE_PROJECT_ggml_INCLUDE=/path/to/flashway/bindings/ggml/flashway.cmake
 #
@@ -40,17 +40,20 @@ function(flashway_check_ggml dispatcher)
   endif()
 endfunction()
 
-# Many programs have no use for this operation, so one that flashway does not know stays ggml's own.
-function(flashway_knows_delta_rule dispatcher result)
-  file(STRINGS "${dispatcher}" calls REGEX "ggml_compute_forward_gated_delta_net\\(params, tensor\\)")
+# Many programs have no use for these operations, so one that flashway does not know stays ggml's own.
+# If ggml_${name} has these arguments, and no function matches `setters`, this appends to the
+# caller's lists `operations`, `renames` and `switches`.
+function(flashway_add_operation dispatcher title switch name arguments setters)
+  file(STRINGS "${dispatcher}" calls REGEX "ggml_compute_forward_${name}\\(params, tensor\\)")
   file(READ "${ggml_SOURCE_DIR}/include/ggml.h" text)
   string(REGEX REPLACE "//[^\n]*" "" text "${text}")
   string(REGEX REPLACE "[ \t\r\n]+|struct ggml_(tensor|context) +\\*" "" text "${text}")
-  if(calls AND text MATCHES "ggml_gated_delta_net\\(ctx,q,k,v,g,beta,state,int64_tK\\)"
-      AND NOT text MATCHES "ggml_gated_delta_net_")
-    set(${result} ON PARENT_SCOPE)
-  elseif(text MATCHES "ggml_gated_delta_net")
-    message(STATUS "flashway: leaves the gated delta rule to ggml, whose form of it is another")
+  if(calls AND text MATCHES "ggml_${name}\\(${arguments}\\)" AND NOT text MATCHES "ggml_${name}_${setters}")
+    set(operations ${operations} "${title}" PARENT_SCOPE)
+    set(renames ${renames} ggml_compute_forward_${name}=flashway_compute_forward_${name} PARENT_SCOPE)
+    set(switches ${switches} FLASHWAY_GGML_${switch} PARENT_SCOPE)
+  elseif(text MATCHES "ggml_${name}")
+    message(STATUS "flashway: leaves ${title} to ggml, whose form of it is another")
   endif()
 endfunction()
 
@@ -82,8 +85,16 @@ function(flashway_join_ggml)
   endif()
   set(dispatcher "${ggml_SOURCE_DIR}/src/ggml-cpu/ggml-cpu.c")
   flashway_check_ggml("${dispatcher}")
-  set(knows_delta_rule OFF)
-  flashway_knows_delta_rule("${dispatcher}" knows_delta_rule)
+  set(operations "flash attention")
+  set(renames ggml_compute_forward_flash_attn_ext=flashway_compute_forward_flash_attn_ext)
+  set(switches "")
+  flashway_add_operation("${dispatcher}" "the gated delta rule" DELTA_RULE gated_delta_net
+    "ctx,q,k,v,g,beta,state,int64_tK" "")
+  flashway_add_operation("${dispatcher}" "the lightning indexer" INDEXER lightning_indexer
+    "ctx,q,k,weights,mask" "")
+  if("the lightning indexer" IN_LIST operations)
+    flashway_add_operation("${dispatcher}" "top-k" TOP_K top_k "ctx,a,intk" "(set|add)")
+  endif()
   get_directory_property(back_ends DIRECTORY "${ggml_SOURCE_DIR}/src" BUILDSYSTEM_TARGETS)
   list(FILTER back_ends INCLUDE REGEX "^ggml-cpu(-|$)")
   list(FILTER back_ends EXCLUDE REGEX "-feats$")
@@ -96,18 +107,12 @@ function(flashway_join_ggml)
     flashway_find(HIGHWAY)
   endif()
   set_property(SOURCE "${dispatcher}" DIRECTORY "${ggml_SOURCE_DIR}/src" APPEND PROPERTY
-    COMPILE_DEFINITIONS ggml_compute_forward_flash_attn_ext=flashway_compute_forward_flash_attn_ext
-    ggml_critical_section_start=flashway_critical_section_start)
-  set(operations "flash attention")
-  if(knows_delta_rule)
-    string(APPEND operations " and the gated delta rule")
-    set_property(SOURCE "${dispatcher}" DIRECTORY "${ggml_SOURCE_DIR}/src" APPEND PROPERTY
-      COMPILE_DEFINITIONS ggml_compute_forward_gated_delta_net=flashway_compute_forward_gated_delta_net)
-  endif()
+    COMPILE_DEFINITIONS ${renames} ggml_critical_section_start=flashway_critical_section_start)
   foreach(back_end IN LISTS back_ends)
     flashway_join_back_end(${back_end})
-    target_compile_definitions(flashway-${back_end} PRIVATE $<$<BOOL:${knows_delta_rule}>:FLASHWAY_GGML_DELTA_RULE>)
+    target_compile_definitions(flashway-${back_end} PRIVATE ${switches})
   endforeach()
+  list(JOIN operations ", " operations)
   list(JOIN back_ends ", " names)
   message(STATUS "flashway: serves ${operations} in ${names}")
 endfunction()

@@ -6,6 +6,7 @@
 #include <ggml-threading.h>
 #include <ops.h>
 
+#include <array>
 #include <atomic>
 #include <cstdio>
 
@@ -13,6 +14,12 @@
 #include "setting.h"
 #ifdef FLASHWAY_GGML_DELTA_RULE
 #include "gated_delta_net.h"
+#endif
+#ifdef FLASHWAY_GGML_INDEXER
+#include "lightning_indexer.h"
+#endif
+#ifdef FLASHWAY_GGML_TOP_K
+#include "top_k.h"
 #endif
 
 static_assert(std::is_same_v<decltype(ggml_compute_forward_flash_attn_ext),
@@ -35,6 +42,11 @@ struct Tally {
     if (!Setting().counts) return;
     std::fprintf(stderr, "flashway: served %lld calls, and left %lld to ggml\n", served.load(),
                  left.load());
+    for (std::size_t op = 0; op < served_of.size(); ++op) {
+      if (op == GGML_OP_FLASH_ATTN_EXT || served_of[op] == 0) continue;
+      std::fprintf(stderr, "flashway: %lld of those served were %s\n", served_of[op].load(),
+                   ggml_op_name(static_cast<ggml_op>(op)));
+    }
     if (has_seen_flash_attention) return;
     std::fputs(
         "flashway: no flash attention ran on the CPU. It may run on a GPU, or be turned off: try "
@@ -44,6 +56,7 @@ struct Tally {
   }
 
   std::atomic<long long> served = 0, left = 0;
+  std::array<std::atomic<long long>, GGML_OP_COUNT> served_of{};
   std::atomic<bool> has_seen_flash_attention = false;
 };
 
@@ -92,6 +105,7 @@ bool serve(const ggml_compute_params& params, const ggml_tensor& op,
       thread_local Workspace workspace;
       compute(op, setting, team, workspace);
       ++tally().served;
+      ++tally().served_of[op.op];
     });
   } catch (const std::exception& error) {
     if (tally().left++ == 0)
@@ -126,6 +140,29 @@ extern "C" decltype(ggml_compute_forward_gated_delta_net) flashway_compute_forwa
 void flashway_compute_forward_gated_delta_net(const ggml_compute_params* params, ggml_tensor* op) {
   if (!flashway::ggml::serve(*params, *op, flashway::ggml::gated_delta_net)) {
     ggml_compute_forward_gated_delta_net(params, op);
+  }
+}
+#endif
+
+#ifdef FLASHWAY_GGML_INDEXER
+extern "C" decltype(ggml_compute_forward_lightning_indexer)
+    flashway_compute_forward_lightning_indexer;
+
+void flashway_compute_forward_lightning_indexer(const ggml_compute_params* params,
+                                                ggml_tensor* op) {
+  if (!flashway::ggml::serve(*params, *op, flashway::ggml::lightning_indexer)) {
+    ggml_compute_forward_lightning_indexer(params, op);
+  }
+}
+#endif
+
+#ifdef FLASHWAY_GGML_TOP_K
+extern "C" decltype(ggml_compute_forward_top_k) flashway_compute_forward_top_k;
+
+void flashway_compute_forward_top_k(const ggml_compute_params* params, ggml_tensor* op) {
+  if (!flashway::ggml::keeps_many(*op) ||
+      !flashway::ggml::serve(*params, *op, flashway::ggml::top_k)) {
+    ggml_compute_forward_top_k(params, op);
   }
 }
 #endif

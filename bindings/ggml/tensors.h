@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <string_view>
 #include <utility>
 
 #include "flashway/flashway.h"
@@ -15,6 +16,14 @@ using detail::ElementType;
 using detail::require;
 
 inline ElementType type_of(const ggml_tensor& tensor) {
+  // By its name, which an older ggml's header lacks. ggml counts its numbers one by one.
+  if (ggml_type_name(tensor.type) == std::string_view("f8_e4m3")) {
+    require(ggml_type_size(tensor.type) == 1 && ggml_blck_size(tensor.type) == 1 &&
+                tensor.nb[0] == 1 && tensor.ne[0] % detail::block_numbers == 0,
+            "a row of f8_e4m3 is not a run of bytes whose length is a multiple of ",
+            detail::block_numbers);
+    return ElementType::f8_e4m3;
+  }
   const ElementType type = [&] {
     switch (tensor.type) {
       case GGML_TYPE_F32:
@@ -52,6 +61,7 @@ detail::Erased<Shape> tensor_of(const ggml_tensor& tensor, const std::array<int,
   const ElementType type = type_of(tensor);
   const auto size = [&](std::size_t field) { return Index{tensor.ne[axes[field]]}; };
   const auto stride = [&](std::size_t field) {
+    if (type == ElementType::f8_e4m3 && axes[field] == 0) return Index{1};
     const auto bytes = static_cast<Index>(tensor.nb[axes[field]]);
     require(bytes % size_of(type) == 0, "a stride of ", bytes, " bytes is no whole number of ",
             format_of(type).name);

@@ -11,6 +11,7 @@ option(BUILD_SHARED_LIBS "" OFF)
 add_subdirectory("${LLAMA_SOURCE}/ggml" ggml)
 include_directories(SYSTEM "${LLAMA_SOURCE}/ggml/include")
 find_package(Threads REQUIRED)
+add_subdirectory("${LLAMA_SOURCE}" llama EXCLUDE_FROM_ALL)
 
 set(CMAKE_CXX_STANDARD 20)
 include("${flashway}/cmake/dependencies.cmake")
@@ -29,14 +30,21 @@ endif()
 
 add_executable(one_call one_call.cc)
 target_link_libraries(one_call PRIVATE ggml)
-add_executable(binding_test binding_test.cc)
+add_executable(binding_test binding_test.cc indexer_test.cc)
 target_link_libraries(binding_test PRIVATE ggml GTest::gtest_main)
 add_executable(layer_bench "${flashway}/bench/ggml/layer.cc")
 target_link_libraries(layer_bench PRIVATE ggml benchmark::benchmark)
+add_executable(sparse_layer_bench EXCLUDE_FROM_ALL "${flashway}/bench/ggml/sparse_layer.cc")
+target_link_libraries(sparse_layer_bench PRIVATE ggml benchmark::benchmark)
+add_executable(sparse_model_bench EXCLUDE_FROM_ALL "${flashway}/bench/ggml/sparse_model.cc")
+target_include_directories(sparse_model_bench SYSTEM PRIVATE "${LLAMA_SOURCE}/include")
+target_link_libraries(sparse_model_bench PRIVATE llama benchmark::benchmark)
 
 include(checks.cmake)
 check_output(binding_test count "served [1-9][0-9]+ calls, and left 1 " $<TARGET_FILE:binding_test>
   --gtest_filter=Ggml.*)
+check_output(indexer_test count "served 40 calls, and left 1 .* 24 of those served were LIGHTNING_INDEXER"
+  $<TARGET_FILE:binding_test> --gtest_filter=GgmlIndexer.*)
 check_output(exact_rounds_no_call exact,count "served 3 calls, and left 0" $<TARGET_FILE:binding_test>
   --gtest_filter=GgmlWhenExact.*)
 check_output(says_once_that_it_is_on "" "^flashway: on[^\n]*\n$" $<TARGET_FILE:one_call>)
@@ -55,6 +63,11 @@ check_output(sample_of_backend_ops count "served [1-9][0-9][0-9]+ calls, and lef
 check_output(delta_rule_of_backend_ops count "served [1-9][0-9]+ calls, and left 0"
   $<TARGET_FILE:test-backend-ops> -b CPU -o GATED_DELTA_NET,GATED_DELTA_NET_CACHE_FUSION
   -p "n_seq_tokens=[12]?[0-9]?[0-9],")
+# Every type of key, shared masks, and the tiles that are not full.
+check_output(indexer_of_backend_ops count "served [1-9][0-9][0-9] calls, and left 0"
+  $<TARGET_FILE:test-backend-ops> -b CPU -o LIGHTNING_INDEXER -p "nb=(1|32),")
+check_output(top_k_of_backend_ops count "served [1-9][0-9]+ calls, and left 0"
+  $<TARGET_FILE:test-backend-ops> -b CPU -o TOP_K -p "ne=.[0-9]?[0-9]?[0-9]?[0-9],")
 
 foreach(check installed unknown_ggml)
   add_test(NAME ${check} COMMAND "${CMAKE_COMMAND}" "-DBUILD=${PROJECT_BINARY_DIR}"

@@ -1,17 +1,17 @@
 // ggml's operation against attention in double, on the numbers that ggml itself reads from K and V.
 // CTest also checks the count of calls, so that a fallback cannot pass.
 #include <ggml-cpp.h>
-#include <ggml-cpu.h>
 #include <gtest/gtest.h>
 
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <cstring>
 #include <numeric>
 #include <optional>
 #include <random>
 #include <vector>
+
+#include "graphs.h"
 
 namespace {
 
@@ -24,22 +24,11 @@ struct Case {
   std::int64_t mask_batch = batch, mask_heads = 1;
   std::int64_t latent_dim = 0;  ///< If not 0, V is this many of K's channels.
   bool sinks = false, kv_rows = false;
+  unsigned one_key_in = 1;  ///< The mask hides the others at random.
+  std::int32_t hint = 0;    ///< n_kv_max, which need not be true.
   float max_bias = 0, soft_cap = 0;
   std::optional<ggml_type> weights{};  ///< If set, Q is a product with weights of this type.
 };
-
-std::vector<float> row_of(const ggml_tensor* t, std::int64_t i1, std::int64_t i2, std::int64_t i3) {
-  const auto step = [&](int axis) { return static_cast<std::int64_t>(t->nb[axis]); };
-  const char* const row =
-      static_cast<const char*>(t->data) + i1 * step(1) + i2 * step(2) + i3 * step(3);
-  std::vector<float> numbers(static_cast<std::size_t>(t->ne[0]));
-  if (t->type == GGML_TYPE_F32) {
-    std::memcpy(numbers.data(), row, numbers.size() * sizeof(float));
-  } else {
-    ggml_get_type_traits(t->type)->to_float(row, numbers.data(), t->ne[0]);
-  }
-  return numbers;
-}
 
 class Problem {
  public:
@@ -60,6 +49,7 @@ class Problem {
                                                 c.max_bias, c.soft_cap)
                      : ggml_flash_attn_ext(context_.get(), q_, k_, v_, mask_, scale, c.max_bias,
                                            c.soft_cap);
+    ggml_flash_attn_ext_set_n_kv_max(out_, c.hint);
     if (!c.sinks) return;
     sinks_ = ggml_new_tensor_1d(context_.get(), GGML_TYPE_F32, c.heads);
     std::generate_n(ggml_get_data_f32(sinks_), c.heads, [&] { return 3 * normal_(random_); });
@@ -67,15 +57,9 @@ class Problem {
   }
 
   std::vector<float> run(int threads, bool with_own_kernel = false) {
-    ggml_cgraph* const graph = ggml_new_graph(context_.get());
-    ggml_build_forward_expand(graph, out_);
-    ggml_cplan plan = ggml_graph_plan(graph, threads, nullptr);
-    std::vector<std::uint8_t> work(plan.work_size);
-    plan.work_data = work.data();
-    plan.use_ref = with_own_kernel;
     float* const out = ggml_get_data_f32(out_);
     std::fill_n(out, ggml_nelements(out_), NAN);
-    EXPECT_EQ(ggml_graph_compute(graph, &plan), GGML_STATUS_SUCCESS);
+    compute(context_.get(), out_, threads, with_own_kernel);
     return {out, out + ggml_nelements(out_)};
   }
 
@@ -115,7 +99,8 @@ class Problem {
     for (std::int64_t row = 0; row < ggml_nrows(mask_); ++row) {
       for (std::int64_t key = 0; key < c_.keys; ++key) {
         const std::int64_t distance = c_.keys - 50 - c_.queries + row % c_.queries - key;
-        const bool is_seen = 0 <= distance && distance < 540 - 70 * (row / c_.queries);
+        const bool is_seen = 0 <= distance && distance < 540 - 70 * (row / c_.queries) &&
+                             random_() % c_.one_key_in == 0;
         const float shown = c_.max_bias > 0 ? static_cast<float>(-distance) : 0;
         *value++ = ggml_fp32_to_fp16(is_seen ? shown : -INFINITY);
       }
@@ -200,8 +185,9 @@ TEST(Ggml, OwnKernelComputesTheSameAttention) {
 }
 
 TEST(Ggml, ServesEachPairOfCacheTypes) {
-  const std::vector types{GGML_TYPE_F16,  GGML_TYPE_BF16, GGML_TYPE_Q8_0, GGML_TYPE_Q4_0,
-                          GGML_TYPE_Q4_1, GGML_TYPE_Q5_0, GGML_TYPE_Q5_1, GGML_TYPE_IQ4_NL};
+  const std::vector types{GGML_TYPE_F16,  GGML_TYPE_BF16,   GGML_TYPE_Q8_0,
+                          GGML_TYPE_Q4_0, GGML_TYPE_Q4_1,   GGML_TYPE_Q5_0,
+                          GGML_TYPE_Q5_1, GGML_TYPE_IQ4_NL, GGML_TYPE_F8_E4M3};
   for (const ggml_type k : types) {
     for (const ggml_type v : {k, GGML_TYPE_F32, GGML_TYPE_Q4_0}) {
       SCOPED_TRACE(testing::Message() << ggml_type_name(k) << " and " << ggml_type_name(v));
@@ -224,7 +210,22 @@ TEST(Ggml, ServesLatentAttention) {
 
 TEST(Ggml, ServesListsOfRows) {
   expect_served({.kv_rows = true});
+  expect_served({.k_type = GGML_TYPE_F8_E4M3, .kv_rows = true});
   expect_served({.k_type = GGML_TYPE_Q4_0, .kv_rows = true, .max_bias = 8});
+}
+
+TEST(Ggml, ServesScatteredKeysWhateverTheHintSays) {
+  for (const ggml_type type : {GGML_TYPE_F16, GGML_TYPE_Q8_0}) {
+    for (const std::int32_t hint : {0, 1, 100, 1 << 30}) {
+      expect_served({.k_type = type,
+                     .heads = 16,
+                     .k_heads = 1,
+                     .dim = 96,
+                     .latent_dim = 64,
+                     .one_key_in = 16,
+                     .hint = hint});
+    }
+  }
 }
 
 TEST(Ggml, ServesMasksAndHeadsThatRepeatInTurns) {

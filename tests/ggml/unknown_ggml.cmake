@@ -30,6 +30,12 @@ set(delta_rule "ggml_gated_delta_net(ctx, q, k, v, g, beta, state")
 expect_message("${delta_rule})" "${calls}" "leaves the gated delta rule")
 expect_message("${delta_rule}, int64_t K) ggml_gated_delta_net_set_bcast(" "${calls}" "leaves the gated delta rule")
 
+string(APPEND calls " ggml_compute_forward_lightning_indexer(params, tensor) ggml_compute_forward_top_k(params, tensor)")
+set(indexer "ggml_lightning_indexer(ctx, q, k, weights, mask")
+expect_message("${indexer}, float scale)" "${calls}" "leaves the lightning indexer")
+expect_message("${indexer}) ggml_lightning_indexer_set_prec(" "${calls}" "leaves the lightning indexer")
+expect_message("${indexer}) ggml_top_k(ctx, a, int k, bool sorted)" "${calls}" "leaves top-k")
+
 # With no flag, the toolchain file in the environment brings flashway in.
 unset(flag)
 cmake_path(REPLACE_FILENAME WAY_IN toolchain.cmake OUTPUT_VARIABLE toolchain)
