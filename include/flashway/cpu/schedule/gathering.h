@@ -18,15 +18,16 @@ class SampledRows {
  public:
   static constexpr std::size_t levels = 7;
 
-  /// It adds `queries`, of which there are at most 64, as seen by one head.
-  void add(const Plan& plan, const Sequence& sequence, Index head, const Tokens& queries) {
+  /// Adds at most 64 `queries` of one head, which lie `step` apart.
+  void add(const Plan& plan, const Sequence& sequence, Index head, const Tokens& queries,
+           Index step = 1) {
     for (Index skip = 0; skip < sequence.keys.count; skip += row_keys) {
       const Tokens keys = sequence.keys.slice(skip, std::min(row_keys, sequence.keys.count - skip));
       std::array<RowBits, levels + 1> unions{};
       for (Index query = 0; query < queries.count; ++query) {
-        read_visible_row(plan,
-                         {sequence.batch, sequence.number, head, queries.slice(query, 1), keys},
-                         unions[0]);
+        read_visible_row(
+            plan, {sequence.batch, sequence.number, head, queries.slice(query * step, 1), keys},
+            unions[0]);
         // As in a binary counter, a run that ends carries into the next longer one.
         const std::size_t ended =
             query + 1 == queries.count ? levels : 1 + to_size(std::countr_one(to_size(query)));
@@ -96,12 +97,23 @@ inline double cost_of_tiles(const Call& call, const Sequence& sequence, const Ti
           tuning::rows_per_read / static_cast<double>(sharers));
 }
 
+/// Whether two queries a panel apart see much the same runs of keys, as under most masks. That is
+/// far quicker to see than a whole sample.
+inline bool suits_tiles(const Plan& plan, const Sequence& sequence, Index panel_queries) {
+  const Index step = std::min(panel_queries, sequence.queries.count) - 1;
+  SampledRows two;
+  two.add(plan, sequence, 0,
+          sequence.queries.slice((sequence.queries.count - step) / 2, step > 0 ? 2 : 1), step);
+  return two.keys(1) > 0 && two.tiled_keys(2) <= tuning::most_tiled_waste * two.keys(1);
+}
+
 inline Gathering choose_gathering(const Plan& plan, const Sequence& sequence) {
   Call call = plan.call;
   call.blocks = {};  // Forward and backward may be given different ones.
   const Tiling tiles = forward_decodes(call, sequence)
                            ? decode_tiling(call, sequence)
                            : panel_tiling(call, sequence, {}, panel_lanes);
+  if (suits_tiles(plan, sequence, tiles.panel_queries)) return {};
   const Index heads = gathering_heads(call);
   const Index most_queries = std::min(panel_lanes / heads, sequence.queries.count);
   const auto window =

@@ -56,6 +56,8 @@ inline constexpr Index least_keys_to_gather = 256;
 inline constexpr double gathered_key_cost = 12;
 /// A slab of a PagedCache interleaves its tokens, so one alone costs nearly as much as many.
 inline constexpr double gathered_cached_key_cost = 170;
+/// Gathering cannot beat tiles that take along only this many keys for each visible one.
+inline constexpr double most_tiled_waste = 1.35;
 /// Tiles stay in use until gathering promises to take less than this share of their time.
 inline constexpr double gathering_margin = 0.9;
 /// The decode matmuls are faster on gathered keys, but backward then has to recompute lse. So a
