@@ -55,12 +55,12 @@ struct iq4_nl {
   std::array<std::uint8_t, 16> nibbles;
 };
 
-// NOLINTEND(readability-identifier-naming)
-
 /// Floats of 8 bits, as OCP's E4M3 defines them. They need no scale: a block is only 32 of them.
 struct f8_e4m3 {
   std::array<std::uint8_t, 32> codes;
 };
+
+// NOLINTEND(readability-identifier-naming)
 
 template <class T>
 concept BlockFormat = std::same_as<T, q8_0> || std::same_as<T, q4_0> || std::same_as<T, q4_1> ||

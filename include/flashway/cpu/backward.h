@@ -67,7 +67,7 @@ class BackwardWorker {
         corrections_(arena.take<PerLane<float>>(plan.panels)) {}
 
   void run(Index number) {
-    const Task& task = gatherer_.with_its_keys(plan_.task(number));
+    const Task& task = gatherer_.task_with_keys(number);
     matmul_ = task.tiling.gathers ? for_gathered_panels_ : for_panels_;
     shared_.keys.begin_task(number);
     d_bias_.begin_task(number);

@@ -37,8 +37,9 @@ class ForwardWorker {
         staging_(arena.matrix(panel_lanes, plan.call.v_dim())) {}
 
   void run(Index number) {
-    const Task& task = plan_.task(plan_.turns != nullptr ? plan_.turns[number] : number);
-    attend(gatherer_.with_its_keys(task), matmuls_.of(task));
+    const Task& task =
+        gatherer_.task_with_keys(plan_.turns != nullptr ? plan_.turns[number] : number);
+    attend(task, matmuls_.of(task));
   }
 
  private:

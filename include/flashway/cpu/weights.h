@@ -41,7 +41,7 @@ class WeightsWorker {
         scores_(arena.tile(plan.key_block)) {}
 
   void run(Index number) {
-    const Task& task = gatherer_.with_its_keys(plan_.task(number));
+    const Task& task = gatherer_.task_with_keys(number);
     ForwardMatmul& matmul = matmuls_.of(task);
     logits_.begin(task);
     sums_.begin_task(number);

@@ -177,7 +177,7 @@ class BlockSparse(Mask):
     """
 
     lists: Array
-    size: BlockSizes
+    size: BlockSizes | tuple[int, int]
     _static = ("size",)
 
     def _write(self, call: SerialisedCall) -> None:

@@ -49,7 +49,7 @@ def pass_on_token_counts(model: torch.nn.Module) -> None:
         has_blocks = hasattr(getattr(layer, "indexer", None), "block_size")
         if has_blocks and not hasattr(layer, "flashway_hook"):
             layer.register_forward_pre_hook(_add_token_counts, with_kwargs=True)
-            layer.flashway_hook = True  # type: ignore[assignment]
+            layer.flashway_hook = True
 
 
 def _add_token_counts(layer: Any, args: Any, kwargs: dict[str, Any]) -> Any:

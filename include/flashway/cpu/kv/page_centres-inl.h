@@ -104,7 +104,8 @@ inline Index centre_for_new_key(const Slot& slot, float* key) {
   const float norm = squared_norm(key, slot.layout.width());
   const NearestCentre nearest = nearest_centre(slot, key, most_left_by_centring * norm);
   const Index vacant = free_centre(slot);
-  if (vacant == no_centre || !(0 < norm && norm < infinity)) return nearest.number;
+  const bool has_direction = 0 < norm && norm < infinity;
+  if (vacant == no_centre || !has_direction) return nearest.number;
   if (slot.token == founder_of_the_mean) {
     const float* const mean = mean_of_similar_keys(slot, key, norm);
     const float most = nearest.number != no_centre ? nearest.distance : 0.75f * norm;

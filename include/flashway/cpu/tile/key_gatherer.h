@@ -17,8 +17,9 @@ class KeyGatherer {
     rows_ = arena.take<RowBits>(panel_lanes);
   }
 
-  /// The task itself, or if it gathers, a copy with the listed keys that lasts until the next call.
-  const Task& with_its_keys(const Task& task) {
+  /// The plan's task, or if it gathers, a copy with the listed keys that lasts until the next call.
+  const Task& task_with_keys(Index number) {
+    const Task& task = plan_.task(number);
     if (!task.tiling.gathers) return task;
     task_ = task;
     task_.keys = task_.next_keys = {};
