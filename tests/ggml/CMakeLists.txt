@@ -63,11 +63,11 @@ check_output(sample_of_backend_ops count "served [1-9][0-9][0-9]+ calls, and lef
 check_output(delta_rule_of_backend_ops count "served [1-9][0-9]+ calls, and left 0"
   $<TARGET_FILE:test-backend-ops> -b CPU -o GATED_DELTA_NET,GATED_DELTA_NET_CACHE_FUSION
   -p "n_seq_tokens=[12]?[0-9]?[0-9],")
-# Every type of key, shared masks, and the tiles that are not full.
-check_output(indexer_of_backend_ops count "served [1-9][0-9][0-9] calls, and left 0"
-  $<TARGET_FILE:test-backend-ops> -b CPU -o LIGHTNING_INDEXER -p "nb=(1|32),")
-check_output(top_k_of_backend_ops count "served [1-9][0-9]+ calls, and left 0"
-  $<TARGET_FILE:test-backend-ops> -b CPU -o TOP_K -p "ne=.[0-9]?[0-9]?[0-9]?[0-9],")
+# Every type of key, shared masks, tiles that are not full, and top-k of rows below 10,000.
+check_output(indexer_of_backend_ops count
+  "left 0 .* [1-9][0-9]+ of those served were TOP_K.* [1-9][0-9][0-9] of those served were LIGHTNING"
+  $<TARGET_FILE:test-backend-ops> -b CPU -o LIGHTNING_INDEXER,TOP_K
+  -p "nb=(1|32),|ne=.[0-9]?[0-9]?[0-9]?[0-9],")
 
 foreach(check installed unknown_ggml)
   add_test(NAME ${check} COMMAND "${CMAKE_COMMAND}" "-DBUILD=${PROJECT_BINARY_DIR}"

@@ -59,9 +59,27 @@ def test_all_of_ggmls_cases_of_the_delta_rule_pass_on_flashway():
     assert counts(done.stderr) == (cases, 0)
 
 
-def perplexity(setting, *flags, model=SMOLLM2):
+def test_all_of_ggmls_cases_of_the_indexer_pass_on_flashway():
+    done = run(ON, BUILD / "ggml/bin/test-backend-ops", "-b", "CPU", "-o", "LIGHTNING_INDEXER")
+    passed, cases = map(int, re.search(r"(\d+)/(\d+) tests passed", done.stdout).groups())
+    print(f"{passed} of {cases} passed")
+    assert passed == cases > 200
+    assert counts(done.stderr) == (cases, 0)
+
+
+def test_all_of_ggmls_cases_of_top_k_pass_and_the_large_ones_reach_flashway():
+    done = run(ON, BUILD / "ggml/bin/test-backend-ops", "-b", "CPU", "-o", "TOP_K")
+    passed, cases = map(int, re.search(r"(\d+)/(\d+) tests passed", done.stdout).groups())
+    large = sum(int(k) >= 64 for k in re.findall(r"TOP_K\(.*,k=(\d+)", done.stdout))
+    print(f"{passed} of {cases} passed; {large} are large")
+    assert passed == cases > large > 50
+    assert counts(done.stderr) == (large, 0)
+
+
+def perplexity(setting, *flags, model=SMOLLM2, served=()):
     done = run(setting, PERPLEXITY, "-m", model, "-f", ROOT / "LICENSE", *flags)
     check_counts(setting, done.stderr)
+    assert all(f"served were {operation}\n" in done.stderr for operation in served)
     return float(re.search(r"Final estimate: PPL = ([\d.]+)", done.stdout + done.stderr)[1])
 
 
@@ -78,6 +96,29 @@ def test_perplexity_is_stocks_for_one_sequence_and_for_four(model, flags):
     ours, stock = (perplexity(setting, *flags.split(), model=model) for setting in (ON, OFF))
     print(f"{ours} against {stock}")
     assert ours == pytest.approx(stock, rel=1e-3)
+
+
+# In each family's own unit: DeepSeek V4 counts groups of four tokens.
+CHOSEN_KEYS = {"deepseek32": 64, "deepseek4": 64, "glm-dsa": 64, "glm5-next": 256, "qwen4exp": 256}
+
+
+@pytest.mark.parametrize("flags", ["-c 512 -b 512", "-c 512 -b 2048"], ids=["one", "four"])
+@pytest.mark.parametrize("family", CHOSEN_KEYS)
+def test_perplexity_is_stocks_with_an_indexer(family, flags, tmp_path):
+    # With the usual, smaller weights, the choice of keys would hardly move the perplexity.
+    making = ["-a", f"^{family}$", "--seed", "1", "--stdev", "0.5", "--out", tmp_path]
+    run(OFF, BUILD / "llama/bin/test-llama-archs", *making)
+
+    def choosing(count, setting, *served):
+        override = f"--chunks 4 --override-kv {family}.attention.indexer.top_k=int:{count}"
+        model = tmp_path / f"{family}-moe.gguf"
+        return perplexity(setting, *flags.split(), *override.split(), model=model, served=served)
+
+    ours = choosing(CHOSEN_KEYS[family], ON, "LIGHTNING_INDEXER", "TOP_K")
+    stock, with_all_keys = choosing(CHOSEN_KEYS[family], OFF), choosing(512, OFF)
+    print(f"{ours} against {stock}, and {with_all_keys} with all keys")
+    assert ours == pytest.approx(stock, rel=1e-3)
+    assert with_all_keys != pytest.approx(stock, rel=2e-3)
 
 
 @pytest.mark.parametrize(("weights", "cache"), [("f32", "bf16"), ("f32", "q8_0"), ("q8_0", "f16")])
