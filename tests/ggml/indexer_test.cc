@@ -7,6 +7,7 @@
 #include <cmath>
 #include <numeric>
 #include <random>
+#include <utility>
 #include <vector>
 
 #include "graphs.h"
@@ -70,8 +71,9 @@ class GgmlIndexer : public testing::Test {
   static std::vector<std::int32_t> best_of(const std::vector<float>& scores, int count) {
     std::vector<std::int32_t> order(scores.size());
     std::iota(order.begin(), order.end(), 0);
-    std::ranges::stable_sort(order, std::greater(),
-                             [&](std::int32_t i) { return scores[static_cast<std::size_t>(i)]; });
+    std::ranges::sort(order, {}, [&](std::int32_t i) {
+      return std::pair(-scores[static_cast<std::size_t>(i)], i);
+    });
     order.resize(static_cast<std::size_t>(count));
     std::ranges::sort(order);
     return order;

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core.arguments import BlockSizes
 from .._core.masks import BlockSparse, Causal, Segments, as_mask
 from ._batching import Requests
 from ._chosen_keys import as_bools, as_selection, lists_in_place_of, lists_of_blocks
@@ -83,7 +84,7 @@ def attention(
     bias = get("position_bias")
     lengths = None
     if lists is not None:
-        mask = BlockSparse(lists, (1, 1))
+        mask = BlockSparse(lists, BlockSizes(1, 1))
     elif isinstance(source, Requests):
         mask, positions, lengths = source.mask, "bottom_right", source.lengths
     elif source:
