@@ -6,6 +6,7 @@ import torch
 import flashway as fw
 import flashway.transformers
 from flashway.transformers import _attention
+from flashway.transformers._keys import Keys
 from problems import assert_near
 from tiny_models import (
     DELTA_RULE,
@@ -25,6 +26,7 @@ LATENT = {"index_topk": 6, "index_n_heads": 8, "index_head_dim": 16}
 FAMILIES = {
     "deepseek_v32": LATENT,
     "glm_moe_dsa": LATENT,
+    "hy_v4": LATENT,
     "qwen4_text": DELTA_RULE
     | {"layer_types": ["linear_attention", "indexed_attention"], "indexer_n_heads": 8}
     | {"indexer_head_dim": 8, "indexer_budget": 4, "indexer_compress_ratio": 2},
@@ -34,16 +36,19 @@ FAMILIES = {
 
 
 @pytest.fixture
-def lists(monkeypatch):
-    """The lists that calls of the kernels were given."""
-    given = []
+def choices(monkeypatch):
+    """For each call from which the kernels can gather, the most keys that a query is shown."""
+    counts, attend = [], Keys.attend
 
-    def record(chosen, size):
-        given.append(chosen)
-        return fw.BlockSparse(chosen, size)
+    def record(keys, query, mask, bias, return_lse):
+        if isinstance(mask, fw.BlockSparse):
+            counts.append((mask.lists >= 0).sum(-1).max())
+        elif bias is not None and bias.isneginf().any():
+            counts.append(bias.isfinite().sum(-1).max())
+        return attend(keys, query, mask, bias, return_lse)
 
-    monkeypatch.setattr(_attention, "BlockSparse", record)
-    return given
+    monkeypatch.setattr(Keys, "attend", record)
+    return counts
 
 
 def models(family):
@@ -51,31 +56,31 @@ def models(family):
     return tiny_generator(config, "fw"), tiny_generator(config)
 
 
-def assert_same(got, want, tolerance=2e-4):
+def assert_same(got, want):
     for ours, theirs in zip(got, want, strict=True):
-        assert_near(ours, theirs, tolerance)
+        assert_near(ours, theirs, 2e-4)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_logits_and_gradients(family, lists, kernel_calls):
+def test_logits_and_gradients(family, choices, kernel_calls):
     ours, default = models(family)
     inputs = {"input_ids": IDS, "attention_mask": PADDING}
     with kernel_calls():
         got = outputs_and_gradient(ours, inputs)
     assert_same(got, outputs_and_gradient(default, inputs))
-    assert len(lists) == ours.config.layer_types.count("indexed_attention")
-    assert all(x.shape[-1] <= TOKENS // 4 for x in lists)
+    assert len(choices) == ours.config.layer_types.count("indexed_attention")
+    assert max(choices) <= TOKENS // 4
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_generation(family, cache, lists):
+def test_generation(family, cache, choices):
     options = {"input_ids": IDS[:2], "attention_mask": PADDING[:2], "cache_implementation": cache}
     options |= {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False}
     options |= {"output_logits": True, "return_dict_in_generate": True}
     got, want = (model.generate(**options).logits for model in models(family))
     assert_same(got, want)
-    assert lists
+    assert choices
 
 
 def test_blocks_are_kept_in_a_call_that_is_handed_back():
@@ -87,33 +92,16 @@ def test_blocks_are_kept_in_a_call_that_is_handed_back():
     assert_near(got, default(IDS, attention_mask=PADDING).logits, 1e-6)
 
 
-def test_blocks_are_kept_when_a_model_is_switched(lists):
+def test_blocks_are_kept_when_a_model_is_switched(choices):
     model = models("minimax_m3_vl_text")[1]
     want = model(IDS, attention_mask=PADDING).logits
     for name in "fw", "sdpa":
         model.set_attn_implementation(name)
         assert_near(model(IDS, attention_mask=PADDING).logits, want, 2e-4)
-        assert len(lists) == 1
+        assert len(choices) == 1
 
 
 def test_blocks_without_their_mask_are_refused():
     q = torch.ones(1, 2, 8, 4)
     with pytest.raises(NotImplementedError, match="block_indices"):
         _attention.attention(torch.nn.Identity(), q, q, q, block_indices=torch.zeros(1, 2, 8, 1))
-
-
-@pytest.mark.parametrize(
-    ("key", "value", "uses_lists"),
-    [(3, -torch.inf, True), (3, 2.0, False), (20, 0.0, False), (0, 0.0, True)],
-    ids=["hides_a_chosen_key", "adds_to_one", "shows_another", "shows_the_first"],
-)
-def test_the_mask_wins_over_the_indices(key, value, uses_lists, lists):
-    q, k, v = torch.randn(3, 1, 2, 32, 8, generator=torch.Generator().manual_seed(0))
-    indices = torch.tensor([3, 9, 9, 17, -1, 32]).expand(1, 32, -1)
-    mask = torch.full((1, 1, 32, 32), torch.finfo(torch.float32).min)
-    mask[..., [3, 9, 17]] = 0
-    mask[..., key] = value
-    got, _ = _attention.attention(torch.nn.Identity(), q, k, v, mask, indices=indices)
-    want = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask)
-    assert_near(got.transpose(1, 2), want, 1e-5)
-    assert bool(lists) == uses_lists

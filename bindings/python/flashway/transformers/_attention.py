@@ -8,7 +8,7 @@ from torch import Tensor
 from .._core.arguments import BlockSizes
 from .._core.masks import BlockSparse, Causal, Segments, as_mask
 from ._batching import Requests
-from ._chosen_keys import as_bools, as_selection, lists_in_place_of, lists_of_blocks
+from ._chosen_keys import as_bools, as_selection, lists_of_blocks
 from ._default import defaults_to_eager, hand_back
 from ._documents import restart_chunks
 from ._keys import Keys
@@ -43,6 +43,10 @@ def attention(
         or (isinstance(origin, MaskSource) and origin.wants_weights)
         or is_asked_for_weights()
     )
+    # Beside a sink, a row of the lowest numbers is as empty as one of -inf.
+    has_empty_rows = not is_eager or get("s_aux") is not None
+    if get("indices") is not None and attention_mask is not None and has_empty_rows:
+        attention_mask = as_selection(attention_mask)
     lists = documents = None
     if get("block_indices") is not None and attention_mask is None:
         lists = lists_of_blocks(module, key.shape[2], arguments)
@@ -51,14 +55,6 @@ def attention(
     reason = find_obstacle(query, key, value, attention_mask, wants_weights, arguments)
     if lists is not None and reason:
         attention_mask = as_bools(lists, query.shape[1], key.shape[2])
-    elif get("indices") is not None and attention_mask is not None:
-        if not reason and get("position_bias") is None and source_of(key) is None:
-            sizes = query.shape[2], key.shape[2]
-            lists = lists_in_place_of(attention_mask, arguments["indices"], *sizes, not is_eager)
-        if lists is not None:
-            attention_mask = None
-        elif not is_eager:
-            attention_mask = as_selection(attention_mask)
     source: MaskSource | Requests | None = None if reason else source_of(attention_mask)
     if documents and not source and attention_mask is not None:
         size = chunk_size_of(module)

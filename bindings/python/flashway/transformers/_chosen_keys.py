@@ -1,46 +1,14 @@
-"""Reads the keys that a model's indexer chose, as lists for BlockSparse."""
+"""Reads the keys that a model's indexer chose, in a form from which the kernels gather them."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._lazy import plain
-from ._modes import NAME, needs_gradients, values_are_hidden
+from ._modes import NAME
 from ._private import implementation_of
 
 _COUNTS = "flashway_token_counts"
-# With fewer keys for each one that is chosen, the mask is as quick as the lists.
-_KEYS_PER_CHOICE = 4
-
-
-def lists_in_place_of(
-    mask: Tensor, indices: Tensor, queries: int, keys: int, allows_empty_rows: bool
-) -> Tensor | None:
-    """Lists that say all that the mask does, or None if there are none or they gain nothing.
-
-    The default attention reads only the mask, so `indices` are no more than a guess at it.
-    """
-    if (
-        indices.ndim != 3
-        or not 0 < indices.shape[2] * _KEYS_PER_CHOICE <= keys
-        or mask.shape != (indices.shape[0], 1, queries, keys)
-        or indices.shape[1] != queries
-        or not mask.is_floating_point()
-        or needs_gradients(mask)
-        or values_are_hidden(indices)
-    ):
-        return None
-    mask, lowest = plain(mask), torch.finfo(mask.dtype).min
-    lists = indices[:, None].long().clamp(0, keys - 1)
-    added = mask.gather(-1, lists)
-    is_shown = added == 0
-    is_exact = (is_shown | (added <= lowest)).all() and mask.scatter(
-        -1, lists, lowest
-    ).max() <= lowest
-    if not is_exact or not (allows_empty_rows or is_shown.any(-1).all()):
-        return None
-    return lists.masked_fill_(~is_shown, -1)
 
 
 def pass_on_token_counts(model: torch.nn.Module) -> None:
@@ -86,7 +54,10 @@ def as_bools(lists: Tensor, heads: int, keys: int) -> Tensor:
 
 
 def as_selection(mask: Tensor) -> Tensor:
-    """An indexer gives its choice of keys as bools only to "sdpa", whose empty rows are 0."""
+    """An indexer gives its choice of keys as bools only to "sdpa", whose empty rows are 0.
+
+    The kernels gather by -inf, and lists of the same keys were measured to be no faster.
+    """
     if mask.dtype == torch.bool:
         return mask
     return mask.masked_fill(mask == torch.finfo(mask.dtype).min, -torch.inf)
