@@ -5,8 +5,8 @@
 #include <array>
 
 #include "flashway/blocks.h"
+#include "flashway/detail/row_bits.h"
 #include "flashway/mask/concept.h"
-#include "flashway/mask/detail/row_bits.h"
 
 namespace flashway::detail {
 

@@ -7,10 +7,10 @@
 #include <utility>
 #include <variant>
 
+#include "flashway/detail/broadcast_mask.h"
 #include "flashway/detail/erased_mask.h"
 #include "flashway/mask/causal.h"
 #include "flashway/mask/detail/block_bits.h"
-#include "flashway/mask/detail/broadcast.h"
 #include "flashway/mask/detail/segment_index.h"
 #include "flashway/mask/operators.h"
 #include "flashway/mask/to_segments.h"

@@ -4,8 +4,8 @@
 #include <array>
 #include <utility>
 
+#include "flashway/detail/row_bits.h"
 #include "flashway/mask/concept.h"
-#include "flashway/mask/detail/row_bits.h"
 
 namespace flashway {
 namespace detail {

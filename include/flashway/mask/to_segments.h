@@ -8,7 +8,7 @@
 #include <variant>
 #include <vector>
 
-#include "flashway/mask/detail/bit_rows.h"
+#include "flashway/detail/bit_rows.h"
 
 namespace flashway {
 

@@ -10,8 +10,8 @@
 #include <span>
 
 #include "flashway/cpu/schedule/threads.h"
-#include "flashway/mask/detail/bit_rows.h"
-#include "flashway/mask/detail/broadcast.h"
+#include "flashway/detail/bit_rows.h"
+#include "flashway/detail/broadcast_mask.h"
 
 namespace flashway::detail {
 

@@ -5,8 +5,8 @@
 #include <span>
 #include <vector>
 
-#include "flashway/mask/detail/bit_rows.h"
-#include "flashway/mask/detail/row_bits.h"
+#include "flashway/detail/bit_rows.h"
+#include "flashway/detail/row_bits.h"
 
 namespace flashway::detail {
 

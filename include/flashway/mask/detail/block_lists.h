@@ -8,7 +8,7 @@
 #include <span>
 #include <vector>
 
-#include "flashway/mask/detail/row_bits.h"
+#include "flashway/detail/row_bits.h"
 #include "flashway/view.h"
 
 namespace flashway::detail {

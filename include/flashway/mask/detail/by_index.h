@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <vector>
 
+#include "flashway/detail/bit_rows.h"
 #include "flashway/detail/sequences.h"
-#include "flashway/mask/detail/bit_rows.h"
 
 namespace flashway::detail {
 

@@ -12,7 +12,7 @@
 
 #include "flashway/detail/bit_square.h"
 #include "flashway/detail/layout_checks.h"
-#include "flashway/mask/detail/row_bits.h"
+#include "flashway/detail/row_bits.h"
 
 namespace flashway::detail {
 

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "flashway/mask/detail/row_bits.h"
+#include "flashway/detail/row_bits.h"
 #include "flashway/view.h"
 
 namespace flashway::detail {
