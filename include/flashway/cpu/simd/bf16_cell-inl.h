@@ -24,6 +24,7 @@ struct Bf16Cell : PlainCell {
   static constexpr Rounding rounding = Rounding::bf16;
   static constexpr Bits exponent_bits = 0x7f80;
   static constexpr int gradient_exp_degree = 3;
+  static constexpr bool needs_barrier = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3;
 
   static constexpr bool is_built =
       may_have_bf16_instructions || HWY_TARGET == emulates_bf16_product;

@@ -18,6 +18,8 @@ struct PlainCell {
   static constexpr int parts = 1;
   static constexpr bool streams = false;
   static constexpr bool has_own_epilogue = false;
+  /// g++ spills the sums of a product in assembly, unless a barrier parts them from the epilogue.
+  static constexpr bool needs_barrier = false;
 
   static HWY_INLINE Vector part_of(const float* words, int /*part*/) {
     return load_unaligned(words);

@@ -53,6 +53,15 @@ inline constexpr int tile_vectors = vector_registers / 8;
 /// nearly equal size.
 constexpr Index next_pass(Index left, Index most) { return ceil_div(left, ceil_div(left, most)); }
 
+template <int RowCount, int VectorCount>
+HWY_INLINE void make_opaque(Vector (&sums)[RowCount][VectorCount]) {
+  HWY_UNROLL(6)
+  for (int r = 0; r < RowCount; ++r) {
+    HWY_UNROLL(4)
+    for (int v = 0; v < VectorCount; ++v) sums[r][v] = opaque(sums[r][v]);
+  }
+}
+
 /// Not inlined: in a loop, g++ hoists the epilogue's values into registers that the sums need.
 template <class Cell, int RowCount, int VectorCount>
 HWY_NOINLINE void register_tile(const Gemm& p, Index row, Index column) {
@@ -90,6 +99,7 @@ HWY_NOINLINE void register_tile(const Gemm& p, Index row, Index column) {
     }
     b += p.b_pitch;
   } while (--steps > 0);
+  if constexpr (Cell::needs_barrier) make_opaque(sums);
 
   [[maybe_unused]] float* c = p.c.row(row) + column;
   [[maybe_unused]] const Index pitch = p.c.pitch;

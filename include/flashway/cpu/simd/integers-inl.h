@@ -46,14 +46,6 @@ HWY_INLINE Vector add_int8_products(Vector unsigned_bytes, Vector bytes, Vector 
 #endif
 }
 
-/// Keeps g++ from moving work across this point, into registers that a GEMM's sums need.
-HWY_INLINE Vector opaque(Vector sum) {
-#if HWY_ARCH_X86 && HWY_COMPILER_GCC_ACTUAL
-  asm("" : "+v"(sum.raw));
-#endif
-  return sum;
-}
-
 HWY_INLINE Vector add_int16_products(hn::Vec<decltype(d_shorts)> a, hn::Vec<decltype(d_shorts)> b,
                                      Vector sum) {
   const Vector pairs = hn::BitCast(df, hn::WidenMulPairwiseAdd(di, a, b));

@@ -141,6 +141,14 @@ HWY_INLINE Vector widen_any(const Rows& rows, Index row, Index first) {
   return widen(elements);
 }
 
+/// Keeps g++ from moving work across this point, into registers that a GEMM's sums need.
+HWY_INLINE Vector opaque(Vector sum) {
+#if HWY_ARCH_X86 && HWY_COMPILER_GCC_ACTUAL
+  asm("" : "+v"(sum.raw));
+#endif
+  return sum;
+}
+
 /// How many values at the start of each row can be loaded as whole vectors.
 HWY_INLINE Index whole_vector_width(const Rows& rows) {
   return rows.stride == 1 ? rows.width / vector_lanes * vector_lanes : 0;
