@@ -45,11 +45,9 @@ def _from_cpp(q: Any, k: Any, v: Any, lengths: Any) -> Way:
 
     def way() -> Any:
         arrays = call.arrays + results
-        native.run(codes.Step.FORWARD, native.packed(call.code, call.reals, arrays))
+        native.library.run(codes.Step.FORWARD, call.code, call.reals, arrays, 0)
         wanted = codes.Wanted.D_Q | codes.Wanted.D_K | codes.Wanted.D_V
-        native.run(
-            codes.Step.BACKWARD, native.packed(call.code, call.reals, arrays + gradients), wanted
-        )
+        native.library.run(codes.Step.BACKWARD, call.code, call.reals, arrays + gradients, wanted)
         return gradients[1]
 
     return way

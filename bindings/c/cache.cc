@@ -1,12 +1,17 @@
 // The C interface's paged cache.
-#include "cache.h"
-
 #include "arguments.h"
+#include "flashway/paged/calls.h"
+#include "flashway/paged/load.h"
+#include "flashway/paged/save.h"
 #include "status.h"
 
 namespace fw = flashway;
 namespace c = flashway::c;
 namespace detail = flashway::detail;
+
+struct flashway_cache {  // NOLINT(readability-identifier-naming): C's name.
+  detail::HeldSequences held;
+};
 
 namespace {
 
@@ -133,7 +138,11 @@ flashway_status flashway_cache_read(const flashway_cache* cache, int64_t sequenc
 flashway_status flashway_cache_save(const flashway_cache* cache, int64_t sequence, void* bytes,
                                     int64_t capacity, int64_t* size) {
   return with(cache, [&](auto& held) {
-    c::save(detail::CacheWriter(held, sequence), bytes, capacity, size);
+    detail::CacheWriter writer(held, sequence);
+    int64_t& needed = c::not_null("the place for the size", size);
+    if (bytes != nullptr || capacity != 0)
+      writer.write_to({static_cast<std::byte*>(bytes), capacity});
+    needed = writer.size();
   });
 }
 

@@ -251,7 +251,7 @@ def test_a_handler_that_xla_refuses_leaves_jax_working():
 import ctypes, jax, flashway as fw
 # It answers XLA's question for its version with none.
 silent = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(lambda frame: None)
-fw._core.native.library.flashway_python_xla_handler = silent
+fw._core.native.library.xla_handler = lambda: jax.ffi.pycapsule(silent)
 import flashway.jax
 x = jax.ShapeDtypeStruct((1, 2, 1, 1), "float32")
 try:

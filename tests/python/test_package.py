@@ -75,7 +75,7 @@ def test_the_version_and_the_extras():
 
 
 def test_the_library_needs_only_the_system_and_exports_only_its_own():
-    library = Path(fw.__file__).with_name("_kernels.so")
+    library = fw._kernels.__file__
     dynamic = subprocess.check_output(["readelf", "--dynamic", library], text=True)
     needed = set(re.findall(r"NEEDED.*\[(\w+(?:\+\+)?)", dynamic))
     assert "libc" in needed and needed <= {
@@ -90,7 +90,7 @@ def test_the_library_needs_only_the_system_and_exports_only_its_own():
     symbols = subprocess.check_output(
         ["nm", "--dynamic", "--defined-only", "-j", library], text=True
     )
-    assert {name[:9] for name in symbols.split()} == {"flashway_"}
+    assert symbols.split() == ["PyInit__kernels"]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
-"""Calls whose options are serialised once give the bits and the errors of the usual way."""
+"""A call on a kept plan gives the bits and the errors of a first call."""
 
+import weakref
 from functools import partial
 
 import numpy as np
@@ -9,8 +10,8 @@ from torch.nn.functional import scaled_dot_product_attention as theirs
 
 import flashway as fw
 import flashway.torch
-from flashway._core import call
-from flashway.torch import _direct, _private
+from flashway._core import call, plans
+from flashway.torch import _private
 from flashway.torch import scaled_dot_product_attention as ours
 from problems import assert_near
 
@@ -31,20 +32,20 @@ def padding(keys):
 
 @pytest.fixture
 def compare_ways(monkeypatch):
-    """Runs a step directly, and fails if it serialises again or differs from the usual way."""
+    """Fails if a repeated step serialises again, or differs from one that has no plans to find."""
 
     def compare(function, *arguments, **options):
         step = partial(function, *arguments, **options)
         step()
         with monkeypatch.context() as patch:
             patch.delattr(call.SerialisedCall, "tensor")
-            direct = step()
+            repeated = torch.as_tensor(step())
         with monkeypatch.context() as patch:
-            patch.setattr(_direct, "are_ready", lambda *_: False)
-            usual = step()
-        assert usual.abs().max() > 0.1 and torch.equal(direct, usual)
-        assert direct.stride() == usual.stride()
-        return direct
+            patch.setattr(plans, "_kept", {})
+            first = torch.as_tensor(step())
+        assert first.abs().max() > 0.1 and torch.equal(repeated, first)
+        assert repeated.stride() == first.stride()
+        return repeated
 
     return compare
 
@@ -61,6 +62,101 @@ def test_attention_follows_each_option_from_call_to_call(compare_ways, dtype, v_
                         fw.attention, q, k, v, mask, layout="bhsd", positions=positions, **options
                     )
         compare_ways(fw.attention, *(x.transpose(1, 2) for x in (q, k, v)))
+
+
+@pytest.mark.parametrize("kind", [torch.as_tensor, np.asarray])
+def test_a_plan_takes_each_calls_own_arrays(compare_ways, kind):
+    for seed in (0, 1):
+        torch.manual_seed(seed)
+        q, k, v = (kind(torch.randn_like(x) + 0.5) for x in tensors())
+        ids = kind(torch.randint(2, (40,)))
+        for options in (
+            {"bias": kind(torch.randn(6, 3, 40))},
+            {"sinks": kind(torch.randn(6)), "alibi_slopes": kind(torch.rand(6))},
+            {"lengths": fw.Lengths.padded(kv=kind(torch.randint(9, 40, (2,))))},
+            {"mask": fw.Causal() & fw.Segments(ids[-3:], ids)},
+            {"dropout": 0.5, "seed": kind(torch.tensor(seed))},
+        ):
+            options.update(layout="bhsd", positions="bottom_right")
+            got = compare_ways(fw.attention, q, k, v, **options)
+            assert_near(got, fw.reference.attention(q, k, v, **options), 1e-5)
+
+
+def test_a_plan_for_one_array_twice_does_not_serve_two():
+    q, k, v = tensors()
+    for values in (k, v, k._neg_view()):
+        want = theirs(q, k, values, enable_gqa=True)
+        assert_near(fw.attention(q, k, values, layout="bhsd"), want, 1e-5)
+
+
+def test_no_plan_keeps_what_was_drawn_or_read_from_an_array():
+    q, k, v = tensors()
+    assert not torch.equal(*(fw.attention(q, k, v, layout="bhsd", dropout=0.5) for _ in range(2)))
+    for scale in (0.1, 0.7):
+        want = theirs(q, k, v, scale=scale, enable_gqa=True)
+        assert_near(ours(q, k, v, scale=torch.tensor(scale), enable_gqa=True), want, 1e-5)
+
+
+def test_a_plan_follows_pytorchs_settings():
+    q, k, v = tensors()
+    step = partial(fw.attention, q.requires_grad_(), k, v, layout="bhsd")
+    for _ in range(2):
+        with torch.no_grad():
+            assert not step().requires_grad
+        assert step().requires_grad
+        with torch.autocast("cpu"):
+            assert step().dtype is torch.bfloat16
+        with torch.profiler.profile() as profile:
+            step()
+        assert "flashway::attention" in [event.name for event in profile.events()]
+
+
+def test_gradients_on_a_kept_plan_are_pytorchs(kernel_calls):
+    for seed in (0, 1):
+        torch.manual_seed(seed)
+        inputs = [(torch.randn_like(x) + 0.5).requires_grad_() for x in tensors()]
+        d_out = torch.randn(2, 6, 3, 32)
+
+        def gradients(function, inputs=inputs, d_out=d_out):
+            return torch.autograd.grad(function(*inputs, enable_gqa=True), inputs, d_out)
+
+        want = gradients(theirs)
+        with kernel_calls(4):
+            found = gradients(ours)
+            with fw.torch.activate():
+                found += gradients(theirs)
+        for got, expected in zip(found, want * 2, strict=True):
+            assert_near(got, expected, 1e-5)
+
+
+def test_plans_are_bounded_and_hold_no_array():
+    cache = fw.PagedCache(kv_heads=2, dim=32)
+    ids = [cache.add_sequence(), cache.add_sequence()]
+    q, k, v = tensors()
+    for number in range(300):
+        fw.attention(q, k, v, layout="bhsd", scale=number / 300)
+    assert 0 < len(plans._kept) <= 256
+    cache.append(ids, k, v, layout="bhsd")
+    cache.attend(ids, q, layout="bhsd")
+    q.requires_grad_()
+    ours(q, k, v, enable_gqa=True)
+    with fw.torch.activate():
+        theirs(q, k, v, enable_gqa=True).sum().backward()
+    references = list(map(weakref.ref, (q, k, v, cache)))
+    del q, k, v, cache
+    assert [x() for x in references] == [None] * 4
+
+
+def test_a_caches_plan_checks_a_mask_against_todays_lengths():
+    q, k, v = tensors()
+    cache = fw.PagedCache(kv_heads=2, dim=32)
+    ids = [cache.add_sequence(), cache.add_sequence()]
+    mask = fw.Segments(torch.ones(2, 3).int(), torch.ones(2, 40).int())
+    cache.append(ids, k, v, layout="bhsd")
+    cache.attend(ids, q, mask, layout="bhsd")
+    cache.append(ids, k, v, layout="bhsd")
+    with pytest.raises(ValueError, match="expected 80 ids"):
+        cache.attend(ids, q, mask, layout="bhsd")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -118,6 +214,7 @@ def test_a_value_that_only_equals_a_remembered_one_is_still_refused():
 
 def test_with_amx_the_switch_leaves_bfloat16_prompts_to_pytorch(monkeypatch, kernel_calls):
     monkeypatch.setattr(_private, "has_amx", True)
+    monkeypatch.setattr(plans, "_kept", {})
 
     def with_gradient(q, k, v):
         q = q.detach().requires_grad_()

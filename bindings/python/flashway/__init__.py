@@ -27,10 +27,10 @@ from ._core.masks import (
     Window,
 )
 from ._core.native import CacheFull, active_target
-from ._core.native import version as _version
+from ._core.native import library as _library
 from ._core.stats import Profile, Stats, profile, stats
 
-__version__ = _version()
+__version__: str = _library.version()
 
 __all__ = [
     "Bias",

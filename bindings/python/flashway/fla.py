@@ -19,8 +19,8 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from .torch._delta_rule import Call, delta_rule
-from .torch._direct import FLOAT_TYPES
 from .torch._frontend import asarray
+from .torch._operators import FLOAT_TYPES
 
 __all__ = [
     "chunk_gated_delta_rule",

@@ -63,7 +63,7 @@ def _serialise(
 
 
 def _attend(call: SerialisedCall, with_lse: bool) -> tuple[Tensor, Tensor]:
-    out, lse = torch_frontend.attend(call, with_lse)
+    out, lse = torch_frontend.forward_for(call, with_lse)(*call.arrays)
     return out, lse.masked_fill(lse == -torch.inf, torch.inf) if with_lse else lse
 
 

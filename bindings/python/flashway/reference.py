@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from ._api.frontends import eager_frontend_of
-from ._core import native
 from ._core.arguments import Lengths, Positions
 from ._core.call import SerialisedCall
 from ._core.codes import Step, Wanted
 from ._core.masks import Mask
-from ._core.native import Array
+from ._core.native import Array, library
 from ._core.numpy_frontend import filled
 from ._core.serialise import lists_shape, serialise, serialise_indexer, weights_shape
 from ._core.settings import gradient_bits, result_shapes, settings_of
@@ -44,7 +43,7 @@ def attention(
     call = serialise(eager_frontend_of(q), q, k, v, mask, **options)
     shape, rows = result_shapes(call.code, call.arrays[0], call.arrays[2])
     out, lse = _token_major(call, shape), np.empty(rows)
-    native.run(Step.REFERENCE, native.packed(call.code, call.reals, [*call.arrays, out, lse]))
+    library.run(Step.REFERENCE, call.code, call.reals, [*call.arrays, out, lse], 0)
     return (out, lse) if return_lse else out
 
 
@@ -75,8 +74,7 @@ def gradients(
                 raise ValueError(
                     f"flashway: {name} has shape {tuple(array.shape)}; expected {shape}"
                 )
-    request = native.packed(call.code, call.reals, [*call.arrays, *found.values()])
-    native.run(Step.REFERENCE, request, wanted)
+    library.run(Step.REFERENCE, call.code, call.reals, [*call.arrays, *found.values()], wanted)
     return found
 
 
@@ -91,8 +89,7 @@ def weights(
     """As `flashway.weights`, which needs `lse` where this does not."""
     call = serialise(eager_frontend_of(q), q, k, k, mask, **{**options, "dropout": 0.0})
     result = np.empty(weights_shape(call, sum_over))
-    request = native.packed(call.code, call.reals, [*call.arrays, result])
-    native.run(Step.REFERENCE, request, Wanted.ONLY_WEIGHTS)
+    library.run(Step.REFERENCE, call.code, call.reals, [*call.arrays, result], Wanted.ONLY_WEIGHTS)
     return result
 
 

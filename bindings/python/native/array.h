@@ -1,48 +1,47 @@
 // An array of any framework, and the library's views of it.
 #pragma once
 
+#include <dlpack/dlpack.h>
+
 #include <array>
-#include <cstring>
 #include <vector>
 
-#include "codes.h"
 #include "flashway/flashway.h"
 
 namespace flashway::python {
 
 using detail::Range;
 using detail::require;
-using Type = codes::ArrayType;
+
+constexpr int type_code(int dlpack_code, int bits) { return dlpack_code << 16 | bits; }
+
+enum class Type {
+  float32 = type_code(kDLFloat, 32),
+  bfloat16 = type_code(kDLBfloat, 16),
+  float16 = type_code(kDLFloat, 16),
+  float64 = type_code(kDLFloat, 64),
+  int32 = type_code(kDLInt, 32),
+  uint64 = type_code(kDLUInt, 64),
+  boolean = type_code(kDLBool, 8),
+};
 
 /// Calls visit(T{}) with the C++ type that has the same bits.
 template <class Visit>
 auto visit_type(Type type, const Visit& visit) {
-  switch (type) {
-    case Type::float32:
-      return visit(float{});
-    case Type::bfloat16:
-      return visit(bf16{});
-    case Type::float16:
-      return visit(f16{});
-    case Type::float64:
-      return visit(double{});
-    case Type::int8:
-      return visit(std::int8_t{});
-    case Type::int16:
-      return visit(std::int16_t{});
-    case Type::uint16:
-      return visit(std::uint16_t{});
-    case Type::int32:
-      return visit(std::int32_t{});
-    case Type::uint32:
-      return visit(std::uint32_t{});
-    case Type::int64:
-      return visit(std::int64_t{});
-    case Type::uint64:
-      return visit(std::uint64_t{});
-    default:
-      return visit(std::uint8_t{});
-  }
+  const auto is = [&](int code, int bits) { return type == Type{type_code(code, bits)}; };
+  if (type == Type::float32) return visit(float{});
+  if (type == Type::bfloat16) return visit(bf16{});
+  if (type == Type::float16) return visit(f16{});
+  if (type == Type::float64) return visit(double{});
+  if (is(kDLInt, 8)) return visit(std::int8_t{});
+  if (is(kDLInt, 16)) return visit(std::int16_t{});
+  if (is(kDLInt, 32)) return visit(std::int32_t{});
+  if (is(kDLInt, 64)) return visit(std::int64_t{});
+  if (is(kDLUInt, 16)) return visit(std::uint16_t{});
+  if (is(kDLUInt, 32)) return visit(std::uint32_t{});
+  if (is(kDLUInt, 64)) return visit(std::uint64_t{});
+  require(is(kDLUInt, 8) || type == Type::boolean, "an array has a type that flashway cannot read");
+  return visit(std::uint8_t{});
 }
 
 inline Index size_of(Type type) {
@@ -56,6 +55,8 @@ struct Array {
   std::array<Index, 4> shape{1, 1, 1, 1};
   std::array<Index, 4> strides{};
   Index rank = 4;
+  /// Whether it is PyTorch's, whose threads a call then runs on.
+  bool is_tensor = false;
 
   Index count() const { return shape[0] * shape[1] * shape[2] * shape[3]; }
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "array.h"
+#include "codes.h"
 
 namespace flashway::python {
 
@@ -51,7 +52,6 @@ class CallReader {
 
   Ints ints() { return ints_of(array()); }
   Ints ints_of(const Array& list) { return ints_.emplace_back(list.copied<Index>()); }
-  Ints optional_ints() { return flag() ? ints() : Ints(); }
 
   /// Segment ids are only compared, so they may take all 64 bits of an unsigned type.
   Ints ids() {

@@ -45,6 +45,12 @@ class Request {
     call.mask_traits = mask.traits();
   }
 
+  /// The output, and `lse` if it is wanted.
+  void read_results(CallReader& reader) {
+    call.out = next_tensor(reader);
+    if (reader.has_arrays()) call.lse = reader.array().span<float>();
+  }
+
   void read_lse(CallReader& reader) {
     const Span<const float> lse = reader.floats();
     call.lse = {const_cast<float*>(lse.data()), lse.size()};

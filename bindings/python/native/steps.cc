@@ -25,8 +25,7 @@ void take_bias_as_mask(Request& request) {
 
 void forward(Request& request, CallReader& reader) {
   detail::Call& call = request.call;
-  call.out = request.next_tensor(reader);
-  if (reader.has_arrays()) call.lse = reader.array().span<float>();
+  request.read_results(reader);
   const MaskExtent extent = detail::validate_forward(call);
   take_bias_as_mask(request);
   detail::run_forward(call, detail::erase_mask(request.mask, extent));

@@ -40,4 +40,7 @@ class KernelCall {
 /// Its results are contiguous doubles, [batch, seq, heads, dim] in either layout.
 void run_reference(const Request& request, Wanted wanted, CallReader& reader);
 
+/// An XLA_FFI_Handler, whose types only xla.cc includes.
+void* xla_handler(void* frame);
+
 }  // namespace flashway::python

@@ -5,7 +5,7 @@
 #include <functional>
 #include <stdexcept>
 
-#include "flashway/executor.h"
+#include "array.h"
 
 namespace flashway::python {
 
@@ -40,5 +40,12 @@ class TorchThreads final : public Executor {
     if (status != 0) throw std::runtime_error("flashway: PyTorch's thread pool failed");
   }
 };
+
+inline TorchThreads torch_threads;
+
+/// Null stands for flashway's own pool.
+inline Executor* threads_for(const Array& array) {
+  return array.is_tensor ? &torch_threads : nullptr;
+}
 
 }  // namespace flashway::python

@@ -46,36 +46,14 @@ class XlaThreads final : public Executor {
 };
 
 Type type_of(ffi::DataType type) {
-  switch (type) {
-    case ffi::F32:
-      return Type::float32;
-    case ffi::BF16:
-      return Type::bfloat16;
-    case ffi::F16:
-      return Type::float16;
-    case ffi::F64:
-      return Type::float64;
-    case ffi::S8:
-      return Type::int8;
-    case ffi::PRED:
-      return Type::boolean;
-    case ffi::U8:
-      return Type::uint8;
-    case ffi::S16:
-      return Type::int16;
-    case ffi::U16:
-      return Type::uint16;
-    case ffi::S32:
-      return Type::int32;
-    case ffi::U32:
-      return Type::uint32;
-    case ffi::S64:
-      return Type::int64;
-    case ffi::U64:
-      return Type::uint64;
-    default:
-      detail::refuse("XLA passed an array of a type that flashway does not read");
-  }
+  const auto is = [&](auto... types) { return ((type == types) || ...); };
+  const int code = is(ffi::F16, ffi::F32, ffi::F64)            ? kDLFloat
+                   : is(ffi::S8, ffi::S16, ffi::S32, ffi::S64) ? kDLInt
+                   : is(ffi::U8, ffi::U16, ffi::U32, ffi::U64) ? kDLUInt
+                   : is(ffi::BF16)                             ? kDLBfloat
+                   : is(ffi::PRED)                             ? kDLBool
+                                                               : kDLOpaqueHandle;
+  return Type{type_code(code, 8 * static_cast<int>(ffi::ByteWidth(type)))};
 }
 
 /// Each vmap has given every buffer a leading axis, which has size 1 where it is not mapped.
@@ -130,7 +108,7 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remain
 
 }  // namespace
 
-extern "C" XLA_FFI_Error* flashway_python_xla_handler(XLA_FFI_CallFrame* frame) {
+void* xla_handler(void* frame) {
   static const auto* const handler = ffi::Ffi::Bind()
                                          .Ctx<ffi::ThreadPool>()
                                          .RemainingArgs()
@@ -142,7 +120,7 @@ extern "C" XLA_FFI_Error* flashway_python_xla_handler(XLA_FFI_CallFrame* frame) 
                                          .Attr<ffi::Span<const double>>("reals")
                                          .To(handle)
                                          .release();
-  return handler->Call(frame);
+  return handler->Call(static_cast<XLA_FFI_CallFrame*>(frame));
 }
 
 }  // namespace flashway::python

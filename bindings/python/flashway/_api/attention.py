@@ -6,8 +6,9 @@ from typing import Any, Literal
 from .._core.arguments import Bias, BlockSizes, Lengths, Pages, Positions, Sinks
 from .._core.masks import Mask
 from .._core.native import Array
+from .._core.plans import Plan, planned
 from .._core.serialise import flag, serialise, weights_shape, write_lse
-from .frontends import direct_way_for, frontend_of
+from .frontends import frontend_of
 
 
 def attention(
@@ -75,45 +76,35 @@ def attention(
     Raises:
         ValueError, TypeError: For a bad argument, which the message names.
     """
-    if (
-        bias is alibi_slopes is sinks is lengths is pages is None
-        and precision is None
-        and blocks is backward_blocks is None
-        and float_out is return_lse is False
-        and (type(bias_order), type(dropout)) == (str, float)
-        and (bias_order, dropout) == ("after_cap", 0)
-        and (direct := direct_way_for(q)) is not None
-    ):
-        out = direct.attention(q, k, v, mask, layout, scale, soft_cap, positions)
-        if out is not None:
-            return out
-    frontend = frontend_of(q)
-    return_lse = flag("return_lse", return_lse)
-    call = serialise(
-        frontend,
-        q,
-        k,
-        v,
-        mask,
-        layout=layout,
-        scale=scale,
-        soft_cap=soft_cap,
-        bias=bias,
-        bias_order=bias_order,
-        alibi_slopes=alibi_slopes,
-        sinks=sinks,
-        dropout=dropout,
-        seed=seed,
-        lengths=lengths,
-        positions=positions,
-        pages=pages,
-        precision=precision,
-        blocks=blocks,
-        backward_blocks=backward_blocks,
-        float_out=float_out,
-    )
-    out, lse = frontend.attend(call, return_lse)
+    options = {
+        "layout": layout,
+        "scale": scale,
+        "soft_cap": soft_cap,
+        "bias": bias,
+        "bias_order": bias_order,
+        "alibi_slopes": alibi_slopes,
+        "sinks": sinks,
+        "dropout": dropout,
+        "seed": seed,
+        "lengths": lengths,
+        "positions": positions,
+        "pages": pages,
+        "precision": precision,
+        "blocks": blocks,
+        "backward_blocks": backward_blocks,
+        "float_out": float_out,
+    }
+    out, lse = planned(frontend_of(q), plan_attention, q, k, v, mask, return_lse, options)
     return (out, lse) if return_lse else out
+
+
+def plan_attention(
+    q: Array, k: Array, v: Array, mask: Mask | Array, return_lse: bool, options: dict[str, Any]
+) -> Plan:
+    """For the options of `serialise`. Its result is the output and `lse`."""
+    frontend = frontend_of(q)
+    call = serialise(frontend, q, k, v, mask, **options)
+    return Plan(frontend.forward_for(call, flag("return_lse", return_lse)), call.arrays)
 
 
 def weights(

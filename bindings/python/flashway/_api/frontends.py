@@ -5,13 +5,13 @@ import sys
 import numpy as np
 
 from .._core import numpy_frontend
-from .._core.call import DirectWay, EagerFrontend, RunningFrontend
+from .._core.call import EagerFrontend, RunningFrontend
 from .._core.native import Array
 
 
 def frontend_of(q: Array) -> RunningFrontend:
     if numpy_frontend.is_tensor(q):
-        from ..torch import _frontend as torch_frontend
+        import flashway.torch._frontend as torch_frontend  # A relative import takes far longer.
 
         return torch_frontend
     if isinstance(q, np.ndarray):
@@ -26,19 +26,10 @@ def frontend_of(q: Array) -> RunningFrontend:
     )
 
 
-def direct_way_for(q: Array) -> DirectWay | None:
-    """Only PyTorch has one: JAX compiles its calls, and models do not decode in NumPy."""
-    if not numpy_frontend.is_tensor(q):
-        return None
-    import flashway.torch._direct as direct  # A relative import takes ten times as long.
-
-    return direct
-
-
 def eager_frontend_of(q: Array) -> EagerFrontend:
     """For the tools, which read values at once. NumPy views a JAX array without a copy."""
     if numpy_frontend.is_tensor(q):
-        from ..torch import _frontend as torch_frontend
+        import flashway.torch._frontend as torch_frontend
 
         return torch_frontend
     return numpy_frontend
@@ -53,6 +44,7 @@ class AnyArrays:
     float32_precision = staticmethod(numpy_frontend.float32_precision)
     is_integer = staticmethod(numpy_frontend.is_integer)
     seed_words = staticmethod(numpy_frontend.seed_words)
+    settings = staticmethod(numpy_frontend.settings)
 
     def asarray(self, name: str, value: Array) -> Array:
         return numpy_frontend.asarray(

@@ -1,98 +1,32 @@
 """A cache that owns its pages, for NumPy arrays and PyTorch tensors."""
 
-import ctypes
-import functools
-import sys
-import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
+from typing import Any, Literal
 
 import numpy as np
 
-from .._core import codes, native, numpy_frontend
-from .._core.call import CachedSequences, SerialisedCall
+from .._core.call import SerialisedCall
+from .._core.codes import CacheType as CacheTypeCode
 from .._core.codes import Step, by_name
 from .._core.locks import new_lock
 from .._core.masks import Mask
 from .._core.native import Array, library
-from .._core.serialise import flag, serialise, weights_shape, write_lse
-from .._core.settings import has_float_out, result_shapes
-from .frontends import direct_way_for, eager_frontend_of
+from .._core.plans import planned
+from .._core.serialise import weights_shape, write_lse
+from .cache_calls import batch_of, integers, plan_append, plan_attend, serialise_on_cache
+from .frontends import AnyArrays, eager_frontend_of
 from .never_compiled import never_compiled
 
 CacheType = Literal["f32", "bf16", "f16", "int8", "int4"]
-_TYPES = by_name(codes.CacheType)
+_TYPES = by_name(CacheTypeCode)
 _AS_GIVEN = -1
-_DIRECT_OPTIONS = {"layout", "scale", "soft_cap"}
-_uninitialised_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
-    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
-)
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
-
-
-def _one_at_a_time(
-    method: Callable[Concatenate["PagedCache", _Arguments], _Result],
-) -> Callable[Concatenate["PagedCache", _Arguments], _Result]:
-    """For a method that asks for lengths before it acts, which must not change in between."""
-
-    @functools.wraps(method)
-    def locked(
-        self: "PagedCache", /, *args: _Arguments.args, **kwargs: _Arguments.kwargs
-    ) -> _Result:
-        with self._lock:
-            return method(self, *args, **kwargs)
-
-    return locked
 
 
 def _numbers(**numbers: int) -> SerialisedCall:
-    call = SerialisedCall(numpy_frontend)
+    call = SerialisedCall(AnyArrays())
     for name, number in numbers.items():
         call.number(name, number)
     return call
-
-
-def _in_c(**numbers: int) -> list[ctypes.c_int64]:
-    for name, number in zip(numbers, _numbers(**numbers).code, strict=True):
-        if not -(2**63) <= number < 2**63:  # ctypes would wrap it round.
-            raise ValueError(f"flashway: {name} is {number}, which is no 64-bit integer")
-    return [ctypes.c_int64(number) for number in numbers.values()]
-
-
-@functools.lru_cache(maxsize=256, typed=True)
-def _listed(*sequences: Any) -> tuple[Array, bytes] | None:
-    """Python's own integers as an array, and its description, which borrows from it."""
-    if not all(type(x) is int and 0 <= x < 2**63 for x in sequences):
-        return None
-    ids = np.array(sequences, np.int64)
-    return ids, native.described_array(ids)
-
-
-def _direct_ids(sequences: Any) -> tuple[Array, bytes] | None:
-    if type(sequences) is int:
-        return _listed(sequences)
-    try:
-        return _listed(*sequences) if type(sequences) is list else None
-    except TypeError:  # Something in it has no hash, and so is no id.
-        return None
-
-
-def _write_batch(call: SerialisedCall, sequences: Array, counts: Array) -> None:
-    call.integers("sequences", sequences, ".")
-    call.code.append(int(counts is not None))
-    if counts is not None:
-        given = call.integers("counts", counts, ".", 1).shape[0]
-        if given == 0 and 0 not in call.arrays[-2].shape:  # C++ would take them as left out.
-            raise ValueError("flashway: counts is empty; expected one for each sequence, or None")
-
-
-def _refuse_gradients(call: SerialisedCall) -> None:
-    if (
-        any(getattr(x, "requires_grad", False) for x in call.arrays)
-        and sys.modules["torch"].is_grad_enabled()
-    ):
-        raise NotImplementedError("flashway: a PagedCache has no gradients; use torch.no_grad()")
 
 
 class PagedCache:
@@ -129,98 +63,66 @@ class PagedCache:
             if size is not None and not size:  # C++ would take 0 as left out.
                 raise ValueError(f"flashway: {name} is {size}; expected 1 or more, or None")
         self._shapes = (kv_heads, dim), (kv_heads, v_dim or dim)
-        call = _numbers(kv_heads=kv_heads, dim=dim, v_dim=v_dim or 0)
-        for name, kind in (("keys", keys), ("values", values)):
-            call.code.append(_AS_GIVEN) if kind is None else call.choice(name, kind, _TYPES)
-        call.code += _numbers(
-            max_tokens=max_tokens or 0, window=window or 0, roll_back_depth=roll_back_depth
-        ).code
-        self._settings = {
+        self._settings: dict[str, Any] = {
             "kv_heads": kv_heads,
             "dim": dim,
-            "max_tokens": max_tokens,
             "v_dim": v_dim,
+            "max_tokens": max_tokens,
             "window": window,
             "roll_back_depth": roll_back_depth,
         }
-        handle = ctypes.c_void_p()
-        request = native.packed(call.code, call.reals, [])
-        native.raise_for(library.flashway_python_cache_create(request, ctypes.byref(handle)))
-        self._own(handle)
-
-    def _own(self, handle: ctypes.c_void_p) -> None:
-        self._handle = handle
-        weakref.finalize(self, native.free_cache, handle)
-        self._lock = new_lock()
+        optional = {name: self._settings[name] or 0 for name in ("v_dim", "max_tokens", "window")}
+        call = _numbers(**self._settings | optional)
+        for name, kind in (("keys", keys), ("values", values)):
+            call.code.append(_AS_GIVEN) if kind is None else call.choice(name, kind, _TYPES)
+        self._handle, self._lock = library.cache_create(*call.code), new_lock()
 
     @never_compiled
     def __copy__(self) -> "PagedCache":
-        handle = ctypes.c_void_p()
-        self._call(library.flashway_cache_copy, ctypes.byref(handle))
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        twin._own(handle)
+        vars(twin).update(vars(self), _handle=self._call(library.cache_copy), _lock=new_lock())
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PagedCache":
         return self.__copy__()
 
-    @_one_at_a_time
     def __getstate__(self) -> tuple[dict[str, Any], bytes]:
         """Pickles are a stored format: this state, and this class under its public name."""
         names = {code: name for name, code in _TYPES.items()}
-        keys, values = map(
-            names.get, self._ask(library.flashway_python_cache_stated_types, results=2)
-        )
-        settings = {**self._settings, "keys": keys, "values": values}
-        return settings, self._saved_by(library.flashway_python_cache_save_all)
+        with self._lock:
+            keys, values = map(names.get, library.cache_stated_types(self._handle))
+            saved = library.cache_save(self._handle, None)
+        return {**self._settings, "keys": keys, "values": values}, saved
 
-    def __setstate__(self, state: tuple[dict[str, Any], bytes]) -> None:
+    def __setstate__(self, state: tuple[dict[str, Any], Any]) -> None:
         settings, saved = state
         PagedCache.__init__(self, **settings)
-        self._call(library.flashway_python_cache_restore, saved, ctypes.c_int64(len(saved)))
+        self._call(library.cache_restore, np.frombuffer(saved, np.uint8))
 
-    @_one_at_a_time
-    def _saved_by(self, function: Any, *arguments: Any) -> bytes:
-        (size,) = self._ask(function, *arguments, None, ctypes.c_int64(0))
-        saved = _uninitialised_bytes(None, size)
-        self._ask(function, *arguments, saved, ctypes.c_int64(size))
-        return bytes(saved)
-
-    def _call(self, function: Any, *arguments: Any) -> None:
-        """Calls a native function whose first argument is this cache."""
+    def _call(self, function: Callable[..., Any], *more: Any, **numbers: int) -> Any:
+        """Calls a native function on this cache, these integers, and then the other arguments."""
         with self._lock:
-            native.raise_for(function(self._handle, *arguments))
-
-    def _run(self, function: Any, call: SerialisedCall, *more: int) -> None:
-        on_torch_threads = call.frontend is not numpy_frontend
-        request = native.packed(call.code, call.reals, call.arrays, on_torch_threads)
-        self._call(function, request, *more)
-
-    def _ask(self, function: Any, *arguments: Any, results: int = 1) -> list[int]:
-        found = [ctypes.c_int64() for _ in range(results)]
-        self._call(function, *arguments, *map(ctypes.byref, found))
-        return [x.value for x in found]
+            return function(self._handle, *_numbers(**numbers).code, *more)
 
     @never_compiled
     def add_sequence(self) -> int:
         """Returns the id of an empty sequence."""
-        return self._ask(library.flashway_cache_add_sequence)[0]
+        return int(self._call(library.cache_add_sequence))
 
     @never_compiled
     def fork(self, sequence: int) -> int:
         """Returns the id of a copy, which shares the pages."""
-        return self._ask(library.flashway_cache_fork, *_in_c(sequence=sequence))[0]
+        return int(self._call(library.cache_fork, sequence=sequence))
 
     @never_compiled
     def release(self, sequence: int) -> None:
         """Frees a sequence. Its id is refused from then on."""
-        self._call(library.flashway_cache_release, *_in_c(sequence=sequence))
+        self._call(library.cache_release, sequence=sequence)
 
     @never_compiled
     def save(self, sequence: int) -> bytes:
         """A sequence as bytes, from which `load` resumes it bit for bit, on any CPU."""
-        return self._saved_by(library.flashway_cache_save, *_in_c(sequence=sequence))
+        return bytes(self._call(library.cache_save, sequence=sequence))
 
     @never_compiled
     def load(self, saved: bytes | bytearray | memoryview) -> int:
@@ -228,21 +130,18 @@ class PagedCache:
 
         It takes any contiguous buffer, such as a mapped file.
         """
-        array = np.frombuffer(saved, np.uint8)
-        address, size = ctypes.c_void_p(array.ctypes.data), ctypes.c_int64(array.size)
-        return self._ask(library.flashway_cache_load, address, size)[0]
+        return int(self._call(library.cache_load, np.frombuffer(saved, np.uint8)))
 
     @never_compiled
     def roll_back(self, sequence: int, tokens: int) -> None:
         """Forgets the last tokens."""
-        self._call(library.flashway_cache_roll_back, *_in_c(sequence=sequence, tokens=tokens))
+        self._call(library.cache_roll_back, sequence=sequence, tokens=tokens)
 
     @never_compiled
     def keep(self, sequence: int, start: int, numbers: Array) -> None:
         """Of the tokens from position `start` on, keeps those with these rising numbers."""
-        call = _numbers(sequence=sequence, start=start)
-        call.integers("numbers", np.asarray(numbers), ".", 1)
-        self._run(library.flashway_python_cache_keep, call)
+        kept = integers("numbers", numbers, 1)
+        self._call(library.cache_keep, kept, sequence=sequence, start=start)
 
     @never_compiled
     def append(
@@ -255,17 +154,9 @@ class PagedCache:
         layout: Literal["bshd", "bhsd"] = "bshd",
     ) -> None:
         """Converts and adds keys and values. Raises `CacheFull` if they do not fit."""
-        if counts is None and (direct := direct_way_for(k)) and (ids := _direct_ids(sequences)):
-            request = direct.append_to_cache(ids[1], k, v, layout)
-            if request is not None:
-                return self._call(library.flashway_python_cache_append, request)
-        call = SerialisedCall(eager_frontend_of(k))
-        call.choice("layout", layout, {"bshd": 0, "bhsd": 1})
-        _write_batch(call, sequences, counts)
-        call.tensor("k", k, "....", 4)
-        call.tensor("v", v, "....", 4)
-        _refuse_gradients(call)
-        return self._run(library.flashway_python_cache_append, call)
+        batch = batch_of(sequences, counts)
+        with self._lock:
+            planned(eager_frontend_of(k), plan_append, self._handle, batch, k, v, layout)
 
     @never_compiled
     def attend(
@@ -284,41 +175,15 @@ class PagedCache:
         It takes the same options, but for `lengths`, `pages`, `positions` and the block sizes. The
         key axis of a mask or a bias counts positions, up to the longest of the sequences.
         """
-        if (
-            counts is None
-            and return_lse is False
-            and options.keys() <= _DIRECT_OPTIONS
-            and (direct := direct_way_for(q))
-            and (ids := _direct_ids(sequences))
-            and (ready := direct.attend_to_cache(ids[1], q, self._shapes[1][1], mask, **options))
-        ):
-            self._call(library.flashway_python_cache_attend, ready[0], Step.FORWARD)
-            return ready[1]
-        return self._attend(sequences, q, mask, counts, flag("return_lse", return_lse), options)
-
-    @_one_at_a_time
-    def _attend(
-        self,
-        /,
-        sequences: Array,
-        q: Array,
-        mask: Mask | Array,
-        counts: Array,
-        return_lse: bool,
-        options: dict[str, Any],
-    ) -> Array:
-        call = self._serialise(sequences, q, mask, counts, options)
-        frontend = eager_frontend_of(q)
-        q = call.arrays[0]
-        shape, rows = result_shapes(call.code, q, q)
-        out = frontend.empty(q, (*shape[:3], self._shapes[1][1]), has_float_out(call.code))
-        lse = frontend.empty(q, rows, True)
-        call.arrays += (out, lse)
-        self._run(library.flashway_python_cache_attend, call, Step.FORWARD)
-        return (out, lse) if return_lse else out
+        batch = batch_of(sequences, counts)
+        # A mask without fields cannot depend on the lengths, so its plan outlives an append.
+        is_bare = mask is None or (isinstance(mask, Mask) and not vars(mask))
+        with self._lock:
+            call = batch, () if is_bare else self._lengths(batch[0]), q, mask, options
+            results = self._shapes[1][1], return_lse
+            return planned(eager_frontend_of(q), plan_attend, self._handle, *results, *call)
 
     @never_compiled
-    @_one_at_a_time
     def weights(
         self,
         /,
@@ -332,56 +197,49 @@ class PagedCache:
         **options: Any,
     ) -> Array:
         """`flashway.weights` for an `attend` that returned this `lse`."""
-        call = self._serialise(sequences, q, mask, counts, {**options, "dropout": 0.0})
-        write_lse(call, lse)
-        result = eager_frontend_of(q).empty(q, weights_shape(call, sum_over), True)
-        call.arrays.append(result)
-        self._run(library.flashway_python_cache_attend, call, Step.WEIGHTS)
+        batch = batch_of(sequences, counts)
+        with self._lock:
+            lengths = self._lengths(batch[0])
+            call = serialise_on_cache(batch, lengths, q, mask, {**options, "dropout": 0.0})
+            write_lse(call, lse)
+            result = eager_frontend_of(q).empty(q, weights_shape(call, sum_over), True)
+            arrays = [*call.arrays, result]
+            library.cache_attend(self._handle, *batch, Step.WEIGHTS, call.code, call.reals, arrays)
         return result
 
-    def _serialise(
-        self, sequences: Array, q: Array, mask: Mask | Array, counts: Array, options: dict[str, Any]
-    ) -> SerialisedCall:
-        if options.get("backward_blocks") is not None:
-            raise ValueError("flashway: a PagedCache has no backward, and so no backward_blocks")
-        cached = CachedSequences([self.length(x) for x in np.ravel(np.asarray(sequences))], counts)
-        call = serialise(eager_frontend_of(q), q, q, q, mask, cached=cached, **options)
-        _write_batch(call, sequences, counts)
-        _refuse_gradients(call)
-        return call
+    def _lengths(self, sequences: Sequence[int]) -> list[int]:
+        return [library.cache_length(self._handle, x) for x in sequences]
 
     @never_compiled
-    @_one_at_a_time
     def read(self, /, sequence: int) -> tuple[Array, Array]:
         """A sequence's keys and values, as float32 NumPy arrays of [tokens, KV heads, dim]."""
-        start = self.first_held(sequence)
-        tokens = self.length(sequence) - start
-        k, v = (np.empty((tokens, *shape), np.float32) for shape in self._shapes)
-        self._read_into(sequence, start, k, v)
+        with self._lock:
+            start = self.first_held(sequence)
+            tokens = self.length(sequence) - start
+            k, v = (np.empty((tokens, *shape), np.float32) for shape in self._shapes)
+            self._read_into(sequence, start, k, v)
         return k, v
 
     def _read_into(self, sequence: int, start: int, k: Array, v: Array) -> None:
         """Fills new arrays or tensors of [tokens, KV heads, dim], from position `start` on."""
-        call = _numbers(sequence=sequence, start=start)
-        call.arrays += (k, v)
-        self._run(library.flashway_python_cache_read, call)
+        self._call(library.cache_read, k, v, sequence=sequence, start=start)
 
     @never_compiled
     def length(self, sequence: int) -> int:
         """The position of the sequence's next token."""
-        return self._ask(library.flashway_cache_length, *_in_c(sequence=sequence), results=2)[0]
+        return int(self._call(library.cache_length, sequence=sequence))
 
     @never_compiled
     def first_held(self, sequence: int) -> int:
         """The position of the first token that the sequence still holds: 0 without a window."""
-        return self._ask(library.flashway_cache_length, *_in_c(sequence=sequence), results=2)[1]
+        return int(self._call(library.cache_first_held, sequence=sequence))
 
     @never_compiled
     def free_tokens(self) -> int:
         """The tokens that fit the free pages: 2⁶³ - 1, without `max_tokens`."""
-        return self._ask(library.flashway_cache_usage, results=2)[0]
+        return int(self._call(library.cache_free_tokens))
 
     @never_compiled
     def bytes_used(self) -> int:
         """The size of the pages that sequences hold."""
-        return self._ask(library.flashway_cache_usage, results=2)[1]
+        return int(self._call(library.cache_bytes_used))

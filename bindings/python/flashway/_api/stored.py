@@ -1,21 +1,17 @@
 """Asks a mask once, and keeps its answers."""
 
-import ctypes
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
-from .._core import native
 from .._core.arguments import Lengths, Positions
 from .._core.call import SerialisedCall
 from .._core.codes import MaskCode
 from .._core.masks import Mask
-from .._core.native import Array
+from .._core.native import Array, library
 from .._core.serialise import serialise
 from .frontends import AnyArrays
-
-_Report = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,14 +48,9 @@ def stored(
     q = np.broadcast_to(zero, (batch, queries, heads, 1))
     k = np.broadcast_to(zero, (batch, keys, 1, 1))
     call = serialise(AnyArrays(), q, k, k, mask, lengths=lengths, positions=positions)
-    arrays: list[Array] = []
-
-    def report(runs: int, width: int, squares: int, count: int) -> None:
-        arrays.append(np.empty((batch, heads, -(-queries // 64), width), np.int32))
-        arrays.append(np.empty((count, 128), np.int32))
-        for array, address in zip(arrays, (runs, squares), strict=True):
-            ctypes.memmove(array.ctypes.data, address, array.nbytes)
-
-    request = native.packed(call.code, call.reals, call.arrays)
-    native.raise_for(native.library.flashway_python_store(request, _Report(report)))
-    return _Stored(arrays[0], arrays[1], queries, keys)
+    width, *saved = library.store(call.code, call.arrays)
+    runs, squares = (np.frombuffer(x, np.int32).copy() for x in saved)
+    bands = -(-queries // 64)
+    return _Stored(
+        runs.reshape(batch, heads, bands, width), squares.reshape(-1, 128), queries, keys
+    )

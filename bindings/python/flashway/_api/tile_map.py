@@ -1,16 +1,12 @@
 """A picture of a mask, tile by tile."""
 
-import ctypes
 from dataclasses import dataclass
 
-from .._core import native
 from .._core.arguments import BlockSizes, Positions
 from .._core.call import SerialisedCall
 from .._core.masks import Mask, as_mask
-from .._core.native import Array
+from .._core.native import Array, library
 from .frontends import AnyArrays
-
-_Report = ctypes.CFUNCTYPE(None, ctypes.c_double, ctypes.c_char_p)
 
 
 @dataclass(frozen=True)
@@ -48,11 +44,5 @@ def tile_map(
     as_mask(mask)._write(call)
     for size in (queries, keys, *tile, query_offset, batch, heads, row, head):
         call.number("an argument of tile_map", size)
-    found = []
-
-    def report(skipped: float, picture: bytes) -> None:
-        found.append(TileMap(picture.decode().splitlines()[:-1], skipped))
-
-    request = native.packed(call.code, call.reals, call.arrays)
-    native.raise_for(native.library.flashway_python_tile_map(request, _Report(report)))
-    return found[0]
+    skipped, picture = library.tile_map(call.code, call.arrays)
+    return TileMap(picture.splitlines()[:-1], skipped)

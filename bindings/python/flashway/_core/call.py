@@ -1,5 +1,6 @@
 """A call as every framework can carry it: some integers, three reals and a list of arrays."""
 
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -20,6 +21,9 @@ class Frontend(Protocol):
     def SHARDS(self) -> bool:  # noqa: N802  The frontends are modules, and this is a constant.
         """Whether the call may be run in parts."""
 
+    def settings(self) -> Hashable:
+        """The state of the framework that a plan may depend on; None if no plan may be kept."""
+
     def asarray(self, name: str, value: Any) -> Array: ...
     def arange(self, count: int) -> Array: ...
     def seed_words(self, seed: Any) -> Array:
@@ -35,8 +39,8 @@ class Frontend(Protocol):
 class RunningFrontend(Frontend, Protocol):
     """A frontend that also runs calls, with the framework's derivatives."""
 
-    def attend(self, call: "SerialisedCall", return_lse: bool) -> tuple[Array, Array]:
-        """The output and `lse`. The second is meaningless without `return_lse`."""
+    def forward_for(self, call: "SerialisedCall", return_lse: bool) -> Callable[..., Any]:
+        """From the call's arrays to the output and `lse`, which is valid only if asked for."""
 
     def weights(self, call: "SerialisedCall", shape: tuple[int, ...]) -> Array: ...
     def top_keys(self, call: "SerialisedCall", shape: tuple[int, ...]) -> Array: ...
@@ -49,38 +53,12 @@ class EagerFrontend(Frontend, Protocol):
     def empty(self, like: Array, shape: tuple[int, ...], in_float32: bool) -> Array: ...
 
 
-class DirectWay(Protocol):
-    """Calls whose options are serialised once. torch/_direct.py describes them."""
-
-    def attention(
-        self,
-        q: Any,
-        k: Any,
-        v: Any,
-        mask: Any,
-        layout: Any,
-        scale: Any,
-        soft_cap: Any,
-        positions: Any,
-    ) -> Array | None: ...
-    def attend_to_cache(
-        self,
-        ids: bytes,
-        q: Any,
-        v_dim: int,
-        mask: Any,
-        layout: Any = ...,
-        scale: Any = ...,
-        soft_cap: Any = ...,
-    ) -> tuple[bytes, Array] | None: ...
-    def append_to_cache(self, ids: bytes, k: Any, v: Any, layout: Any) -> bytes | None: ...
-
-
 class CachedSequences(NamedTuple):
     """The lengths of the sequences that a call on a PagedCache names, and their query counts."""
 
-    lengths: list[int]
-    counts: Array
+    lengths: Sequence[int]
+    counts: Sequence[int]
+    """Empty if they are left out."""
 
 
 def described(value: object) -> str:

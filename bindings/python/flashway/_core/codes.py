@@ -167,21 +167,5 @@ class DeltaRuleBit:
     V_FIRST = 128  # The states' last two axes are swapped.
 
 
-class ArrayType:
-    FLOAT32 = 0
-    BFLOAT16 = 1
-    FLOAT16 = 2
-    FLOAT64 = 3
-    INT8 = 4
-    UINT8 = 5
-    INT16 = 6
-    UINT16 = 7
-    INT32 = 8
-    UINT32 = 9
-    INT64 = 10
-    UINT64 = 11
-    BOOLEAN = 12
-
-
 def by_name(codes: type) -> dict[str, int]:
     return {name.lower(): code for name, code in vars(codes).items() if name.isupper()}

@@ -1,15 +1,15 @@
 """The frontend for NumPy, on flashway's own threads. The tools use it for any array with values."""
 
 import sys
+from collections.abc import Callable
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from . import native
 from .call import SerialisedCall
 from .codes import Step
-from .native import Array
+from .native import Array, library
 from .settings import has_float_out, result_shapes
 
 SHARDS = False
@@ -17,6 +17,10 @@ SHARDS = False
 
 def is_tensor(value: object) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def settings() -> tuple[()]:
+    return ()
 
 
 def asarray(name: str, value: Any) -> Array:
@@ -51,18 +55,23 @@ def seed_words(seed: Any) -> Array:
     return np.uint64(int(seed) % 2**64) if isinstance(seed, Integral) else seed
 
 
-def attend(call: SerialisedCall, return_lse: bool) -> tuple[Array, Array]:
-    q, _, v = call.arrays[:3]
-    shape, rows = result_shapes(call.code, q, v)
-    out = empty(q, shape, has_float_out(call.code))
-    results = [out, empty(q, rows, True)] if return_lse else [out]
-    native.run(Step.FORWARD, native.packed(call.code, call.reals, call.arrays + results))
-    return out, results[-1]
+def forward_for(call: SerialisedCall, return_lse: bool) -> Callable[..., Any]:
+    code, reals, (q, _, v, *_) = call.code, call.reals, call.arrays
+    shape, rows = result_shapes(code, q, v)
+    dtype = np.float32 if has_float_out(code) else q.dtype
+
+    def forward(*arrays: Array) -> tuple[Array, Array]:
+        out = np.empty(shape, dtype)
+        results = (out, np.empty(rows, np.float32)) if return_lse else (out,)
+        library.run(Step.FORWARD, code, reals, arrays + results, 0)
+        return out, results[-1]
+
+    return forward
 
 
 def filled(step: int, call: SerialisedCall, result: Array) -> Array:
     """Runs a step that has one result."""
-    native.run(step, native.packed(call.code, call.reals, [*call.arrays, result]))
+    library.run(step, call.code, call.reals, [*call.arrays, result], 0)
     return result
 
 

@@ -8,11 +8,7 @@ def _places_in_cache(
     call: SerialisedCall, cached: CachedSequences
 ) -> tuple[Array, Array, Array, Array]:
     rows, sequences = call.batch, len(cached.lengths)
-    counts = (
-        [call.queries if rows == sequences else 1] * sequences
-        if cached.counts is None
-        else map(int, cached.counts)
-    )
+    counts = cached.counts or [call.queries if rows == sequences else 1] * sequences
     places = [
         (sequence, position)
         for sequence, (length, count) in enumerate(zip(cached.lengths, counts, strict=True))

@@ -25,7 +25,7 @@ class Stats:
 def stats() -> Stats:
     """The counts so far. JAX runs ahead of its work, so wait for a result first."""
     with _lock:
-        return Stats(library.flashway_python_calls(), dict(_fallbacks))
+        return Stats(library.calls(), dict(_fallbacks))
 
 
 def count_fallback(reason: str) -> None:
@@ -58,13 +58,13 @@ class Profile:
 
     def __enter__(self) -> "Profile":
         _wait_for_jax()
-        self._start = stats(), time.perf_counter(), library.flashway_python_kernel_seconds()
+        self._start = stats(), time.perf_counter(), library.kernel_seconds()
         return self
 
     def __exit__(self, *exception: object) -> None:
         _wait_for_jax()
         (before, start, kernel_seconds), after = self._start, stats()
-        self.attention_seconds = library.flashway_python_kernel_seconds() - kernel_seconds
+        self.attention_seconds = library.kernel_seconds() - kernel_seconds
         self.seconds = time.perf_counter() - start
         self.calls = after.calls - before.calls
         self.fallbacks = dict(Counter(after.fallbacks) - Counter(before.fallbacks))

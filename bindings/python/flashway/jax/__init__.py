@@ -185,7 +185,7 @@ def flash_attention(
         blocks=_blocks(fwd_params),
         backward_blocks=_blocks(bwd_params),
     )
-    return _frontend.attend(call, False)[0]
+    return _frontend.attend_with_finite_lse(call)[0]
 
 
 def _blocks(params: Any) -> BlockSizes:

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from .._core import codes, native
+from .._core import codes
 from .._core.call import SerialisedCall
-from .._core.native import Array
+from .._core.native import Array, library
 from .._core.pytrees import register_with_jax
 from .._core.settings import result_shapes, settings_of
 from . import _derivatives, _lowering  # noqa: F401  They give the primitive its rules.
@@ -22,6 +22,10 @@ from ._primitive import NO_KEYS, Step, primitive
 SHARDS = True
 
 register_with_jax()
+
+
+def settings() -> None:
+    """JAX keeps compiled programs, which need no plans."""
 
 
 def asarray(name: str, value: Any) -> Array:
@@ -77,7 +81,7 @@ def _check_shapes(call: SerialisedCall, kind: int) -> None:
     zeros = [np.broadcast_to(np.zeros((), x.dtype), x.shape) for x in call.arrays]
     is_indexer = kind in (codes.Step.TOP_KEYS, codes.Step.KEY_SCORES)
     check = codes.Step.CHECK_INDEXER if is_indexer else codes.Step.CHECK
-    native.run(check, native.packed(call.code, call.reals, zeros))
+    library.run(check, call.code, call.reals, zeros, 0)
 
 
 def _varying_alike(operands: Sequence[Array]) -> list[Array]:
@@ -153,9 +157,12 @@ def attend_with_finite_lse(
     return out, lse
 
 
-def attend(call: SerialisedCall, return_lse: bool) -> tuple[Array, Array]:
-    out, lse = attend_with_finite_lse(call)
-    return out, jnp.where(lse == NO_KEYS, -jnp.inf, lse) if return_lse else None
+def forward_for(call: SerialisedCall, return_lse: bool) -> Callable[..., Any]:
+    def forward(*_: Array) -> tuple[Array, Array]:
+        out, lse = attend_with_finite_lse(call)
+        return out, jnp.where(lse == NO_KEYS, -jnp.inf, lse) if return_lse else None
+
+    return forward
 
 
 def _refuse_gradient(step: Step, saved: _Needed, incoming: Any) -> tuple[None, ...]:

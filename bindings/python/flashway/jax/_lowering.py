@@ -24,9 +24,7 @@ from ._unfused import run_unfused
 @functools.cache
 def _register_handler() -> None:
     try:
-        jax.ffi.register_ffi_target(
-            primitive.name, jax.ffi.pycapsule(native.library.flashway_python_xla_handler)
-        )
+        jax.ffi.register_ffi_target(primitive.name, native.library.xla_handler())
     except RuntimeError as error:
         raise RuntimeError(
             f"flashway: this build cannot serve the jaxlib of JAX {jax.__version__}; "

@@ -4,13 +4,15 @@ Each operator runs an `autograd.Function` under two dispatch keys: one for autog
 comes before the transforms of torch.func. So compiled and exported programs have them all too.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from .._core.call import SerialisedCall
 from .._core.codes import Wanted
 from .._core.settings import gradient_bits
 from . import _private
@@ -18,6 +20,7 @@ from . import _slow_derivatives as slow
 from ._operators import (
     Code,
     Reals,
+    backward,
     backward_operator,
     forward_operator,
     key_scores_operator,
@@ -81,7 +84,8 @@ class _Forward(_Operator):
         if d_lse is not None:
             given.append(d_lse)
             wanted += Wanted.D_LSE
-        found = iter(backward_operator(arrays + given, code, ctx.constants.reals, wanted))
+        run = backward if _private.is_unobserved(*arrays, *given) else backward_operator
+        found = iter(run(arrays + given, code, ctx.constants.reals, wanted))
         pairs = zip(arrays, needed, strict=True)
         return None, *(next(found).to(x.dtype) if need else None for x, need in pairs)
 
@@ -93,6 +97,26 @@ class _Forward(_Operator):
         out, lse = slow.tangents_of(terms, arrays, tangents)
         with _private.outer_tangents_followed():
             return out.to(ctx.out_type), lse
+
+
+class _EagerForward(torch.autograd.Function):
+    """For plain tensors. Without a `setup_context`, `apply` takes a fraction of the time."""
+
+    @staticmethod
+    def forward(ctx: Any, plan: tuple[_Constants, Callable[..., Any]], *arrays: Tensor) -> Any:
+        ctx.constants, forward = plan
+        results = forward(*arrays)
+        ctx.save_for_backward(*arrays, *results)
+        ctx.set_materialize_grads(False)
+        return results
+
+    backward = staticmethod(_Forward.backward)
+
+
+def with_gradients(call: SerialisedCall, forward: Callable[..., Any]) -> Callable[..., Any]:
+    _refuse_slopes(call.code, [x.requires_grad for x in call.arrays])
+    constants = _Constants(forward_operator, call.code, call.reals, ())
+    return partial(_EagerForward.apply, (constants, forward))
 
 
 class _Backward(_Operator):
@@ -168,8 +192,7 @@ def _register(operator: Any, function: type[_Operator]) -> None:
         return list(function.apply(_Constants(operator, code, reals, more), *arrays))
 
     def for_autograd(arrays: list[Tensor], *rest: Any) -> Any:
-        needs_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in arrays)
-        if needs_gradients or _private.is_in_forward_mode():
+        if _private.needs_gradients(*arrays) or _private.is_in_forward_mode():
             return differentiable(arrays, *rest)
         with _private.below_autograd():
             return operator(arrays, *rest)

@@ -11,9 +11,9 @@ from torch import Tensor
 from .._core import native
 from .._core.codes import DeltaRuleBit
 from ._delta_rule_by_tokens import by_tokens
-from ._direct import is_unobserved
 from ._frontend import is_transformed
 from ._operators import library
+from ._private import is_unobserved
 
 
 class Call(NamedTuple):
@@ -61,9 +61,7 @@ def _run(call: Call, bits: int, more: list[Tensor]) -> None:
             arrays.append(x)
     bits += call.normalise * DeltaRuleBit.NORMALISE + call.v_first * DeltaRuleBit.V_FIRST
     scale = max(call.k.shape[-1], 1) ** -0.5 if call.scale is None else call.scale
-    header = native.header((bits,), (scale, 0, 0), len(arrays) + len(more), torch_threads=True)
-    request = header + native.described_tensors(*arrays, *more)
-    native.raise_for(native.library.flashway_python_delta_rule(request))
+    native.library.delta_rule(bits, scale, arrays + more)
 
 
 def _empty_results(*arguments: Any) -> tuple[Tensor, Tensor]:

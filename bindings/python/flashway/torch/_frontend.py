@@ -1,5 +1,6 @@
 """The frontend for PyTorch."""
 
+from collections.abc import Callable, Hashable
 from numbers import Integral
 from typing import Any
 
@@ -9,9 +10,9 @@ from torch import Tensor
 
 from .._core.call import SerialisedCall
 from .._core.codes import Field
-from . import _autograd, _direct, _private  # noqa: F401  The first adds the derivatives.
+from . import _autograd, _private
 from ._operators import (
-    forward,
+    eager_forward,
     forward_operator,
     key_scores_operator,
     top_keys_operator,
@@ -19,6 +20,13 @@ from ._operators import (
 )
 
 SHARDS = False
+
+
+def settings() -> Hashable:
+    if torch.compiler.is_compiling() or _private.is_watched():
+        return None
+    casts_to = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+    return torch.is_grad_enabled(), casts_to, _private.allows_bf16(), _private.allows_flash()
 
 
 def asarray(name: str, value: Any) -> Tensor:
@@ -97,14 +105,24 @@ def _check_devices(arrays: list[Tensor]) -> None:
         raise ValueError("flashway: q is on the CPU, but another argument is on meta")
 
 
-def attend(call: SerialisedCall, return_lse: bool) -> tuple[Tensor, Tensor]:
-    arrays = call.arrays
-    if _direct.is_unobserved(*arrays):
-        out, lse = forward(arrays, call.code, call.reals)
+def forward_for(
+    call: SerialisedCall, return_lse: bool, strides: tuple[int, ...] | None = None
+) -> Callable[..., Any]:
+    """The output gets these strides, if they are given."""
+    if _private.are_plain(*call.arrays):
+        if _private.needs_gradients(*call.arrays):
+            return _autograd.with_gradients(call, eager_forward(call, True, strides))
+        return eager_forward(call, return_lse, strides)
+    _check_devices(call.arrays)
+    code, reals = code_for_operator(call), call.reals
+
+    def forward(*arrays: Tensor) -> tuple[Tensor, Tensor]:
+        out, lse = forward_operator(list(arrays), code, reals)
+        if strides is not None and out.stride() != strides:
+            out = out.new_empty_strided(out.shape, strides).copy_(out)
         return out, lse
-    _check_devices(arrays)
-    out, lse = forward_operator(arrays, code_for_operator(call), call.reals)
-    return out, lse
+
+    return forward
 
 
 def _result_of(operator: Any, call: SerialisedCall, shape: tuple[int, ...]) -> Tensor:

@@ -12,9 +12,8 @@ from torch import Tensor
 
 from .._core.call import SerialisedCall
 from .._core.codes import Step
-from ._direct import is_unobserved
 from ._operators import Code, Reals, library, run, slice_by_slice
-from ._private import is_recorded
+from ._private import is_recorded, is_unobserved
 
 
 def _checked_indices(indices: Tensor, end: int, problem: str) -> Tensor:

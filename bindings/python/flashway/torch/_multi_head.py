@@ -49,7 +49,8 @@ def self_attention(
         if mask_type == _KEY_PADDING_MASK and mask.ndim == 2:
             visible = visible[:, None, None, :]
     q, k, v = linear(tokens, *projections[:2]).unflatten(-1, (3, heads, -1)).unbind(2)
-    out, lse = _frontend.attend(serialise(_frontend, q, k, v, visible, lengths=lengths), True)
+    call = serialise(_frontend, q, k, v, visible, lengths=lengths)
+    out, lse = _frontend.forward_for(call, True)(*call.arrays)
     if mask is not None and (is_empty := lse.isneginf()).any():
         out = out.masked_fill(is_empty.transpose(1, 2)[..., None], torch.nan)
     out = linear(out.flatten(2), *projections[2:])

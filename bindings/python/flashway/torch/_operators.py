@@ -13,15 +13,18 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from .._core import native
+from .._core.call import SerialisedCall
 from .._core.codes import Field, Precision, Step, Wanted
 from .._core.settings import gradient_bits, has_float_out, result_shapes, settings_of
 from .._core.upgrade import current
 from . import _private
 
-_set_threads = native.library.flashway_python_set_torch_threads
-_set_threads(*_private.thread_pool_functions())
+native.library.use_torch(Tensor, torch.nn.Parameter, Tensor.__dlpack_c_exchange_api__)
+native.library.set_torch_threads(*_private.thread_pool_functions())
 # OpenMP's threads do not survive a fork, and it would wait for them for ever.
-os.register_at_fork(after_in_child=lambda: _set_threads(None, None))
+os.register_at_fork(after_in_child=lambda: native.library.set_torch_threads(0, 0))
+
+FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 library = torch.library.Library("flashway", "DEF")
 
@@ -53,16 +56,20 @@ def run(step: int, code: Code, reals: Reals, arrays: Sequence[Tensor], wanted: i
     if len(code) > 1 and code[1] == Field.PRECISION_WHEN_RUN:
         precision = Precision.BF16 if _private.allows_bf16() else Precision.TENSOR
         code = [code[0], Field.PRECISION, precision, *code[3:]]
-    native.run(step, native.packed(code, reals, arrays, torch_threads=True), wanted)
+    native.library.run(step, code, reals, arrays, wanted)
+
+
+def strides_in_order_of(model: Tensor, shape: Sequence[int]) -> tuple[int, ...]:
+    """Heads and tokens lie in memory as the model's do, so that undoing a transpose is free."""
+    strides = model.stride()
+    second, third, dim = (torch.sym_max(size, 1) for size in shape[1:])
+    if strides[1] >= strides[2] or shape[1] == 1 or shape[2] == 1:
+        return second * third * dim, third * dim, dim, 1
+    return second * third * dim, dim, second * dim, 1
 
 
 def empty_in_order_of(model: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Heads and tokens lie in memory as the model's do, so that undoing a transpose is free."""
-    strides = model.stride()
-    if strides[1] >= strides[2] or shape[1] == 1 or shape[2] == 1:
-        return model.new_empty(shape, dtype=dtype)
-    second, third, dim = shape[1:]
-    return model.new_empty_strided(shape, (second * third * dim, dim, second * dim, 1), dtype=dtype)
+    return model.new_empty_strided(shape, strides_in_order_of(model, shape), dtype=dtype)
 
 
 def _empty_results(arrays: Sequence[Tensor], code: Code, reals: Reals) -> list[Tensor]:
@@ -103,8 +110,28 @@ def _kernel(step: int, empty: Callable[..., list[Tensor]]) -> Callable[..., list
     return kernel
 
 
-forward = _kernel(Step.FORWARD, _empty_results)
-"""`forward_operator` without the dispatcher."""
+backward = _kernel(Step.BACKWARD, _empty_gradients)
+"""`backward_operator` without the dispatcher."""
+
+
+def eager_forward(
+    call: SerialisedCall, with_lse: bool, strides: tuple[int, ...] | None
+) -> Callable[..., tuple[Tensor, Tensor]]:
+    """`forward_operator` without the dispatcher, for arrays like the call's."""
+    code, reals, (q, _, v, *_) = call.code, call.reals, call.arrays
+    shape, rows = result_shapes(code, q, v)
+    dtype = torch.float32 if has_float_out(code) else q.dtype
+    strides = strides or strides_in_order_of(q, shape)
+    is_like_q = (shape, strides, dtype) == (q.shape, q.stride(), q.dtype)
+
+    def forward(*arrays: Tensor) -> tuple[Tensor, Tensor]:
+        q = arrays[0]
+        out = torch.empty_like(q) if is_like_q else q.new_empty_strided(shape, strides, dtype=dtype)
+        results = (out, q.new_empty(rows, dtype=torch.float32)) if with_lse else (out,)
+        native.library.run(Step.FORWARD, code, reals, arrays + results, 0)
+        return out, results[-1]
+
+    return forward
 
 
 def slice_by_slice(

@@ -15,10 +15,11 @@ from torch import Tensor
 from .._core.call import SerialisedCall
 from .._core.codes import Step, Wanted
 from .._core.masks import Causal
+from .._core.plans import Plan, planned
 from .._core.serialise import serialise
 from .._core.stats import count_fallback
 from .._core.switch import Undo
-from . import _direct, _frontend, _multi_head, _private, _sdpa
+from . import _frontend, _multi_head, _private, _sdpa
 from ._operators import backward_operator, run
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
@@ -68,31 +69,46 @@ def _serialise(
         )
 
 
-def _flash(q: Tensor, k: Tensor, v: Tensor, *arguments: Any, **options: Any) -> Any:
+def _plan_flash(arguments: Any, options: dict[str, Any]) -> Plan:
     """The results have the strides that Inductor expects."""
-    if _suits_amx(q, k):
-        return _LEFT_TO_AMX
-    call = _serialise(q, k, v, *arguments, **options)
-    out, lse = torch.empty_like(q), q.new_empty(q.shape[:3], dtype=torch.float32)
-    run(Step.FORWARD, call.code, call.reals, [*call.arrays, out, lse])
-    # PyTorch's own backward, which runs after deactivate(), wants 0 for a row without keys.
-    stored = lse.new_empty(q.shape[0], q.shape[2], q.shape[1]).transpose(1, 2)
-    return out, torch.nan_to_num(lse, torch.nan, torch.inf, 0, out=stored)
+    if _suits_amx(*arguments[:2]):
+        return Plan(lambda: _LEFT_TO_AMX, ())
+    call = _serialise(*arguments, **options)
+    code, reals, (batch, heads, queries, _) = call.code, call.reals, arguments[0].shape
+
+    def flash(q: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
+        out, lse = torch.empty_like(q), q.new_empty((batch, heads, queries), dtype=torch.float32)
+        run(Step.FORWARD, code, reals, [q, *others, out, lse])
+        # PyTorch's own backward, which runs after deactivate(), wants 0 for a row without keys.
+        stored = lse.new_empty_strided((batch, heads, queries), (queries * heads, 1, heads))
+        return out, torch.nan_to_num(lse, torch.nan, torch.inf, 0, out=stored)
+
+    return Plan(flash, call.arrays)
 
 
-def _flash_backward(d_out: Tensor, *arguments: Any, **options: Any) -> Any:
-    q, k, v, out, lse, *rest = arguments
+def _plan_flash_backward(arguments: Any, options: dict[str, Any]) -> Plan:
+    d_out, q, k, v, out, lse, *rest = arguments
     if _suits_amx(q, k):
-        return _LEFT_TO_AMX
-    # PyTorch recomputes such a row's weights from an `lse` that has lost their sum.
-    if options.get("attn_mask") is not None and (lse < _SWAMPED_LSE).any():
-        return "the gradient of a row that a finite mask hides wholly"
+        return Plan(lambda: _LEFT_TO_AMX, ())
     call = _serialise(q, k, v, *rest, **options)
-    gradients = [
-        torch.empty_permuted(x.shape, (0, 2, 1, 3), dtype=x.dtype, device="cpu") for x in (q, k, v)
-    ]
-    run(Step.BACKWARD, call.code, call.reals, [*call.arrays, out, lse, d_out, *gradients], _QKV)
-    return tuple(gradients)
+    code, reals, has_mask = call.code, call.reals, options.get("attn_mask") is not None
+
+    def flash_backward(*arrays: Tensor) -> Any:
+        # PyTorch recomputes such a row's weights from an `lse` that has lost their sum.
+        if has_mask and (arrays[-2] < _SWAMPED_LSE).any():
+            return "the gradient of a row that a finite mask hides wholly"
+        gradients = tuple(
+            torch.empty_permuted(x.shape, (0, 2, 1, 3), dtype=x.dtype, device="cpu")
+            for x in arrays[:3]
+        )
+        run(Step.BACKWARD, code, reals, arrays + gradients, _QKV)
+        return gradients
+
+    return Plan(flash_backward, [*call.arrays, out, lse, d_out])
+
+
+def _kernel_of(make_plan: Callable[..., Plan]) -> Callable[..., Any]:
+    return lambda *arguments, **options: planned(_frontend, make_plan, arguments, options)
 
 
 def _multi_head_attention(
@@ -141,14 +157,33 @@ def _differentiable_flash_backward() -> Callable[..., Any]:
     def replacement(keys: Any, d_out: Tensor, *arguments: Any, **options: Any) -> Any:
         q, k, v, out, lse, *rest = arguments
         tensors = (d_out, q, k, v)
-        builds_graph = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-        if not builds_graph or _sdpa.obstacle(*tensors):
+        if not _private.needs_gradients(*tensors) or _sdpa.obstacle(*tensors):
             return original.call_boxed(keys, d_out, *arguments, **options)
         call = _serialise(q, k, v, *rest, **options)
         arrays = [*call.arrays, out.detach(), lse.detach(), d_out]
         return tuple(backward_operator(arrays, _frontend.code_for_operator(call), call.reals, _QKV))
 
     return replacement
+
+
+def _plan_route(*arguments: Any) -> Plan:
+    """A call that is left to PyTorch gives the reason, or "" on the way to its flash operator."""
+    query, key, value, attn_mask, dropout_p, _, _, enable_gqa = arguments
+    tensors = [x for x in arguments[:4] if x is not None]
+    obstacle = _sdpa.obstacle(*tensors)
+    if obstacle is None and not _private.allows_flash():
+        obstacle = "sdpa_kernel excludes flash attention"
+    if obstacle is None and torch.compiler.is_exporting():
+        obstacle = "export"  # The program then runs without flashway, and faster under the switch.
+    if obstacle is not None:
+        return Plan(lambda: obstacle, ())
+    if (
+        (_private.is_unobserved(*tensors) and not _suits_amx(query, key))
+        or _frontend.is_transformed()  # The flash operator has no rules for transforms.
+        or not _sdpa.pytorch_fuses(query, key, value, attn_mask, dropout_p, enable_gqa)
+    ):
+        return _sdpa.plan(*arguments)
+    return Plan(lambda *_: "", tensors)
 
 
 def _route(
@@ -162,30 +197,16 @@ def _route(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    if dropout_p == 0 and not _suits_amx(query, key):
-        try:
-            out = _direct.scaled_dot_product_attention(
-                query, key, value, attn_mask, is_causal, scale, enable_gqa
-            )
-        except ValueError:  # PyTorch will say what is wrong, in its own words.
-            out = None
-        if out is not None:
-            return out
     arguments = (query, key, value, attn_mask, dropout_p, is_causal)
-    is_fused = _sdpa.pytorch_fuses(query, key, value, attn_mask, dropout_p, enable_gqa)
-    needs_ours = _frontend.is_transformed()  # The flash operator has no rules for transforms.
-    obstacle = _sdpa.obstacle(query, key, value, attn_mask)
-    if obstacle is None and not torch.backends.cuda.flash_sdp_enabled():  # That serves CPUs too.
-        obstacle = "sdpa_kernel excludes flash attention"
-    if obstacle is None and torch.compiler.is_exporting():
-        obstacle = "export"  # The program then runs without flashway, and faster under the switch.
-    if obstacle is None and (needs_ours or not is_fused):
-        try:
-            return _sdpa.attend(*arguments, scale, enable_gqa)
-        except (TypeError, ValueError):
-            obstacle = _sdpa.REFUSED
-    if obstacle is not None and not is_fused and query.is_cpu:  # The flash operator counts its own.
-        count_fallback(obstacle)
+    try:
+        result = planned(_frontend, _plan_route, *arguments, scale, enable_gqa)
+    except (TypeError, ValueError):  # PyTorch will say what is wrong, in its own words.
+        result = _sdpa.REFUSED
+    if type(result) is not str:
+        return result
+    # The flash operator counts its own.
+    if result and query.is_cpu and not _sdpa.pytorch_fuses(*arguments[:5], enable_gqa):
+        count_fallback(result)
     return _SDPA.decompose(*arguments, scale=scale, enable_gqa=enable_gqa)
 
 
@@ -194,8 +215,8 @@ def override() -> Undo:
     kernels = [
         (operator, _or_pytorchs(operator, key, kernel), key)
         for operator, key, kernel in (
-            (_private.FLASH, "CPU", _flash),
-            (_private.FLASH_BACKWARD, "CPU", _flash_backward),
+            (_private.FLASH, "CPU", _kernel_of(_plan_flash)),
+            (_private.FLASH_BACKWARD, "CPU", _kernel_of(_plan_flash_backward)),
             (_private.MULTI_HEAD_ATTENTION, "CPU", _multi_head_attention),
             (_private.MULTI_HEAD_ATTENTION, "NestedTensorCPU", _multi_head_attention),
         )

@@ -35,10 +35,11 @@ def allows_bf16() -> bool:
     return bool(torch._C._get_fp32_precision_getter("mkldnn", "matmul") == "bf16")
 
 
-def thread_pool_functions() -> tuple[Any, Any]:
-    """Two functions of PyTorch's stable C interface, found through its extension module."""
+def thread_pool_functions() -> list[int | None]:
+    """The addresses of two functions of PyTorch's stable C interface."""
     library = ctypes.CDLL(torch._C.__file__)
-    return library.torch_parallel_for, library.torch_get_num_threads
+    functions = library.torch_parallel_for, library.torch_get_num_threads
+    return [ctypes.cast(function, ctypes.c_void_p).value for function in functions]
 
 
 def fuses_shapes(q_shape: Sequence[int], kv_shape: Sequence[int]) -> bool:
@@ -94,6 +95,22 @@ def is_watched() -> bool:
         or torch._C._is_tracing()
         or torch.autograd._profiler_enabled()
     )
+
+
+def are_plain(*tensors: Any) -> bool:
+    """Whether they may bypass the dispatcher, which costs more than a small call."""
+    if torch.compiler.is_compiling() or is_watched():
+        return False
+    return all(type(x) in (Tensor, torch.nn.Parameter) and x.is_cpu for x in tensors)
+
+
+def needs_gradients(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def is_unobserved(*tensors: Any) -> bool:
+    """Whether nothing would miss an operator on these tensors, not even autograd."""
+    return are_plain(*tensors) and not needs_gradients(*tensors)
 
 
 def is_recorded() -> bool:

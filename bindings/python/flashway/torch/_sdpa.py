@@ -1,15 +1,18 @@
 """PyTorch's scaled_dot_product_attention, with its broadcasting, on the fused kernels."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._core.masks import Causal, Mask
 from .._core.native import type_name
+from .._core.plans import Plan, planned
 from .._core.serialise import serialise
 from .._core.stats import count_fallback
-from . import _direct, _frontend, _private
+from . import _frontend, _private
+from ._operators import FLOAT_TYPES
 
 REFUSED = "arguments that flashway refuses"
 # Releases of PyTorch differ in these.
@@ -34,27 +37,27 @@ def scaled_dot_product_attention(
     A mask may go with `is_causal`. What flashway cannot serve, such as float64, goes to PyTorch's
     function, and `flashway.stats()` counts it.
     """
-    if dropout_p == 0:
-        out = _direct.scaled_dot_product_attention(
-            query, key, value, attn_mask, is_causal, scale, enable_gqa
-        )
-        if out is not None:
-            return out
-    for name, x in (("query", query), ("key", key), ("value", value), ("attn_mask", attn_mask)):
+    arguments = (query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    out: Tensor = planned(_frontend, _plan_or_hand_back, *arguments)
+    return out
+
+
+def _plan_or_hand_back(*arguments: Any) -> Plan:
+    for name, x in zip(("query", "key", "value", "attn_mask"), arguments, strict=False):
         if not isinstance(x, Tensor) and (x is not None or name != "attn_mask"):
             raise TypeError(f"flashway: {name} is a {type(x).__name__}; expected a tensor")
-    arguments = (query, key, value, attn_mask, dropout_p, is_causal)
-    if reason := obstacle(query, key, value, None if _is_causal_bias(attn_mask) else attn_mask):
-        if not torch.compiler.is_dynamo_compiling():
-            count_fallback(reason)
-        return torch.nn.functional.scaled_dot_product_attention(
-            *arguments, scale=scale, enable_gqa=enable_gqa
-        )
-    return attend(*arguments, scale, enable_gqa)
+    query, key, value, attn_mask, *_, scale, enable_gqa = arguments
+    reason = obstacle(query, key, value, None if _is_causal_bias(attn_mask) else attn_mask)
+    if not reason:
+        return plan(*arguments)
+    if not torch.compiler.is_dynamo_compiling():
+        count_fallback(reason)
+    theirs = torch.nn.functional.scaled_dot_product_attention
+    return Plan(lambda: theirs(*arguments[:6], scale=scale, enable_gqa=enable_gqa), ())
 
 
 def type_obstacle(tensor: Tensor) -> str | None:
-    return None if tensor.dtype in _direct.FLOAT_TYPES else type_name(tensor.dtype)
+    return None if tensor.dtype in FLOAT_TYPES else type_name(tensor.dtype)
 
 
 def obstacle(first: Tensor, *others: Tensor | None) -> str | None:
@@ -110,7 +113,7 @@ def _is_causal_bias(mask: Tensor | None) -> bool:
     return mask is not None and type(mask) is not Tensor and hasattr(mask, "variant")
 
 
-def attend(
+def plan(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -119,7 +122,7 @@ def attend(
     is_causal: bool,
     scale: float | None,
     enable_gqa: bool,
-) -> Tensor:
+) -> Plan:
     """For tensors that have no obstacle."""
     for name, x in (("query", query), ("key", key), ("value", value)):
         if _frontend.asarray(name, x).ndim < 2:
@@ -140,8 +143,10 @@ def attend(
         positions = "bottom_right" if attn_mask.variant.name == "LOWER_RIGHT" else "top_left"
         mask, attn_mask = Causal(), None
 
-    is_fused = pytorch_fuses(query, key, value, attn_mask, dropout_p, enable_gqa)
-    batch, given_query = None, query
+    batch, strides = None, None
+    if pytorch_fuses(query, key, value, attn_mask, dropout_p, enable_gqa) and query.shape[-1] > 0:
+        # PyTorch's fused result lies as `empty_like(query)` does, whatever the query's strides are.
+        strides = torch.empty_like(query[None] if query.ndim == 3 else query).stride()
     if not _is_plain(query, key, value, enable_gqa):
         query, key, value, attn_mask, batch = _broadcast(query, key, value, attn_mask, enable_gqa)
     v_dim = value.shape[-1]
@@ -167,24 +172,21 @@ def attend(
         dropout=0.0 if drops_all else float(dropout_p),
         positions=positions,
     )
-    out, _ = _frontend.attend(call, False)
-    if drops_all or v_dim == 0:
-        out = out[..., :v_dim] * 0
-    if is_fused:
-        if given_query.ndim == 3:
-            return _with_strides_of(given_query[None], out)[0]
-        return _with_strides_of(given_query, out)
-    # PyTorch's unfused result is contiguous, and may be changed in place before backward.
-    out = out if batch is None else out.reshape(*batch, *out.shape[2:])
-    return (
-        out.clone(memory_format=torch.contiguous_format) if out.requires_grad else out.contiguous()
-    )
+    forward = _frontend.forward_for(call, False, strides)
 
+    def run(*arrays: Tensor) -> Tensor:
+        out: Tensor = forward(*arrays)[0]
+        if strides is not None:
+            return out if batch is None else out[0]
+        if drops_all or v_dim == 0:
+            out = out[..., :v_dim] * 0
+        # PyTorch's unfused result is contiguous, and may be changed in place before backward.
+        out = out if batch is None else out.reshape(*batch, *out.shape[2:])
+        if out.requires_grad:
+            return out.clone(memory_format=torch.contiguous_format)
+        return out.contiguous()
 
-def _with_strides_of(query: Tensor, out: Tensor) -> Tensor:
-    """PyTorch's fused result lies as `empty_like(query)` does, whatever the query's strides are."""
-    strides = torch.empty_like(query).stride()
-    return out if out.stride() == strides else out.new_empty_strided(out.shape, strides).copy_(out)
+    return Plan(run, call.arrays)
 
 
 def _is_plain(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:

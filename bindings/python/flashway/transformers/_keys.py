@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._api.attention import weights
+from .._api.attention import plan_attention, weights
 from .._core.arguments import Positions
 from .._core.masks import Segments, Window
-from .._core.serialise import serialise
-from ..torch import _direct
+from .._core.plans import planned
 from ..torch import _frontend as torch_frontend
 from ._cache_layers import Stored
 from ._lazy import plain, source_of
@@ -34,25 +33,15 @@ class Keys:
             self.options = {**options, "positions": positions or "top_left"}
 
     def attend(self, query: Tensor, mask: Any, bias: Any, return_lse: bool) -> Any:
-        tensors, scale = (query, self.key, self.value), self.options["scale"]
-        # Most calls of a model are such, which have a shorter way to the kernels.
-        is_simple = bias is None and not return_lse and self._has_only_a_scale()
-        if self.stored:
-            cache, sequences = self.stored.cache, self.stored.sequences
-            mask, bias = _past_earlier_tokens(self.stored, mask, bias)
-            if is_simple:
-                return cache.attend(sequences, query, mask, layout="bhsd", scale=scale), None
-            return cache.attend(sequences, query, mask, bias=bias, return_lse=True, **self.options)
-        if is_simple:
-            out = _direct.attention(*tensors, mask, "bhsd", scale, None, self.options["positions"])
-            if out is not None:
-                return out, None
-        call = serialise(torch_frontend, *tensors, mask, bias=bias, **self.options)
-        return torch_frontend.attend(call, return_lse)
-
-    def _has_only_a_scale(self) -> bool:
-        get = self.options.get
-        return get("soft_cap") is get("sinks") is get("lengths") is None and not get("dropout")
+        if not self.stored:
+            call = query, self.key, self.value, mask, return_lse, {"bias": bias, **self.options}
+            return planned(torch_frontend, plan_attention, *call)
+        cache, sequences = self.stored.cache, self.stored.sequences
+        mask, bias = _past_earlier_tokens(self.stored, mask, bias)
+        found = cache.attend(
+            sequences, query, mask, bias=bias, return_lse=return_lse, **self.options
+        )
+        return found if return_lse else (found, None)
 
     def weights(self, query: Tensor, lse: Tensor, mask: Any, bias: Any) -> Any:
         if self.stored:

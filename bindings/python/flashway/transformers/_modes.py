@@ -7,8 +7,7 @@ import torch
 import transformers
 from transformers.utils.import_utils import is_tracing
 
-from ..torch._direct import is_unobserved
-from ..torch._private import is_in_torch_func
+from ..torch._private import is_in_torch_func, is_unobserved
 from ._private import implementation_of, is_collecting_weights
 
 NAME = "fw"

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._core.native import type_name
 from .._core.stats import count_fallback
-from ..torch._direct import FLOAT_TYPES
+from ..torch._operators import FLOAT_TYPES
 from ..torch._private import has_dispatch_of_its_own
 from ._lazy import source_of
 from ._modes import needs_gradients
