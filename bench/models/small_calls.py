@@ -48,7 +48,7 @@ def _switched(steps: Sequence[Step], gradients: bool = False) -> Contest:
 
 
 def _with_backward(forward: Step, tensors: list[Any]) -> Step:
-    d_out = torch.randn_like(tensors[0])
+    d_out = tensors[0].detach().cos()
     return lambda: torch.autograd.grad(forward(), tensors, d_out)[0]
 
 

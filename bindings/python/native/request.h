@@ -64,103 +64,42 @@ class Request {
   using Field = codes::Field;
 
   void read_field(Field field, Index value, CallReader& reader) {
+    using enum codes::Field;
     Options& options = call.options;
+    // clang-format off
     switch (field) {
-      case Field::heads_first:
-        heads_first_ = true;
-        return;
-      case Field::float_out:  // The output's own type tells that.
-        return;
-      case Field::relative_bias:
-        call.bias_before = value;
-        [[fallthrough]];
-      case Field::bias:
-        call.bias = reader.array().pairs();
-        return;
-      case Field::finite_bias_is_added:
-        call.finite_bias_hides = false;
-        return;
-      case Field::shared_sinks:
-      case Field::sinks_per_head:
-        call.sinks = {reader.floats(), field == Field::sinks_per_head};
-        return;
-      case Field::scale:
-        options.scale = static_cast<float>(reader.reals.scale);
-        return;
-      case Field::bias_order:
-        options.bias_order = static_cast<BiasOrder>(value);
-        return;
-      case Field::precision:
-        options.precision = static_cast<Precision>(value);
-        return;
-      case Field::q_block:
-        call.blocks.q = value;
-        return;
-      case Field::kv_block:
-        call.blocks.kv = value;
-        return;
-      case Field::backward_q_block:
-        backward_blocks.q = value;
-        return;
-      case Field::backward_kv_block:
-        backward_blocks.kv = value;
-        return;
-      case Field::alibi_slopes:
-        options.alibi_slopes = reader.floats();
-        return;
-      case Field::seed:
-        options.dropout.seed = seed_of(reader.array());
-        return;
-      case Field::sequence_numbers:
-        call.sequence_numbers = reader.ints();
-        return;
-      case Field::head_numbers:
-        call.head_numbers = reader.ints();
-        return;
-      default:
-        return read_place_field(field, value, reader);
+      case heads_first:          heads_first_ = true; break;
+      case float_out:            break;  // The output's own type tells that.
+      case relative_bias:        call.bias_before = value; [[fallthrough]];
+      case bias:                 call.bias = reader.array().pairs(); break;
+      case finite_bias_is_added: call.finite_bias_hides = false; break;
+      case shared_sinks:         call.sinks = {reader.floats(), false}; break;
+      case sinks_per_head:       call.sinks = {reader.floats(), true}; break;
+      case scale:                options.scale = static_cast<float>(reader.reals.scale); break;
+      case bias_order:           options.bias_order = static_cast<BiasOrder>(value); break;
+      case precision:            options.precision = static_cast<Precision>(value); break;
+      case q_block:              call.blocks.q = value; break;
+      case kv_block:             call.blocks.kv = value; break;
+      case backward_q_block:     backward_blocks.q = value; break;
+      case backward_kv_block:    backward_blocks.kv = value; break;
+      case alibi_slopes:         options.alibi_slopes = reader.floats(); break;
+      case seed:                 options.dropout.seed = seed_of(reader.array()); break;
+      case sequence_numbers:     call.sequence_numbers = reader.ints(); break;
+      case head_numbers:         call.head_numbers = reader.ints(); break;
+      case q_begins:             call.lengths.q.begins = reader.ints(); break;
+      case q_ends:               call.lengths.q.ends = reader.ints(); break;
+      case kv_begins:            call.lengths.kv.begins = reader.ints(); break;
+      case kv_ends:              call.lengths.kv.ends = reader.ints(); break;
+      case packed:               call.lengths.packed = true; break;
+      case pages:                page_table_ = reader.array(); break;
+      case positions:            positions_ = static_cast<codes::PositionsKind>(value); break;
+      case q_offset:             q_offset_ = value; break;
+      case q_offsets:            q_offset_ = reader.per_row(codes::PerRow{value}); break;
+      case kv_offset:            kv_offset_ = value; break;
+      case kv_offsets:           kv_offset_ = reader.per_row(codes::PerRow{value}); break;
+      default: detail::refuse("the call has an option that this release of flashway does not know");
     }
-  }
-
-  /// The fields that say where the tokens lie.
-  void read_place_field(Field field, Index value, CallReader& reader) {
-    switch (field) {
-      case Field::q_begins:
-        call.lengths.q.begins = reader.ints();
-        return;
-      case Field::q_ends:
-        call.lengths.q.ends = reader.ints();
-        return;
-      case Field::kv_begins:
-        call.lengths.kv.begins = reader.ints();
-        return;
-      case Field::kv_ends:
-        call.lengths.kv.ends = reader.ints();
-        return;
-      case Field::packed:
-        call.lengths.packed = true;
-        return;
-      case Field::pages:
-        page_table_ = reader.array();
-        return;
-      case Field::positions:
-        positions_ = static_cast<codes::PositionsKind>(value);
-        return;
-      case Field::q_offset:
-        q_offset_ = value;
-        return;
-      case Field::q_offsets:
-        q_offset_ = reader.per_row(static_cast<codes::PerRow>(value));
-        return;
-      case Field::kv_offset:
-        kv_offset_ = value;
-        return;
-      case Field::kv_offsets:
-        kv_offset_ = reader.per_row(static_cast<codes::PerRow>(value));
-        return;
-      default:
-        detail::refuse("the call has an option that this release of flashway does not know");
-    }
+    // clang-format on
   }
 
   static std::uint64_t seed_of(const Array& words) {

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from .._core.arguments import Bias, BlockSizes, Lengths, Pages, Positions, Sinks
+from .._core.codes import Step
 from .._core.masks import Mask
 from .._core.native import Array
 from .._core.plans import Plan, planned
@@ -94,7 +95,7 @@ def attention(
         "backward_blocks": backward_blocks,
         "float_out": float_out,
     }
-    out, lse = planned(frontend_of(q), plan_attention, q, k, v, mask, return_lse, options)
+    out, lse = planned(frontend_of(q).settings(), plan_attention, q, k, v, mask, return_lse, options)
     return (out, lse) if return_lse else out
 
 
@@ -126,4 +127,4 @@ def weights(
     call = serialise(frontend, q, k, k, mask, **{**options, "dropout": 0.0})
     shape = weights_shape(call, sum_over)
     write_lse(call, lse)
-    return frontend.weights(call, shape)
+    return frontend.result_of(Step.WEIGHTS, call, shape)

@@ -71,11 +71,12 @@ def plan_attend(cache: Any, v_dim: int, return_lse: bool, batch: Batch, *argumen
     call = serialise_on_cache(batch, *arguments)
     code, reals, q = call.code, call.reals, call.arrays[0]
     (*axes, _), rows = result_shapes(code, q, q)
-    shape, in_float32, empty = (*axes, v_dim), has_float_out(code), eager_frontend_of(q).empty
+    allocator = eager_frontend_of(q).allocator
+    new_out, new_lse = allocator(q, (*axes, v_dim), has_float_out(code)), allocator(q, rows, True)
 
     def attend(cache: Any, *arrays: Array) -> Any:
-        out = empty(arrays[0], shape, in_float32)
-        results = (out, empty(out, rows, True)) if with_lse else (out,)
+        out = new_out(arrays[0])
+        results = (out, new_lse(arrays[0])) if with_lse else (out,)
         library.cache_attend(cache, *batch, Step.FORWARD, code, reals, arrays + results)
         return results if with_lse else out
 

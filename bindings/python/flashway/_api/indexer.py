@@ -3,6 +3,7 @@
 from typing import Literal
 
 from .._core.arguments import Lengths, Positions
+from .._core.codes import Step
 from .._core.masks import Mask
 from .._core.native import Array
 from .._core.serialise import lists_shape, serialise_indexer, weights_shape
@@ -43,7 +44,7 @@ def top_keys(
     """
     frontend = frontend_of(q)
     call = serialise_indexer(frontend, q, k, weights, mask, lengths, positions)
-    return frontend.top_keys(call, lists_shape(call, count))
+    return frontend.result_of(Step.TOP_KEYS, call, lists_shape(call, count))
 
 
 def key_scores(
@@ -61,4 +62,4 @@ def key_scores(
     """
     frontend = frontend_of(q)
     call = serialise_indexer(frontend, q, k, weights, mask, lengths, positions)
-    return frontend.key_scores(call, weights_shape(call, ()))
+    return frontend.result_of(Step.KEY_SCORES, call, weights_shape(call, ()))

@@ -156,7 +156,7 @@ class PagedCache:
         """Converts and adds keys and values. Raises `CacheFull` if they do not fit."""
         batch = batch_of(sequences, counts)
         with self._lock:
-            planned(eager_frontend_of(k), plan_append, self._handle, batch, k, v, layout)
+            planned(eager_frontend_of(k).settings(), plan_append, self._handle, batch, k, v, layout)
 
     @never_compiled
     def attend(
@@ -179,9 +179,9 @@ class PagedCache:
         # A mask without fields cannot depend on the lengths, so its plan outlives an append.
         is_bare = mask is None or (isinstance(mask, Mask) and not vars(mask))
         with self._lock:
-            call = batch, () if is_bare else self._lengths(batch[0]), q, mask, options
-            results = self._shapes[1][1], return_lse
-            return planned(eager_frontend_of(q), plan_attend, self._handle, *results, *call)
+            lengths = () if is_bare else self._lengths(batch[0])
+            call = self._handle, self._shapes[1][1], return_lse, batch, lengths, q, mask, options
+            return planned(eager_frontend_of(q).settings(), plan_attend, *call)
 
     @never_compiled
     def weights(
@@ -202,7 +202,7 @@ class PagedCache:
             lengths = self._lengths(batch[0])
             call = serialise_on_cache(batch, lengths, q, mask, {**options, "dropout": 0.0})
             write_lse(call, lse)
-            result = eager_frontend_of(q).empty(q, weights_shape(call, sum_over), True)
+            result = eager_frontend_of(q).allocator(q, weights_shape(call, sum_over), True)(q)
             arrays = [*call.arrays, result]
             library.cache_attend(self._handle, *batch, Step.WEIGHTS, call.code, call.reals, arrays)
         return result

@@ -42,15 +42,15 @@ class RunningFrontend(Frontend, Protocol):
     def forward_for(self, call: "SerialisedCall", return_lse: bool) -> Callable[..., Any]:
         """From the call's arrays to the output and `lse`, which is valid only if asked for."""
 
-    def weights(self, call: "SerialisedCall", shape: tuple[int, ...]) -> Array: ...
-    def top_keys(self, call: "SerialisedCall", shape: tuple[int, ...]) -> Array: ...
-    def key_scores(self, call: "SerialisedCall", shape: tuple[int, ...]) -> Array: ...
+    def result_of(self, step: int, call: "SerialisedCall", shape: tuple[int, ...]) -> Array:
+        """Runs `Step.WEIGHTS`, `TOP_KEYS` or `KEY_SCORES`."""
 
 
 class EagerFrontend(Frontend, Protocol):
     """A frontend whose arrays have values, which the native library can fill."""
 
-    def empty(self, like: Array, shape: tuple[int, ...], in_float32: bool) -> Array: ...
+    def allocator(self, like: Array, shape: tuple[int, ...], in_float32: bool) -> Callable[..., Any]:
+        """A function that makes such an array, and takes one with the layout of `like`."""
 
 
 class CachedSequences(NamedTuple):

@@ -26,16 +26,16 @@ class Mask(Node, abstract=True):
         raise NotImplementedError("flashway: for a mask of your own, use Predicate or DenseMask")
 
     def __and__(self, other: "Mask | Array") -> "Mask":
-        return _Both(self, as_mask(other))
+        return Operator(MaskCode.BOTH, (self, as_mask(other)))
 
     def __or__(self, other: "Mask | Array") -> "Mask":
-        return _Either(self, as_mask(other))
+        return Operator(MaskCode.EITHER, (self, as_mask(other)))
 
     __rand__ = __and__
     __ror__ = __or__
 
     def __invert__(self) -> "Mask":
-        return _Complement(self)
+        return Operator(MaskCode.COMPLEMENT, (self,))
 
     def __bool__(self) -> bool:
         raise TypeError("flashway: combine masks with &, | and ~, not with and, or and not")
@@ -274,31 +274,14 @@ class _FlexBlockMask(Mask):
 
 
 @dataclass(frozen=True, eq=False)
-class _Both(Mask):
-    first: Mask
-    second: Mask
+class Operator(Mask):
+    """What `&`, `|` and `~` give."""
+
+    code: int
+    operands: tuple[Mask, ...]
+    _static = ("code",)
 
     def _write(self, call: SerialisedCall) -> None:
-        call.code.append(MaskCode.BOTH)
-        self.first._write(call)
-        self.second._write(call)
-
-
-@dataclass(frozen=True, eq=False)
-class _Either(Mask):
-    first: Mask
-    second: Mask
-
-    def _write(self, call: SerialisedCall) -> None:
-        call.code.append(MaskCode.EITHER)
-        self.first._write(call)
-        self.second._write(call)
-
-
-@dataclass(frozen=True, eq=False)
-class _Complement(Mask):
-    mask: Mask
-
-    def _write(self, call: SerialisedCall) -> None:
-        call.code.append(MaskCode.COMPLEMENT)
-        self.mask._write(call)
+        call.code.append(self.code)
+        for mask in self.operands:
+            mask._write(call)

@@ -33,8 +33,9 @@ def arange(count: int) -> Array:
     return np.arange(count)
 
 
-def empty(like: Array, shape: tuple[int, ...], in_float32: bool) -> Array:
-    return np.empty(shape, np.float32 if in_float32 else like.dtype)
+def allocator(like: Array, shape: tuple[int, ...], in_float32: bool) -> Callable[[Array], Array]:
+    dtype = np.float32 if in_float32 else like.dtype
+    return lambda _: np.empty(shape, dtype)
 
 
 def float32_precision() -> str:
@@ -75,13 +76,5 @@ def filled(step: int, call: SerialisedCall, result: Array) -> Array:
     return result
 
 
-def weights(call: SerialisedCall, shape: tuple[int, ...]) -> Array:
-    return filled(Step.WEIGHTS, call, np.empty(shape, np.float32))
-
-
-def top_keys(call: SerialisedCall, shape: tuple[int, ...]) -> Array:
-    return filled(Step.TOP_KEYS, call, np.empty(shape, np.int32))
-
-
-def key_scores(call: SerialisedCall, shape: tuple[int, ...]) -> Array:
-    return filled(Step.KEY_SCORES, call, np.empty(shape, np.float32))
+def result_of(step: int, call: SerialisedCall, shape: tuple[int, ...]) -> Array:
+    return filled(step, call, np.empty(shape, np.int32 if step == Step.TOP_KEYS else np.float32))

@@ -9,7 +9,6 @@ from collections.abc import Callable, Hashable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from .call import Frontend
 from .native import Array, library
 
 _MOST_PLANS = 256
@@ -27,10 +26,10 @@ class Plan(NamedTuple):
     arrays: Sequence[Array]
 
 
-def planned(frontend: Frontend, make_plan: Callable[..., Plan], *arguments: Any) -> Any:
-    """Runs `make_plan(*arguments)`, which may depend only on those and on `frontend.settings()`."""
+def planned(settings: Hashable, make_plan: Callable[..., Plan], *arguments: Any) -> Any:
+    """Runs `make_plan(*arguments)`, which may depend only on those and on a frontend's settings."""
     signature = None
-    if (settings := frontend.settings()) is not None:
+    if settings is not None:
         signature, given = library.signature(arguments)
         if kept := _kept.get((make_plan, settings, signature)):
             return kept[0](*kept[1](given))

@@ -64,6 +64,9 @@ def result_shapes(
 
 def gradient_bits(code: Sequence[int]) -> list[int]:
     """For each of the first arrays, the bit that asks for its gradient."""
-    settings = settings_of(code, (0.0, 0.0, 0.0))
-    bits = [Wanted.D_Q, Wanted.D_K, Wanted.D_V]
-    return bits + [Wanted.D_BIAS] * settings.has_bias + [Wanted.D_SINKS] * settings.has_sinks
+    fields, bits = _fields_of(code), [Wanted.D_Q, Wanted.D_K, Wanted.D_V]
+    if Field.BIAS in fields or Field.RELATIVE_BIAS in fields:
+        bits.append(Wanted.D_BIAS)
+    if Field.SHARED_SINKS in fields or Field.SINKS_PER_HEAD in fields:
+        bits.append(Wanted.D_SINKS)
+    return bits

@@ -183,28 +183,14 @@ _without_gradient.defvjp(
 )
 
 
-def weights(call: SerialisedCall, shape: tuple[int, ...]) -> Array:
+def result_of(kind: int, call: SerialisedCall, shape: tuple[int, ...]) -> Array:
+    is_lists, is_weights = kind == codes.Step.TOP_KEYS, kind == codes.Step.WEIGHTS
+
     def with_results(step: Step, *operands: Array) -> Step:
-        batch, heads, _ = operands[-1].shape
-        own = (min(shape[0], batch) or shape[0], min(shape[1], heads) or shape[1], *shape[2:])
-        return dataclasses.replace(step, results=((own, jnp.dtype(jnp.float32)),))
+        batch, heads = operands[-1].shape[:2] if is_weights else (operands[0].shape[0], 1)
+        own = [1 if whole == 1 else part for whole, part in zip(shape, (batch, heads), strict=False)]
+        dtype = jnp.dtype("int32" if is_lists else "float32")
+        return dataclasses.replace(step, results=(((*own, *shape[2:]), dtype),))
 
-    return _run(call, codes.Step.WEIGHTS, ("bh..",), _without_gradient, with_results)[0]
-
-
-def _run_indexer(
-    call: SerialisedCall, kind: int, function: Callable[..., Any], width: int, dtype: str
-) -> Array:
-    def with_results(step: Step, q: Array, *_: Array) -> Step:
-        shape = (q.shape[0], 1, q.shape[1], width)
-        return dataclasses.replace(step, results=((shape, jnp.dtype(dtype)),))
-
-    return _run(call, kind, ("b...",), function, with_results)[0]
-
-
-def top_keys(call: SerialisedCall, shape: tuple[int, ...]) -> Array:
-    return _run_indexer(call, codes.Step.TOP_KEYS, _forward, shape[3], "int32")
-
-
-def key_scores(call: SerialisedCall, shape: tuple[int, ...]) -> Array:
-    return _run_indexer(call, codes.Step.KEY_SCORES, _without_gradient, shape[3], "float32")
+    function = _forward if is_lists else _without_gradient
+    return _run(call, kind, ("bh.." if is_weights else "b...",), function, with_results)[0]

@@ -13,10 +13,9 @@ import jax.numpy as jnp
 
 from .._core import masks
 from .._core.call import SerialisedCall
-from .._core.codes import PairBit
+from .._core.codes import MaskCode, PairBit
 from .._core.native import Array
 
-_OPERATORS = (masks._Both, masks._Complement)
 _SIMPLE_MASKS = (masks.Full, masks.Causal, masks.Window, masks.Prefix, masks.DenseMask)
 
 
@@ -67,8 +66,8 @@ def portable_pairs(call: SerialisedCall, mask: masks.Mask, **options: Any) -> Po
 
 
 def _is_known(mask: masks.Mask) -> bool:
-    if isinstance(mask, _OPERATORS):
-        return all(map(_is_known, vars(mask).values()))
+    if isinstance(mask, masks.Operator):
+        return mask.code != MaskCode.EITHER and all(map(_is_known, mask.operands))
     return isinstance(mask, _SIMPLE_MASKS)
 
 
@@ -80,9 +79,9 @@ def _rows(pairs: Array, query: Array) -> Array:
 
 def _visible(mask: masks.Mask, query: Array, key: Array) -> Array:
     match mask:
-        case masks._Both(first, second):
+        case masks.Operator(MaskCode.BOTH, (first, second)):
             return _visible(first, query, key) & _visible(second, query, key)
-        case masks._Complement(inner):
+        case masks.Operator(MaskCode.COMPLEMENT, (inner,)):
             return ~_visible(inner, query, key)
         case masks.Causal():
             return key <= query

@@ -16,7 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._core.arguments import Lengths
-from .._core.masks import Causal, DenseMask, Full, Mask, Prefix, _Both
+from .._core.codes import MaskCode
+from .._core.masks import Causal, DenseMask, Full, Mask, Operator, Prefix
 from .._core.native import Array
 from .._core.serialise import serialise
 from . import _frontend
@@ -151,8 +152,8 @@ def attend(
 
 def _shows_first_key(mask: Mask) -> bool:
     """Whether it is sure to, for every query."""
-    if isinstance(mask, _Both):
-        return _shows_first_key(mask.first) and _shows_first_key(mask.second)
+    if isinstance(mask, Operator):
+        return mask.code == MaskCode.BOTH and all(map(_shows_first_key, mask.operands))
     return isinstance(mask, Full | Causal)
 
 

@@ -14,14 +14,15 @@ from torch import Tensor
 
 from .._core.call import SerialisedCall
 from .._core.codes import Wanted
+from .._core.plans import Plan, planned
 from .._core.settings import gradient_bits
 from . import _private
 from . import _slow_derivatives as slow
 from ._operators import (
     Code,
     Reals,
-    backward,
     backward_operator,
+    eager_backward,
     forward_operator,
     key_scores_operator,
     library,
@@ -64,6 +65,28 @@ def _refuse_slopes(code: Code, has_derivative: Sequence[bool]) -> None:
         )
 
 
+def _plan_backward(
+    code: Code, reals: Reals, needed: Any, saved: Any, d_out: Tensor | None, d_lse: Tensor | None
+) -> Plan:
+    *arrays, out, lse = saved
+    wanted = sum(bit for bit, need in zip(gradient_bits(code), needed, strict=False) if need)
+    given = [(torch.zeros_like(out) if d_out is None else d_out).to(arrays[0].dtype)]
+    if d_lse is not None:
+        given.append(d_lse)
+        wanted += Wanted.D_LSE
+    if _private.is_unobserved(*saved, *given):
+        run, given = eager_backward(arrays, code, reals, wanted), [x.resolve_neg() for x in given]
+    else:
+        run, out, lse = backward_operator, out.detach(), lse.detach()
+    types = [x.dtype if need else None for x, need in zip(arrays, needed, strict=True)]
+
+    def backward(*tensors: Tensor) -> tuple[Tensor | None, ...]:
+        found = iter(run(list(tensors), code, reals, wanted))
+        return None, *[dtype and next(found).to(dtype) for dtype in types]
+
+    return Plan(backward, [*arrays, out, lse, *given])
+
+
 class _Forward(_Operator):
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Sequence[Tensor]) -> None:
@@ -75,19 +98,9 @@ class _Forward(_Operator):
         ctx.set_materialize_grads(False)
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        *arrays, out, lse = ctx.saved_tensors
-        code, needed = ctx.constants.code, ctx.needs_input_grad[1:]
-        wanted = sum(bit for bit, need in zip(gradient_bits(code), needed, strict=False) if need)
-        d_out = torch.zeros_like(out) if d_out is None else d_out
-        given = [out.detach(), lse.detach(), d_out.to(arrays[0].dtype)]
-        if d_lse is not None:
-            given.append(d_lse)
-            wanted += Wanted.D_LSE
-        run = backward if _private.is_unobserved(*arrays, *given) else backward_operator
-        found = iter(run(arrays + given, code, ctx.constants.reals, wanted))
-        pairs = zip(arrays, needed, strict=True)
-        return None, *(next(found).to(x.dtype) if need else None for x, need in pairs)
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> Any:
+        call = ctx.constants.code, ctx.constants.reals, ctx.needs_input_grad[1:], ctx.saved_tensors
+        return planned(_private.settings(), _plan_backward, *call, d_out, d_lse)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,6 @@
 """The frontend for PyTorch."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from numbers import Integral
 from typing import Any
 
@@ -10,23 +10,11 @@ from torch import Tensor
 
 from .._core.call import SerialisedCall
 from .._core.codes import Field
-from . import _autograd, _private
-from ._operators import (
-    eager_forward,
-    forward_operator,
-    key_scores_operator,
-    top_keys_operator,
-    weights_operator,
-)
+from . import _autograd, _operators, _private
+from ._operators import eager_forward, forward_operator
 
 SHARDS = False
-
-
-def settings() -> Hashable:
-    if torch.compiler.is_compiling() or _private.is_watched():
-        return None
-    casts_to = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-    return torch.is_grad_enabled(), casts_to, _private.allows_bf16(), _private.allows_flash()
+settings = _private.settings
 
 
 def asarray(name: str, value: Any) -> Tensor:
@@ -53,8 +41,8 @@ def arange(count: int) -> Tensor:
     return torch.arange(count, device="cpu")
 
 
-def empty(like: Tensor, shape: tuple[int, ...], in_float32: bool) -> Tensor:
-    return like.new_empty(shape, dtype=torch.float32 if in_float32 else like.dtype)
+def allocator(like: Tensor, shape: tuple[int, ...], in_float32: bool) -> Callable[[Tensor], Tensor]:
+    return _operators.allocator(like, shape, torch.float32 if in_float32 else like.dtype)
 
 
 def float32_precision() -> str:
@@ -125,19 +113,7 @@ def forward_for(
     return forward
 
 
-def _result_of(operator: Any, call: SerialisedCall, shape: tuple[int, ...]) -> Tensor:
+def result_of(step: int, call: SerialisedCall, shape: tuple[int, ...]) -> Tensor:
     _check_devices(call.arrays)
-    result: Tensor = operator(call.arrays, code_for_operator(call), call.reals, shape)[0]
-    return result
-
-
-def weights(call: SerialisedCall, shape: tuple[int, ...]) -> Tensor:
-    return _result_of(weights_operator, call, shape)
-
-
-def top_keys(call: SerialisedCall, shape: tuple[int, ...]) -> Tensor:
-    return _result_of(top_keys_operator, call, shape)
-
-
-def key_scores(call: SerialisedCall, shape: tuple[int, ...]) -> Tensor:
-    return _result_of(key_scores_operator, call, shape)
+    found: Tensor = _operators.BY_STEP[step](call.arrays, code_for_operator(call), call.reals, shape)[0]
+    return found

@@ -59,29 +59,41 @@ def run(step: int, code: Code, reals: Reals, arrays: Sequence[Tensor], wanted: i
     native.library.run(step, code, reals, arrays, wanted)
 
 
-def strides_in_order_of(model: Tensor, shape: Sequence[int]) -> tuple[int, ...]:
+def allocator(
+    like: Tensor, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None
+) -> Callable[[Tensor], Tensor]:
+    """As `EagerFrontend.allocator`. Without strides, the result is contiguous."""
+    if (shape, dtype) == (like.shape, like.dtype) and (
+        strides == like.stride() if strides else like.is_contiguous()
+    ):
+        return torch.empty_like  # It takes half as long.
+    if strides is None:
+        return lambda x: x.new_empty(shape, dtype=dtype)
+    return lambda x: x.new_empty_strided(shape, strides, dtype=dtype)
+
+
+def _strides_in_order_of(model: Tensor, shape: Sequence[int]) -> tuple[int, ...]:
     """Heads and tokens lie in memory as the model's do, so that undoing a transpose is free."""
-    strides = model.stride()
-    second, third, dim = (torch.sym_max(size, 1) for size in shape[1:])
-    if strides[1] >= strides[2] or shape[1] == 1 or shape[2] == 1:
+    strides, (_, second, third, dim) = model.stride(), shape
+    if strides[1] >= strides[2] or second == 1 or third == 1:
         return second * third * dim, third * dim, dim, 1
     return second * third * dim, dim, second * dim, 1
 
 
-def empty_in_order_of(model: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return model.new_empty_strided(shape, strides_in_order_of(model, shape), dtype=dtype)
+def _empty_in_order_of(model: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return model.new_empty_strided(shape, _strides_in_order_of(model, shape), dtype=dtype)
 
 
 def _empty_results(arrays: Sequence[Tensor], code: Code, reals: Reals) -> list[Tensor]:
     q = arrays[0]
     shape, rows = result_shapes(code, q, arrays[2])
-    out = empty_in_order_of(q, shape, torch.float32 if has_float_out(code) else q.dtype)
+    out = _empty_in_order_of(q, shape, torch.float32 if has_float_out(code) else q.dtype)
     return [out, q.new_empty(rows, dtype=torch.float32)]
 
 
 def _empty_gradients(arrays: Sequence[Tensor], code: Code, _: Reals, wanted: int) -> list[Tensor]:
     return [
-        empty_in_order_of(x, x.shape, x.dtype)
+        _empty_in_order_of(x, x.shape, x.dtype)
         if bit <= Wanted.D_V
         else x.new_empty(x.shape, dtype=torch.float32)
         for bit, x in zip(gradient_bits(code), arrays, strict=False)
@@ -89,16 +101,8 @@ def _empty_gradients(arrays: Sequence[Tensor], code: Code, _: Reals, wanted: int
     ]
 
 
-def _empty_floats(arrays: Sequence[Tensor], _code: Code, _: Reals, shape: Code) -> list[Tensor]:
-    return [arrays[0].new_empty(shape, dtype=torch.float32)]
-
-
-def _empty_lists(arrays: Sequence[Tensor], _code: Code, _: Reals, shape: Code) -> list[Tensor]:
-    return [arrays[0].new_empty(shape, dtype=torch.int32)]
-
-
-def _empty_pairs(arrays: Sequence[Tensor], _code: Code, _: Reals, shape: Code) -> list[Tensor]:
-    return [arrays[0].new_empty(shape, dtype=dtype) for dtype in (torch.float32, torch.int32)]
+def _empty_of(*dtypes: torch.dtype) -> Callable[..., list[Tensor]]:
+    return lambda arrays, _code, _, shape: [arrays[0].new_empty(shape, dtype=x) for x in dtypes]
 
 
 def _kernel(step: int, empty: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
@@ -110,10 +114,6 @@ def _kernel(step: int, empty: Callable[..., list[Tensor]]) -> Callable[..., list
     return kernel
 
 
-backward = _kernel(Step.BACKWARD, _empty_gradients)
-"""`backward_operator` without the dispatcher."""
-
-
 def eager_forward(
     call: SerialisedCall, with_lse: bool, strides: tuple[int, ...] | None
 ) -> Callable[..., tuple[Tensor, Tensor]]:
@@ -121,17 +121,34 @@ def eager_forward(
     code, reals, (q, _, v, *_) = call.code, call.reals, call.arrays
     shape, rows = result_shapes(code, q, v)
     dtype = torch.float32 if has_float_out(code) else q.dtype
-    strides = strides or strides_in_order_of(q, shape)
-    is_like_q = (shape, strides, dtype) == (q.shape, q.stride(), q.dtype)
+    new_out = allocator(q, shape, dtype, strides or _strides_in_order_of(q, shape))
+    new_lse = allocator(q, rows, torch.float32)
 
     def forward(*arrays: Tensor) -> tuple[Tensor, Tensor]:
-        q = arrays[0]
-        out = torch.empty_like(q) if is_like_q else q.new_empty_strided(shape, strides, dtype=dtype)
-        results = (out, q.new_empty(rows, dtype=torch.float32)) if with_lse else (out,)
+        out = new_out(arrays[0])
+        results = (out, new_lse(out)) if with_lse else (out,)
         native.library.run(Step.FORWARD, code, reals, arrays + results, 0)
         return out, results[-1]
 
     return forward
+
+
+def eager_backward(
+    arrays: Sequence[Tensor], code: Code, reals: Reals, wanted: int
+) -> Callable[..., list[Tensor]]:
+    """`backward_operator` likewise."""
+    places = [place for place, bit in enumerate(gradient_bits(code)) if wanted & bit]
+    allocators = [
+        (place, allocator(arrays[place], x.shape, x.dtype, x.stride()))
+        for place, x in zip(places, _empty_gradients(arrays, code, reals, wanted), strict=True)
+    ]
+
+    def backward(arrays: list[Tensor], *_: Any) -> list[Tensor]:
+        gradients = [new(arrays[place]) for place, new in allocators]
+        run(Step.BACKWARD, code, reals, arrays + gradients, wanted)
+        return gradients
+
+    return backward
 
 
 def slice_by_slice(
@@ -164,14 +181,16 @@ def _vmap_rule(operator: Callable[..., list[Tensor]]) -> Callable[..., Any]:
     return rule
 
 
+BY_STEP = {}
 for _operator, _step, _empty in (
     (forward_operator, Step.FORWARD, _empty_results),
     (backward_operator, Step.BACKWARD, _empty_gradients),
-    (weights_operator, Step.WEIGHTS, _empty_floats),
-    (pairs_operator, Step.PAIRS, _empty_pairs),
-    (top_keys_operator, Step.TOP_KEYS, _empty_lists),
-    (key_scores_operator, Step.KEY_SCORES, _empty_floats),
+    (weights_operator, Step.WEIGHTS, _empty_of(torch.float32)),
+    (pairs_operator, Step.PAIRS, _empty_of(torch.float32, torch.int32)),
+    (top_keys_operator, Step.TOP_KEYS, _empty_of(torch.int32)),
+    (key_scores_operator, Step.KEY_SCORES, _empty_of(torch.float32)),
 ):
+    BY_STEP[_step] = _operator
     library.impl(_operator, _kernel(_step, _empty), "CPU")
     torch.library.register_fake(_operator, _empty, lib=library)
 torch.library.register_vmap(pairs_operator, _vmap_rule(pairs_operator), lib=library)

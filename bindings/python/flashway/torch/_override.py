@@ -108,7 +108,7 @@ def _plan_flash_backward(arguments: Any, options: dict[str, Any]) -> Plan:
 
 
 def _kernel_of(make_plan: Callable[..., Plan]) -> Callable[..., Any]:
-    return lambda *arguments, **options: planned(_frontend, make_plan, arguments, options)
+    return lambda *arguments, **options: planned(_private.settings(), make_plan, arguments, options)
 
 
 def _multi_head_attention(
@@ -199,7 +199,7 @@ def _route(
 ) -> Any:
     arguments = (query, key, value, attn_mask, dropout_p, is_causal)
     try:
-        result = planned(_frontend, _plan_route, *arguments, scale, enable_gqa)
+        result = planned(_private.settings(), _plan_route, *arguments, scale, enable_gqa)
     except (TypeError, ValueError):  # PyTorch will say what is wrong, in its own words.
         result = _sdpa.REFUSED
     if type(result) is not str:

@@ -2,7 +2,7 @@
 
 import contextlib
 import ctypes
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +25,15 @@ BEFORE_TORCH_FUNC = "FuncTorchDynamicLayerFrontMode"
 below_autograd = torch._C._AutoDispatchBelowAutograd
 allows_flash = torch._C._get_flash_sdp_enabled
 has_amx = torch.cpu._is_amx_tile_supported()
+# A small call asks all of these, and finding each through `torch` would take as long as asking it.
+_is_compiling, _is_grad_enabled = torch.compiler.is_compiling, torch.is_grad_enabled
+_is_tracing, _is_profiling = torch._C._is_tracing, torch.autograd._profiler_enabled
+_is_transformed = torch._C._are_functorch_transforms_active
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_has_function_mode = torch._C._is_torch_function_mode_enabled
+_may_autocast = torch._C._is_any_autocast_enabled
+_fp32_precision = torch._C._get_fp32_precision_getter
+_frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 _is_included = torch._C._dispatch_tls_is_dispatch_key_included
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _FUNCTIONALIZE = torch._C.DispatchKey.Functionalize
@@ -32,7 +41,7 @@ _FUNCTIONALIZE = torch._C.DispatchKey.Functionalize
 
 def allows_bf16() -> bool:
     """Whether float32 matmuls on the CPU may round to bfloat16. "medium" sets this too."""
-    return bool(torch._C._get_fp32_precision_getter("mkldnn", "matmul") == "bf16")
+    return _fp32_precision("mkldnn", "matmul") == "bf16"
 
 
 def thread_pool_functions() -> list[int | None]:
@@ -54,7 +63,7 @@ def remove_kernels(library: torch.library.Library) -> None:
 
 
 def is_in_torch_func() -> bool:
-    return bool(torch._C._are_functorch_transforms_active())
+    return _is_transformed()
 
 
 def functionalizing_levels() -> list[bool]:
@@ -86,22 +95,29 @@ def outer_tangents_followed() -> Iterator[None]:
 def is_watched() -> bool:
     """Whether a transform, any kind of mode, the tracer or the profiler must see each operator."""
     return bool(
-        torch._C._are_functorch_transforms_active()
+        _is_transformed()
         or forward_ad._current_level >= 0
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
+        or _dispatch_modes()
+        or _has_function_mode()
         or _is_included(_PRE_DISPATCH)
         or _is_included(_FUNCTIONALIZE)
-        or torch._C._is_tracing()
-        or torch.autograd._profiler_enabled()
+        or _is_tracing()
+        or _is_profiling()
     )
+
+
+def settings() -> Hashable:
+    """As `Frontend.settings`."""
+    if _is_compiling() or is_watched():
+        return None
+    casts = _may_autocast() and (torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu"))
+    return _is_grad_enabled(), casts, _fp32_precision("mkldnn", "matmul"), allows_flash()
 
 
 def are_plain(*tensors: Any) -> bool:
     """Whether they may bypass the dispatcher, which costs more than a small call."""
-    if torch.compiler.is_compiling() or is_watched():
-        return False
-    return all(type(x) in (Tensor, torch.nn.Parameter) and x.is_cpu for x in tensors)
+    kinds = Tensor, torch.nn.Parameter
+    return settings() is not None and all(type(x) in kinds and x.is_cpu for x in tensors)
 
 
 def needs_gradients(*tensors: Tensor | None) -> bool:
@@ -115,9 +131,7 @@ def is_unobserved(*tensors: Any) -> bool:
 
 def is_recorded() -> bool:
     """Whether operators are going into a graph, which may run later under other settings."""
-    return torch.compiler.is_compiling() or (
-        is_watched() and (torch._C._is_tracing() or get_proxy_mode() is not None)
-    )
+    return _is_compiling() or (is_watched() and (_is_tracing() or get_proxy_mode() is not None))
 
 
 def has_dispatch_of_its_own(tensor: Tensor) -> bool:
@@ -147,7 +161,4 @@ def nested_lengths(tensor: Tensor) -> Sequence[int]:
 
 def is_under_compile() -> bool:
     """Also in a frame that torch.compile has skipped, whose callees it still traces."""
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
-    )
+    return _is_compiling() or _frame_callback() is not None

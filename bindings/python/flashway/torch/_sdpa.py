@@ -38,7 +38,7 @@ def scaled_dot_product_attention(
     function, and `flashway.stats()` counts it.
     """
     arguments = (query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-    out: Tensor = planned(_frontend, _plan_or_hand_back, *arguments)
+    out: Tensor = planned(_private.settings(), _plan_or_hand_back, *arguments)
     return out
 
 

@@ -10,7 +10,7 @@ from .._api.attention import plan_attention, weights
 from .._core.arguments import Positions
 from .._core.masks import Segments, Window
 from .._core.plans import planned
-from ..torch import _frontend as torch_frontend
+from ..torch._private import settings
 from ._cache_layers import Stored
 from ._lazy import plain, source_of
 from ._modes import needs_gradients
@@ -35,7 +35,7 @@ class Keys:
     def attend(self, query: Tensor, mask: Any, bias: Any, return_lse: bool) -> Any:
         if not self.stored:
             call = query, self.key, self.value, mask, return_lse, {"bias": bias, **self.options}
-            return planned(torch_frontend, plan_attention, *call)
+            return planned(settings(), plan_attention, *call)
         cache, sequences = self.stored.cache, self.stored.sequences
         mask, bias = _past_earlier_tokens(self.stored, mask, bias)
         found = cache.attend(
