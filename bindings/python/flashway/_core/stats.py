@@ -1,5 +1,7 @@
 """Counts of what ran on flashway, and of what did not."""
 
+import contextlib
+import importlib
 import sys
 import time
 from collections import Counter
@@ -7,8 +9,10 @@ from dataclasses import dataclass
 
 from .locks import new_lock
 from .native import library
+from .switch import switches_on_since
 
 _fallbacks: Counter[str] = Counter()
+_sdpa = {"calls": 0, "seconds": 0.0}
 _lock = new_lock()
 
 
@@ -33,6 +37,12 @@ def count_fallback(reason: str) -> None:
         _fallbacks[reason] += 1
 
 
+def count_sdpa(seconds: float) -> None:
+    with _lock:
+        _sdpa["calls"] += 1
+        _sdpa["seconds"] += seconds
+
+
 def _wait_for_jax() -> None:
     jax = sys.modules.get("jax")
     if jax is not None and hasattr(jax, "live_arrays"):
@@ -51,6 +61,11 @@ class Profile:
         """The time that the block took."""
         self.attention_seconds = 0.0
         """The part of that time in which the kernels ran. Calls that were handed back add none."""
+        self.sdpa_calls = 0
+        """The calls of PyTorch's own attention on the CPU, while PyTorch's switch was off."""
+        self.sdpa_seconds = 0.0
+        self.switches: list[str] = []
+        """The frameworks whose switch was on at some time in the block."""
 
     @property
     def attention_share(self) -> float:
@@ -58,16 +73,26 @@ class Profile:
 
     def __enter__(self) -> "Profile":
         _wait_for_jax()
+        self._timing = contextlib.ExitStack()
+        if sys.modules.get("torch"):
+            with contextlib.suppress(ImportError):  # A NumPy program may hold too old a PyTorch.
+                timer = importlib.import_module("flashway.torch._timer").timer
+                self._timing.enter_context(timer.turn_on())
         self._start = stats(), time.perf_counter(), library.flashway_python_kernel_seconds()
+        self._sdpa_before = _sdpa.copy()
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._timing.close()
         _wait_for_jax()
         (before, start, kernel_seconds), after = self._start, stats()
         self.attention_seconds = library.flashway_python_kernel_seconds() - kernel_seconds
         self.seconds = time.perf_counter() - start
         self.calls = after.calls - before.calls
         self.fallbacks = dict(Counter(after.fallbacks) - Counter(before.fallbacks))
+        self.sdpa_calls = int(_sdpa["calls"] - self._sdpa_before["calls"])
+        self.sdpa_seconds = _sdpa["seconds"] - self._sdpa_before["seconds"]
+        self.switches = switches_on_since(start)
 
     def __repr__(self) -> str:
         lines = [
@@ -75,6 +100,16 @@ class Profile:
             f"of {self.seconds:.3g} s ({self.attention_share:.0%})"
         ]
         lines += (f"  {count} handed back: {reason}" for reason, count in self.fallbacks.items())
+        if self.sdpa_calls:
+            lines.append(
+                f"  {self.sdpa_calls} calls of PyTorch's own attention took "
+                f"{self.sdpa_seconds:.3g} s ({self.sdpa_seconds / self.seconds:.0%}). "
+                "Its switch was off: try flashway.torch.activate()."
+            )
+        elif not (self.calls or self.fallbacks):
+            on = " and ".join(self.switches)
+            own = f"  The switch for {on} was on: the model does its own attention, or has none."
+            lines.append(own if on else "  No switch was on, and PyTorch's SDPA was not called.")
         return "\n".join(lines)
 
 

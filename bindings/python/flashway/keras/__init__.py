@@ -29,7 +29,7 @@ def _replace() -> Undo:
     raise NotImplementedError(f"flashway: Keras runs on {name}; expected jax or torch")
 
 
-_switch = Switch(_replace)
+_switch = Switch(_replace, framework="keras")
 
 
 def activate() -> Activation:

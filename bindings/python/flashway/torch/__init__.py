@@ -9,12 +9,13 @@ require("torch")
 
 from .._core.switch import Activation, Switch
 from . import _delta_rule, _kv_cache_update  # noqa: F401  They register operators.
+from ._need_weights import count_calls_with_weights
 from ._override import override
 from ._sdpa import scaled_dot_product_attention
 
 __all__ = ["activate", "deactivate", "scaled_dot_product_attention"]
 
-_switch = Switch(override)
+_switch = Switch(override, count_calls_with_weights, framework="torch")
 
 
 def activate() -> Activation:
