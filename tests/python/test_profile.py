@@ -103,12 +103,12 @@ def test_tracing_is_not_counted_as_a_call(x, v_dim):
 
 @pytest.mark.filterwarnings("error:.*Dynamo")
 def test_calls_between_compiled_graphs_are_counted(x):
-    eager = torch.compiler.disable(lambda x: sdpa(x, x, x), recursive=False)
+    eager = torch.compiler.disable(lambda x: sdpa(x, x, sdpa(x, x, x)[..., :5]), recursive=False)
     compiled = torch.compile(lambda x: eager(x + 1) * 2, backend="eager")
     want = compiled(x)
     with fw.profile() as profile:
         assert torch.equal(compiled(x), want)
-    assert profile.sdpa_calls == 1
+    assert profile.sdpa_calls == 2
 
 
 def registered_kernels():
