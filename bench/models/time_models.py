@@ -42,6 +42,14 @@ CASES = {
         "small_switch_gradients",
         "small_first_call",
     ),
+    "recipe_models": (
+        "recipe_embed",
+        "recipe_embed_packed",
+        "recipe_lora",
+        "recipe_unet",
+        "recipe_vit",
+        "recipe_vit_large_image",
+    ),
     "jax_models": ("causal", "keras_layer"),
     "keras_hub_models": ("gemma_generate", "gemma_train"),
 }

@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import flashway as fw
 import flashway.torch
 from flashway.torch import scaled_dot_product_attention as ours
-from problems import assert_near
+from problems import assert_near, run_python
 
 SHARES = {torch.float32: 1e-4, torch.bfloat16: 5e-2, torch.float16: 8e-3}
 
@@ -341,3 +341,33 @@ def test_pytorchs_choice_of_kernel_is_foreseen(backend):
             tensors, options = draw_call(random.Random(seed))
             fused = torch._fused_sdp_choice(*tensors, **options) == SDPBackend.FLASH_ATTENTION.value
             assert pytorch_fuses(*[*tensors, None][:4], 0.0, options["enable_gqa"]) == fused, seed
+
+
+def test_the_switch_may_go_on_and_off_while_another_thread_attends():
+    code = """
+import sys, threading, torch, flashway.torch as fw
+sys.setswitchinterval(1e-5)
+x, is_over = torch.ones(1, 1, 2, 8), False
+def attend():
+    while not is_over:
+        assert torch.nn.functional.scaled_dot_product_attention(x, x, x).sum() == 16
+    print("ended")
+thread = threading.Thread(target=attend)
+thread.start()
+for _ in range(300):
+    with fw.activate():
+        pass
+is_over = True
+thread.join()
+"""
+    assert run_python("-c", code) == "ended\n"
+
+
+def test_a_checkpoint_is_recomputed_after_the_switch_is_off():
+    x = torch.randn(2, 3, 9, 8, requires_grad=True)
+    attend = torch.nn.functional.scaled_dot_product_attention
+    with fw.torch.activate():
+        attend(x, x, x)
+        out = torch.utils.checkpoint.checkpoint(attend, x, x, x, use_reentrant=False)
+    got, want = (torch.autograd.grad(y.square().sum(), x)[0] for y in (out, attend(x, x, x)))
+    assert_near(got, want, 1e-5)

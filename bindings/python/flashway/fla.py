@@ -131,29 +131,18 @@ def _refuse_beta_per_channel(beta: Any) -> None:
         )
 
 
-def _run(
-    operands: tuple[Tensor, Tensor, Tensor],
-    g: Tensor | None,
-    beta: Tensor | None,
-    scale: Any,
-    state: Any,
-    with_last_state: bool,
-    normalise: bool,
-    v_first: bool,
-    starts: Tensor | None,
-) -> _Results:
-    q, k, v = operands
-    sequences, _, heads, v_dim = v.shape
+def _run(call: Call, with_last_state: bool) -> _Results:
+    """Checks the scale and the state, which are still as the caller gave them."""
+    scale, state, (sequences, _, heads, v_dim) = call.scale, call.first_state, call.v.shape
     if scale is not None and (isinstance(scale, bool) or not isinstance(scale, Real)):
         raise TypeError(f"flashway: scale is {scale!r}; expected a number")
-    if starts is not None:
-        sequences = starts.shape[0] - 1
+    if call.starts is not None:
+        sequences = call.starts.shape[0] - 1
     if state is not None:
-        sides = (v_dim, k.shape[3]) if v_first else (k.shape[3], v_dim)
+        sides = (v_dim, call.k.shape[3]) if call.v_first else (call.k.shape[3], v_dim)
         state = _checked("initial_state", state, sequences, heads, *sides).float()
     scale = None if scale is None else float(scale)
-    call = Call(q, k, v, g, beta, state, starts, scale, bool(normalise), bool(v_first))
-    return delta_rule(call, bool(with_last_state))
+    return delta_rule(Call(*call[:5], state, call.starts, scale, *call[8:]), bool(with_last_state))
 
 
 def chunk_gated_delta_rule(
@@ -230,24 +219,15 @@ def fused_recurrent_gated_delta_rule(
     _refuse(gv=gv)
     if use_gate_in_kernel and A_log is None:
         raise ValueError("flashway: use_gate_in_kernel needs A_log")
-    q, k, v = operands = _operands(q, k, v)
+    q, k, v = _operands(q, k, v)
     starts = _starts(cu_seqlens, v)
     g = _gate(g, v.shape[:3], starts, use_gate_in_kernel, A_log, dt_bias)
     if gk is not None:
         gk = _checked("gk", gk, *v.shape[:3], k.shape[3])
         g = gk if g is None else gk.float() + g[..., None]
     beta = _beta(beta, v, starts, use_beta_sigmoid_in_kernel, allow_neg_eigval)
-    return _run(
-        operands,
-        g,
-        beta,
-        scale,
-        initial_state,
-        output_final_state,
-        use_qk_l2norm_in_kernel,
-        state_v_first,
-        starts,
-    )
+    flags = bool(use_qk_l2norm_in_kernel), bool(state_v_first)
+    return _run(Call(q, k, v, g, beta, initial_state, starts, scale, *flags), output_final_state)
 
 
 def chunk_kda(
@@ -326,19 +306,11 @@ def fused_recurrent_kda(
     cu_seqlens: Tensor | None = None,
 ) -> _Results:
     """`chunk_kda`, with its arguments in another order. `beta` may have the shape of v."""
-    q, k, v = operands = _operands(q, k, v)
+    q, k, v = _operands(q, k, v)
     starts = _starts(cu_seqlens, v)
     gate = _gate(
         g, (*v.shape[:3], k.shape[3]), starts, use_gate_in_kernel, A_log, dt_bias, lower_bound
     )
-    return _run(
-        operands,
-        gate,
-        _beta(beta, v, starts, use_beta_sigmoid_in_kernel, allow_neg_eigval),
-        scale,
-        initial_state,
-        output_final_state,
-        use_qk_l2norm_in_kernel,
-        state_v_first,
-        starts,
-    )
+    beta = _beta(beta, v, starts, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    flags = bool(use_qk_l2norm_in_kernel), bool(state_v_first)
+    return _run(Call(q, k, v, gate, beta, initial_state, starts, scale, *flags), output_final_state)

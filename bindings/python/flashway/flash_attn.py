@@ -18,6 +18,7 @@ from torch import Tensor
 from ._core.arguments import Lengths
 from ._core.call import SerialisedCall
 from ._core.masks import Window
+from ._core.plans import Plan, planned
 from ._core.serialise import flag, serialise
 from .torch import _frontend as torch_frontend
 from .torch._kv_cache_update import append, rotated, within
@@ -35,47 +36,35 @@ __all__ = [
 _Sides = tuple[int, int]
 
 
-def _serialise(
-    tensors: tuple[Tensor, ...],
-    dropout_p: float,
-    softmax_scale: float | None,
-    causal: bool,
-    window_size: _Sides,
-    softcap: float,
-    alibi_slopes: Tensor | None,
-    **options: Any,
-) -> SerialisedCall:
-    q, k, v = tensors
+def _serialise(tensors: tuple[Tensor, ...], settings: Any, options: Any) -> SerialisedCall:
+    dropout, scale, causal, window_size, cap, slopes = settings
     left, right = (None if side < 0 else int(side) for side in window_size)
+    q, k, v = tensors
+    window = Window(left, 0 if causal else right)
+    options = {"scale": scale, "soft_cap": cap, "alibi_slopes": slopes, **options}
     return serialise(
-        torch_frontend,
-        q,
-        k,
-        v,
-        Window(left, 0 if causal else right),
-        scale=softmax_scale,
-        soft_cap=softcap,
-        alibi_slopes=alibi_slopes,
-        dropout=dropout_p,
-        positions="bottom_right",
-        **options,
+        torch_frontend, q, k, v, window, dropout=dropout, positions="bottom_right", **options
     )
 
 
-def _attend(call: SerialisedCall, with_lse: bool) -> tuple[Tensor, Tensor]:
-    out, lse = torch_frontend.forward_for(call, with_lse)(*call.arrays)
-    return out, lse.masked_fill(lse == -torch.inf, torch.inf) if with_lse else lse
+def _with_their_lse(out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
+    return out, lse.masked_fill(lse == -torch.inf, torch.inf)
 
 
-def _results(call: SerialisedCall, return_attn_probs: bool, varlen: bool = False) -> Any:
-    if return_attn_probs and call.reals[2] > 0:
+def _plan(with_lse: bool, *arguments: Any) -> Plan:
+    call = _serialise(*arguments)
+    if with_lse and call.reals[2] > 0:
         raise NotImplementedError(
             "flashway: return_attn_probs cannot return dropout's mask, which is never stored"
         )
-    out, lse = _attend(call, return_attn_probs)
-    if varlen:
+    return Plan(torch_frontend.forward_for(call, with_lse), call.arrays)
+
+
+def _attend(tensors: tuple[Tensor, ...], settings: Any, with_lse: bool, **options: Any) -> Any:
+    out, lse = planned(torch_frontend.settings(), _plan, with_lse, tensors, settings, options)
+    if "lengths" in options:
         out, lse = out[0], lse[0]
-    return (out, lse, out.new_empty(0)) if return_attn_probs else out
+    return (*_with_their_lse(out, lse), out.new_empty(0)) if with_lse else out
 
 
 def _unpacked(name: str, packed: Tensor, count: int) -> tuple[Tensor, ...]:
@@ -103,10 +92,8 @@ def flash_attn_func(
 
     With `return_attn_probs` it returns the output, `lse` and an empty tensor.
     """
-    call = _serialise(
-        (q, k, v), dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
-    )
-    return _results(call, return_attn_probs)
+    settings = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return _attend((q, k, v), settings, return_attn_probs)
 
 
 def flash_attn_kvpacked_func(
@@ -122,16 +109,8 @@ def flash_attn_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_func`, for a kv of [batch, seq, 2, heads, dim]."""
-    call = _serialise(
-        (q, *_unpacked("kv", kv, 2)),
-        dropout_p,
-        softmax_scale,
-        causal,
-        window_size,
-        softcap,
-        alibi_slopes,
-    )
-    return _results(call, return_attn_probs)
+    settings = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return _attend((q, *_unpacked("kv", kv, 2)), settings, return_attn_probs)
 
 
 def flash_attn_qkvpacked_func(
@@ -146,28 +125,14 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_func`, for a qkv of [batch, seq, 3, heads, dim]."""
-    call = _serialise(
-        _unpacked("qkv", qkv, 3),
-        dropout_p,
-        softmax_scale,
-        causal,
-        window_size,
-        softcap,
-        alibi_slopes,
-    )
-    return _results(call, return_attn_probs)
+    settings = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return _attend(_unpacked("qkv", qkv, 3), settings, return_attn_probs)
 
 
-def _varlen(
-    tensors: tuple[Tensor, ...],
-    q_starts: Tensor,
-    kv_starts: Tensor,
-    *settings: Any,
-    table: Tensor | None = None,
-) -> SerialisedCall:
+def _varlen(tensors: tuple[Tensor, ...], starts: Any, *arguments: Any, table: Any = None) -> Any:
     q, k, v = tensors
     tensors = (q[None], k[None], v[None]) if table is None else (q[None], k, v)
-    return _serialise(tensors, *settings, lengths=Lengths.packed(q_starts, kv_starts), pages=table)
+    return _attend(tensors, *arguments, lengths=Lengths.packed(*starts), pages=table)
 
 
 def flash_attn_varlen_func(
@@ -193,8 +158,8 @@ def flash_attn_varlen_func(
     With a `block_table`, k and v are [pages, page size, heads, dim], and have no gradients.
     """
     settings = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    call = _varlen((q, k, v), cu_seqlens_q, cu_seqlens_k, *settings, table=block_table)
-    return _results(call, return_attn_probs, varlen=True)
+    starts = cu_seqlens_q, cu_seqlens_k
+    return _varlen((q, k, v), starts, settings, return_attn_probs, table=block_table)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -215,8 +180,8 @@ def flash_attn_varlen_kvpacked_func(
 ) -> Any:
     """`flash_attn_varlen_func`, for a kv of [tokens, 2, heads, dim]."""
     settings = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    call = _varlen((q, *_unpacked("kv", kv, 2)), cu_seqlens_q, cu_seqlens_k, *settings)
-    return _results(call, return_attn_probs, varlen=True)
+    starts = cu_seqlens_q, cu_seqlens_k
+    return _varlen((q, *_unpacked("kv", kv, 2)), starts, settings, return_attn_probs)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -234,8 +199,7 @@ def flash_attn_varlen_qkvpacked_func(
 ) -> Any:
     """`flash_attn_varlen_func`, for a qkv of [tokens, 3, heads, dim]."""
     settings = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    call = _varlen(_unpacked("qkv", qkv, 3), cu_seqlens, cu_seqlens, *settings)
-    return _results(call, return_attn_probs, varlen=True)
+    return _varlen(_unpacked("qkv", qkv, 3), (cu_seqlens, cu_seqlens), settings, return_attn_probs)
 
 
 def flash_attn_with_kvcache(
@@ -303,11 +267,11 @@ def flash_attn_with_kvcache(
 
         settings = (0.0, softmax_scale, causal, window_size, softcap, alibi_slopes)
         lengths = Lengths.ranges(kv_begin=cache_leftpad, kv_end=ends)
-        call = _serialise((q, *caches), *settings, lengths=lengths, pages=table)
+        call = _serialise((q, *caches), settings, {"lengths": lengths, "pages": table})
         if new is not None:
             append(call, new, positions, table)
-        out, lse = _attend(call, return_softmax_lse)
-    return (out, lse) if return_softmax_lse else out
+        out, lse = torch_frontend.forward_for(call, return_softmax_lse)(*call.arrays)
+    return _with_their_lse(out, lse) if return_softmax_lse else out
 
 
 def _check_new_tokens(

@@ -102,6 +102,7 @@ inline void attend(Cache held, const Numbers& ids, const Numbers& counts, Index 
     detail::Call& call = request.call;
     call.k = call.v = {};
     call.options.executor = threads_for(arrays[0]);
+    const ThreadScratch scratch(call.options);
     if (static_cast<Step>(step) == Step::weights) {
       request.read_lse(reader);
       const detail::PairTensor result = reader.array().pairs();

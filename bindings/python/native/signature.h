@@ -86,8 +86,9 @@ class Signature {
       return append({static_cast<Index>(type), rank, shape[0], shape[1], shape[2], shape[3],
                      strides[0], strides[1], strides[2], strides[3]}) &&
              (!is_tensor ||
-              append({owned(PyObject_GetAttr(object, requires_grad)).get() == Py_True,
-                      owned(PyObject_CallMethodObjArgs(object, is_neg, nullptr)).get() == Py_True}));
+              append(
+                  {owned(PyObject_GetAttr(object, requires_grad)).get() == Py_True,
+                   owned(PyObject_CallMethodObjArgs(object, is_neg, nullptr)).get() == Py_True}));
     } catch (const std::exception&) {  // The plan will name what is wrong with it.
       PyErr_Clear();
       return false;

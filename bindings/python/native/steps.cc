@@ -76,6 +76,7 @@ void run_step(Step step, Wanted wanted, CallReader& reader, Executor* threads) {
     counted.emplace();
   Request request(reader);
   request.call.options.executor = threads;
+  const ThreadScratch scratch(request.call.options);
   switch (step) {
     case Step::forward:
       return forward(request, reader);

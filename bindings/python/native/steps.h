@@ -37,6 +37,17 @@ class KernelCall {
   int exceptions_ = std::uncaught_exceptions();
 };
 
+/// Lends a thread's scratch memory to one call. Allocating would add a sixth to a small call, so
+/// the thread keeps that much.
+struct ThreadScratch {
+  static inline thread_local std::optional<Workspace> kept;
+
+  explicit ThreadScratch(Options& options) { options.workspace = kept ? &*kept : &kept.emplace(); }
+  ~ThreadScratch() {
+    if (kept->bytes() > 1 << 19) kept.reset();
+  }
+};
+
 /// Its results are contiguous doubles, [batch, seq, heads, dim] in either layout.
 void run_reference(const Request& request, Wanted wanted, CallReader& reader);
 

@@ -77,26 +77,18 @@ def attention(
     Raises:
         ValueError, TypeError: For a bad argument, which the message names.
     """
-    options = {
-        "layout": layout,
-        "scale": scale,
-        "soft_cap": soft_cap,
-        "bias": bias,
-        "bias_order": bias_order,
-        "alibi_slopes": alibi_slopes,
-        "sinks": sinks,
-        "dropout": dropout,
-        "seed": seed,
-        "lengths": lengths,
-        "positions": positions,
-        "pages": pages,
-        "precision": precision,
-        "blocks": blocks,
-        "backward_blocks": backward_blocks,
-        "float_out": float_out,
-    }
-    out, lse = planned(frontend_of(q).settings(), plan_attention, q, k, v, mask, return_lse, options)
+    values = layout, scale, soft_cap, bias, bias_order, alibi_slopes, sinks, dropout, seed, lengths
+    call = q, k, v, mask, return_lse, *values, positions, pages, precision, blocks, backward_blocks
+    out, lse = planned(frontend_of(q).settings(), _plan_in_order, *call, float_out)
     return (out, lse) if return_lse else out
+
+
+_OPTIONS = tuple(name for name in attention.__kwdefaults__ or () if name != "return_lse")
+
+
+def _plan_in_order(q: Array, k: Array, v: Array, mask: Any, return_lse: bool, *values: Any) -> Plan:
+    """Takes a value for each of the options, whose names would only lengthen the signature."""
+    return plan_attention(q, k, v, mask, return_lse, dict(zip(_OPTIONS, values, strict=True)))
 
 
 def plan_attention(

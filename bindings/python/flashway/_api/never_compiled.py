@@ -9,18 +9,6 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 
-def _is_under_torch_compile() -> bool:
-    """It imports no adapter, as one may refuse a PyTorch that a NumPy program has beside it."""
-    if private := sys.modules.get("flashway.torch._private"):
-        return bool(private.is_under_compile())
-    return "torch._dynamo" in sys.modules
-
-
-def _is_traced() -> bool:
-    private = sys.modules.get("flashway.torch._private")
-    return private is not None and bool(private.is_recorded())
-
-
 def never_compiled(method: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """torch.compile cannot follow a change to native memory, so its graph breaks at the call.
 
@@ -29,10 +17,12 @@ def never_compiled(method: Callable[_Arguments, _Result]) -> Callable[_Arguments
 
     @functools.wraps(method)
     def eager(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        if _is_under_torch_compile():
+        # It imports no adapter, as one may refuse a PyTorch that a NumPy program has beside it.
+        private = sys.modules.get("flashway.torch._private")
+        if private.is_under_compile() if private else "torch._dynamo" in sys.modules:
             disabled = sys.modules["torch"].compiler.disable(method)
             return disabled(*args, **kwargs)  # type: ignore[no-any-return]
-        if _is_traced():
+        if private and private.is_recorded():
             raise NotImplementedError("flashway: a PagedCache cannot be traced or exported")
         return method(*args, **kwargs)
 

@@ -49,7 +49,9 @@ class RunningFrontend(Frontend, Protocol):
 class EagerFrontend(Frontend, Protocol):
     """A frontend whose arrays have values, which the native library can fill."""
 
-    def allocator(self, like: Array, shape: tuple[int, ...], in_float32: bool) -> Callable[..., Any]:
+    def allocator(
+        self, like: Array, shape: tuple[int, ...], in_float32: bool
+    ) -> Callable[..., Any]:
         """A function that makes such an array, and takes one with the layout of `like`."""
 
 

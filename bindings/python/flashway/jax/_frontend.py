@@ -188,7 +188,9 @@ def result_of(kind: int, call: SerialisedCall, shape: tuple[int, ...]) -> Array:
 
     def with_results(step: Step, *operands: Array) -> Step:
         batch, heads = operands[-1].shape[:2] if is_weights else (operands[0].shape[0], 1)
-        own = [1 if whole == 1 else part for whole, part in zip(shape, (batch, heads), strict=False)]
+        own = [
+            1 if whole == 1 else part for whole, part in zip(shape, (batch, heads), strict=False)
+        ]
         dtype = jnp.dtype("int32" if is_lists else "float32")
         return dataclasses.replace(step, results=(((*own, *shape[2:]), dtype),))
 

@@ -75,16 +75,19 @@ def _plan_backward(
         given.append(d_lse)
         wanted += Wanted.D_LSE
     if _private.is_unobserved(*saved, *given):
-        run, given = eager_backward(arrays, code, reals, wanted), [x.resolve_neg() for x in given]
+        run = eager_backward((arrays, code, reals), wanted)
     else:
         run, out, lse = backward_operator, out.detach(), lse.detach()
     types = [x.dtype if need else None for x, need in zip(arrays, needed, strict=True)]
 
     def backward(*tensors: Tensor) -> tuple[Tensor | None, ...]:
         found = iter(run(list(tensors), code, reals, wanted))
-        return None, *[dtype and next(found).to(dtype) for dtype in types]
+        gradients: list[Any] = [dtype and next(found) for dtype in types]
+        for place in range(3, len(types)):  # Those of the bias and the sinks come in float32.
+            gradients[place] = types[place] and gradients[place].to(types[place])
+        return None, *gradients
 
-    return Plan(backward, [*arrays, out, lse, *given])
+    return Plan(backward, [*arrays, out, lse, *(x.resolve_neg() for x in given)])
 
 
 class _Forward(_Operator):

@@ -1,5 +1,6 @@
 """The frontend for PyTorch."""
 
+import math
 from collections.abc import Callable
 from numbers import Integral
 from typing import Any
@@ -42,7 +43,8 @@ def arange(count: int) -> Tensor:
 
 
 def allocator(like: Tensor, shape: tuple[int, ...], in_float32: bool) -> Callable[[Tensor], Tensor]:
-    return _operators.allocator(like, shape, torch.float32 if in_float32 else like.dtype)
+    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return _operators.allocator(like, shape, torch.float32 if in_float32 else like.dtype, strides)
 
 
 def float32_precision() -> str:
@@ -115,5 +117,7 @@ def forward_for(
 
 def result_of(step: int, call: SerialisedCall, shape: tuple[int, ...]) -> Tensor:
     _check_devices(call.arrays)
-    found: Tensor = _operators.BY_STEP[step](call.arrays, code_for_operator(call), call.reals, shape)[0]
+    found: Tensor = _operators.BY_STEP[step](
+        call.arrays, code_for_operator(call), call.reals, shape
+    )[0]
     return found

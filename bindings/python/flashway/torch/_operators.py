@@ -6,7 +6,7 @@ the schemas below are a stored format, as _core/codes.py is. _autograd.py adds t
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -59,16 +59,10 @@ def run(step: int, code: Code, reals: Reals, arrays: Sequence[Tensor], wanted: i
     native.library.run(step, code, reals, arrays, wanted)
 
 
-def allocator(
-    like: Tensor, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None
-) -> Callable[[Tensor], Tensor]:
-    """As `EagerFrontend.allocator`. Without strides, the result is contiguous."""
-    if (shape, dtype) == (like.shape, like.dtype) and (
-        strides == like.stride() if strides else like.is_contiguous()
-    ):
-        return torch.empty_like  # It takes half as long.
-    if strides is None:
-        return lambda x: x.new_empty(shape, dtype=dtype)
+def allocator(like: Tensor, shape: Code, dtype: torch.dtype, strides: Code) -> Callable[..., Any]:
+    """As `EagerFrontend.allocator`. `empty_like` is the quickest of PyTorch's ways."""
+    if (shape, dtype, strides) == (like.shape, like.dtype, like.stride()):
+        return cast(Callable[..., Any], torch.empty_like)
     return lambda x: x.new_empty_strided(shape, strides, dtype=dtype)
 
 
@@ -122,7 +116,7 @@ def eager_forward(
     shape, rows = result_shapes(code, q, v)
     dtype = torch.float32 if has_float_out(code) else q.dtype
     new_out = allocator(q, shape, dtype, strides or _strides_in_order_of(q, shape))
-    new_lse = allocator(q, rows, torch.float32)
+    new_lse = allocator(q, rows, torch.float32, (rows[1] * rows[2], rows[2], 1))
 
     def forward(*arrays: Tensor) -> tuple[Tensor, Tensor]:
         out = new_out(arrays[0])
@@ -134,19 +128,22 @@ def eager_forward(
 
 
 def eager_backward(
-    arrays: Sequence[Tensor], code: Code, reals: Reals, wanted: int
+    call: tuple[Sequence[Tensor], Code, Reals],
+    wanted: int,
+    gradients: Sequence[Tensor] | None = None,
 ) -> Callable[..., list[Tensor]]:
-    """`backward_operator` likewise."""
+    """`backward_operator` likewise. Its results lie as `gradients` do, if those are given."""
+    arrays, code, reals = call
     places = [place for place, bit in enumerate(gradient_bits(code)) if wanted & bit]
     allocators = [
         (place, allocator(arrays[place], x.shape, x.dtype, x.stride()))
-        for place, x in zip(places, _empty_gradients(arrays, code, reals, wanted), strict=True)
+        for place, x in zip(places, gradients or _empty_gradients(*call, wanted), strict=True)
     ]
 
     def backward(arrays: list[Tensor], *_: Any) -> list[Tensor]:
-        gradients = [new(arrays[place]) for place, new in allocators]
-        run(Step.BACKWARD, code, reals, arrays + gradients, wanted)
-        return gradients
+        results = [new(arrays[place]) for place, new in allocators]
+        run(Step.BACKWARD, code, reals, arrays + results, wanted)
+        return results
 
     return backward
 

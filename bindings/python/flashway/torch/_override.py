@@ -5,7 +5,6 @@ leaves autograd, Inductor and tensor subclasses seeing the operator that they kn
 taken at scaled_dot_product_attention itself, before PyTorch sends them to its unfused path.
 """
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,14 +12,14 @@ import torch
 from torch import Tensor
 
 from .._core.call import SerialisedCall
-from .._core.codes import Step, Wanted
+from .._core.codes import Wanted
 from .._core.masks import Causal
 from .._core.plans import Plan, planned
 from .._core.serialise import serialise
 from .._core.stats import count_fallback
 from .._core.switch import Undo
 from . import _frontend, _multi_head, _private, _sdpa
-from ._operators import backward_operator, run
+from ._operators import backward_operator, eager_backward, eager_forward
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
 _QKV = Wanted.D_Q | Wanted.D_K | Wanted.D_V
@@ -74,11 +73,11 @@ def _plan_flash(arguments: Any, options: dict[str, Any]) -> Plan:
     if _suits_amx(*arguments[:2]):
         return Plan(lambda: _LEFT_TO_AMX, ())
     call = _serialise(*arguments, **options)
-    code, reals, (batch, heads, queries, _) = call.code, call.reals, arguments[0].shape
+    batch, heads, queries = call.batch, call.heads, call.queries
+    forward = eager_forward(call, True, torch.empty_like(call.arrays[0]).stride())
 
-    def flash(q: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
-        out, lse = torch.empty_like(q), q.new_empty((batch, heads, queries), dtype=torch.float32)
-        run(Step.FORWARD, code, reals, [q, *others, out, lse])
+    def flash(*arrays: Tensor) -> tuple[Tensor, Tensor]:
+        out, lse = forward(*arrays)
         # PyTorch's own backward, which runs after deactivate(), wants 0 for a row without keys.
         stored = lse.new_empty_strided((batch, heads, queries), (queries * heads, 1, heads))
         return out, torch.nan_to_num(lse, torch.nan, torch.inf, 0, out=stored)
@@ -91,18 +90,15 @@ def _plan_flash_backward(arguments: Any, options: dict[str, Any]) -> Plan:
     if _suits_amx(q, k):
         return Plan(lambda: _LEFT_TO_AMX, ())
     call = _serialise(q, k, v, *rest, **options)
-    code, reals, has_mask = call.code, call.reals, options.get("attn_mask") is not None
+    gradients = [torch.empty_permuted(x.shape, (0, 2, 1, 3), dtype=x.dtype) for x in (q, k, v)]
+    backward = eager_backward((call.arrays, call.code, call.reals), _QKV, gradients)
+    has_mask = options.get("attn_mask") is not None
 
     def flash_backward(*arrays: Tensor) -> Any:
         # PyTorch recomputes such a row's weights from an `lse` that has lost their sum.
         if has_mask and (arrays[-2] < _SWAMPED_LSE).any():
             return "the gradient of a row that a finite mask hides wholly"
-        gradients = tuple(
-            torch.empty_permuted(x.shape, (0, 2, 1, 3), dtype=x.dtype, device="cpu")
-            for x in arrays[:3]
-        )
-        run(Step.BACKWARD, code, reals, arrays + gradients, _QKV)
-        return gradients
+        return tuple(backward(list(arrays)))
 
     return Plan(flash_backward, [*call.arrays, out, lse, d_out])
 
@@ -177,8 +173,12 @@ def _plan_route(*arguments: Any) -> Plan:
         obstacle = "export"  # The program then runs without flashway, and faster under the switch.
     if obstacle is not None:
         return Plan(lambda: obstacle, ())
+    # PyTorch's own node in the graph keeps its rule for a wholly masked row, and lets a checkpoint
+    # be recomputed after the switch is off.
+    needs_theirs = attn_mask is not None or _private.has_saving_hooks()
+    is_direct = _private.is_unobserved if needs_theirs else _private.are_plain
     if (
-        (_private.is_unobserved(*tensors) and not _suits_amx(query, key))
+        (is_direct(*tensors) and not _suits_amx(query, key))
         or _frontend.is_transformed()  # The flash operator has no rules for transforms.
         or not _sdpa.pytorch_fuses(query, key, value, attn_mask, dropout_p, enable_gqa)
     ):
@@ -211,21 +211,21 @@ def _route(
 
 
 def override() -> Undo:
-    library = torch.library.Library("aten", "IMPL")
-    kernels = [
-        (operator, _or_pytorchs(operator, key, kernel), key)
-        for operator, key, kernel in (
-            (_private.FLASH, "CPU", _kernel_of(_plan_flash)),
-            (_private.FLASH_BACKWARD, "CPU", _kernel_of(_plan_flash_backward)),
-            (_private.MULTI_HEAD_ATTENTION, "CPU", _multi_head_attention),
-            (_private.MULTI_HEAD_ATTENTION, "NestedTensorCPU", _multi_head_attention),
-        )
-    ]
-    kernels.append((_private.FLASH_BACKWARD, _differentiable_flash_backward(), "AutogradCPU"))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for kernel in kernels:
-            library.impl(*kernel, with_keyset=True, allow_override=True)
-        for key in ("AutogradCPU", "CPU", _private.BEFORE_TORCH_FUNC):
-            library.impl(_SDPA, _route, key, allow_override=True)
-    return lambda: _private.remove_kernels(library)
+    fused = (
+        (_private.FLASH, "CPU", _kernel_of(_plan_flash)),
+        (_private.FLASH_BACKWARD, "CPU", _kernel_of(_plan_flash_backward)),
+        (_private.MULTI_HEAD_ATTENTION, "CPU", _multi_head_attention),
+        (_private.MULTI_HEAD_ATTENTION, "NestedTensorCPU", _multi_head_attention),
+    )
+    return _private.replace_kernels(
+        *((op, key, _or_pytorchs(op, key, kernel), True) for op, key, kernel in fused),
+        (_private.FLASH_BACKWARD, "AutogradCPU", _differentiable_flash_backward(), True),
+        *(
+            (_SDPA, key, _route, False)
+            for key in ("AutogradCPU", "CPU", _private.BEFORE_TORCH_FUNC)
+        ),
+    )
+
+
+def count_calls_with_weights() -> Undo:
+    return _private.watch_multi_head(lambda: count_fallback("need_weights=True"))

@@ -2,7 +2,10 @@
 
 import contextlib
 import ctypes
-from collections.abc import Hashable, Iterator, Sequence
+import sys
+import warnings
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,10 +20,14 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 FLASH_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+UNFUSED = torch.ops.aten._scaled_dot_product_attention_math.default
 MULTI_HEAD_ATTENTION = torch.ops.aten._native_multi_head_attention.default
 
 BEFORE_TORCH_FUNC = "FuncTorchDynamicLayerFrontMode"
 """A kernel under this dispatch key runs before any transform, as if it were the user's Python."""
+
+_recent_kernels: deque[Any] = deque(maxlen=4096)
+"""PyTorch frees a kernel that is removed, even while another thread waits in it for the GIL."""
 
 below_autograd = torch._C._AutoDispatchBelowAutograd
 allows_flash = torch._C._get_flash_sdp_enabled
@@ -33,6 +40,7 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_function_mode = torch._C._is_torch_function_mode_enabled
 _may_autocast = torch._C._is_any_autocast_enabled
 _fp32_precision = torch._C._get_fp32_precision_getter
+_saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 _frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 _is_included = torch._C._dispatch_tls_is_dispatch_key_included
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
@@ -41,7 +49,7 @@ _FUNCTIONALIZE = torch._C.DispatchKey.Functionalize
 
 def allows_bf16() -> bool:
     """Whether float32 matmuls on the CPU may round to bfloat16. "medium" sets this too."""
-    return _fp32_precision("mkldnn", "matmul") == "bf16"
+    return bool(_fp32_precision("mkldnn", "matmul") == "bf16")
 
 
 def thread_pool_functions() -> list[int | None]:
@@ -58,12 +66,20 @@ def fuses_shapes(q_shape: Sequence[int], kv_shape: Sequence[int]) -> bool:
         return bool(torch._fused_sdp_choice(q, kv, kv) == SDPBackend.FLASH_ATTENTION.value)
 
 
-def remove_kernels(library: torch.library.Library) -> None:
-    library._destroy()
+def replace_kernels(*kernels: tuple[Any, str, Callable[..., Any], bool]) -> Callable[[], None]:
+    """Each is (operator, dispatch key, function, whether that takes the keys). Returns the undo."""
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for operator, key, function, takes_keys in kernels:
+            library.impl(operator, function, key, with_keyset=takes_keys, allow_override=True)
+            runs_under = "CPU" if key == "CompositeImplicitAutograd" else key
+            _recent_kernels.append(torch.library.get_kernel(operator, runs_under))
+    return library._destroy  # type: ignore[no-any-return]
 
 
 def is_in_torch_func() -> bool:
-    return _is_transformed()
+    return bool(_is_transformed())
 
 
 def functionalizing_levels() -> list[bool]:
@@ -106,12 +122,18 @@ def is_watched() -> bool:
     )
 
 
+def has_saving_hooks() -> bool:
+    """Checkpointing has such hooks, and needs a second forward to save the same tensors."""
+    return _saving_hooks(True) is not None
+
+
 def settings() -> Hashable:
     """As `Frontend.settings`."""
     if _is_compiling() or is_watched():
         return None
     casts = _may_autocast() and (torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu"))
-    return _is_grad_enabled(), casts, _fp32_precision("mkldnn", "matmul"), allows_flash()
+    gradients = _is_grad_enabled() and (has_saving_hooks(),)
+    return gradients, casts, _fp32_precision("mkldnn", "matmul"), allows_flash()
 
 
 def are_plain(*tensors: Any) -> bool:
@@ -162,3 +184,21 @@ def nested_lengths(tensor: Tensor) -> Sequence[int]:
 def is_under_compile() -> bool:
     """Also in a frame that torch.compile has skipped, whose callees it still traces."""
     return _is_compiling() or _frame_callback() is not None
+
+
+def watch_multi_head(on_weights: Callable[[], None]) -> Callable[[], None]:
+    """Reports each call in which `MultiheadAttention` writes attention out, to return its weights.
+
+    It wraps a helper of `multi_head_attention_forward`, which tracers know by its identity.
+    """
+    check = torch.nn.functional._mha_shape_check
+
+    def check_and_report(query: Tensor, *others: Any) -> Any:
+        is_seen = query.is_cpu and not torch.compiler.is_dynamo_compiling()
+        if is_seen and sys._getframe(1).f_locals.get("need_weights"):
+            on_weights()
+        return check(query, *others)
+
+    check_and_report.__prepare_scriptable__ = lambda: check  # type: ignore[attr-defined]
+    torch.nn.functional._mha_shape_check = check_and_report
+    return lambda: setattr(torch.nn.functional, "_mha_shape_check", check)

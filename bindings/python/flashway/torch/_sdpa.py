@@ -71,7 +71,7 @@ def obstacle(first: Tensor, *others: Tensor | None) -> str | None:
             return "not on the CPU"
         if _private.has_dispatch_of_its_own(x):
             return f"a tensor of the class {type(x).__name__}"
-    if not torch.compiler.is_dynamo_compiling():
+    if not torch.compiler.is_dynamo_compiling() and _private.settings() is None:
         if torch.onnx.is_in_onnx_export():
             return "export to ONNX"
         if any(_private.functionalizing_levels()[:-1]):
@@ -136,7 +136,7 @@ def plan(
             f"{value.dtype}; expected one type"
         )
     mask: Mask | None = Causal() if is_causal else None
-    positions = "top_left"
+    positions = "top_left" if is_causal else None
     if attn_mask is not None and _is_causal_bias(attn_mask):
         if is_causal:
             raise ValueError("flashway: is_causal cannot go with a CausalBias")
