@@ -1,8 +1,12 @@
 """fw.transformers.PagedCache against each model's default cache, and continuous batching."""
 
 import copy
+import gc
 import io
 import pickle
+import subprocess
+import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -17,6 +21,7 @@ from tiny_models import IDS, IS_OLDER, VOCABULARY, generated, tiny_config, tiny_
 
 needs_newest = pytest.mark.skipif(IS_OLDER, reason="this transformers lacks the feature")
 pytestmark = pytest.mark.usefixtures("_without_gradients")
+RELEASED = Path(__file__).parents[1] / "released/saved_caches"
 LONG = torch.randint(5, VOCABULARY, (2, 230), generator=torch.Generator().manual_seed(5))
 
 
@@ -66,16 +71,29 @@ def test_encoder_decoders(model_type, beams):
         for cache in (PagedCache(), transformers.EncoderDecoderCache(PagedCache(), PagedCache())):
             assert_same_generation(generated(model, past_key_values=cache, num_beams=beams), want)
             assert cache.cross_attention_cache.layers[1].pages.bytes_used() > 0
+        assert type(cache) is transformers.EncoderDecoderCache
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "bert"])
+def test_a_decoder_that_is_given_an_encoders_states(model_type):
+    default, ours = pair(model_type, add_cross_attention=True, is_decoder=True)
+    states = {"encoder_hidden_states": torch.randn(3, 5, 32)}
+    want = default(IDS, **states).logits[:, 9:]
+    for model in (default, ours):
+        cache = PagedCache()
+        model(IDS[:, :9], **states, past_key_values=cache)
+        assert_near(model(IDS[:, 9:], **states, past_key_values=cache).logits, want, 2e-4)
+        assert cache.cross_attention_cache.get_seq_length() == 5
 
 
 @needs_newest
 @pytest.mark.parametrize("model_type", ["lfm2", "jamba", "qwen3_5_text", "falcon_h1"])
 def test_hybrids_with_beams(model_type, kernel_calls):
     default, ours = pair(model_type)
-    cache = PagedCache()
+    cache, want = PagedCache(), generated(default, num_beams=2)
     with kernel_calls():
-        got = generated(ours, past_key_values=cache, num_beams=2)
-    assert_same_generation(got, generated(default, num_beams=2))
+        assert_same_generation(generated(ours, past_key_values=cache, num_beams=2), want)
+    assert_same_generation(generated(default, past_key_values=PagedCache(), num_beams=2), want)
     assert cache.layers[1].pages.bytes_used() > 0
 
 
@@ -112,14 +130,59 @@ def test_assisted_generation_rolls_back(model_type):
     assert torch.equal(got, default.generate(prompt, **options))
 
 
-def through_torch(cache):
+def saved(cache):
     file = io.BytesIO()
     torch.save(cache, file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    return file.getvalue()
+
+
+def through_torch(cache):
+    with torch.serialization.safe_globals([transformers.EncoderDecoderCache]):
+        return torch.load(io.BytesIO(saved(cache)), weights_only=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("tokens", [5, 4000])
+def test_a_saved_cache_has_the_defaults_size_and_the_same_bits(dtype, tokens):
+    keys = torch.randn(2, 3, tokens, 40).to(dtype)
+    keys[0, 0, 1, :3] = torch.tensor([torch.nan, torch.inf, -0.0])
+    default, ours, int8 = (
+        transformers.DynamicCache(),
+        PagedCache(),
+        PagedCache(None, "int8", "int8"),
+    )
+    for cache in (default, ours, int8):
+        cache.update(keys, -keys, 0)
+    assert len(saved(ours)) <= len(saved(default)) + 512  # That is for the names of attributes.
+    assert len(saved(int8)) <= int8.layers[0].pages.bytes_used() * 1.001 + 4096
+    for cache in (ours, int8):
+        loaded = torch.load(io.BytesIO(saved(cache)), weights_only=True)
+        for got, want in zip(*(x.update(keys, keys, 0) for x in (loaded, cache)), strict=True):
+            assert torch.equal(got.view(torch.uint8), want.view(torch.uint8))
+
+
+def test_rows_that_share_pages_share_them_when_loaded():
+    cache, keys = PagedCache(max_tokens=128), torch.randn(1, 1, 128, 16)
+    cache.update(keys, -keys, 0)
+    cache.batch_repeat_interleave(8)
+    assert len(saved(cache)) < 3 * keys.nbytes
+    assert torch.equal(through_torch(cache).layers[0].values, -keys.expand(8, -1, -1, -1))
+
+
+def test_a_deep_copy_reads_no_page(monkeypatch):
+    cache, keys = PagedCache(), torch.randn(1, 1, 128, 16)
+    cache.update(keys, -keys, 0)
+    with monkeypatch.context() as patch:
+        patch.setattr(fw.PagedCache, "_read_into", None)
+        patch.setattr(fw.PagedCache, "__getstate__", None)
+        twin = copy.deepcopy(cache)
+    assert torch.equal(twin.layers[0].keys, keys)
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, through_torch])
-@pytest.mark.parametrize("model_type", ["gemma2", pytest.param("falcon_h1", marks=needs_newest)])
+@pytest.mark.parametrize(
+    "model_type", ["gemma2", *(pytest.param(x, marks=needs_newest) for x in ("falcon_h1", "lfm2"))]
+)
 def test_a_prompt_is_reused(duplicate, model_type):
     default, ours = pair(model_type, max_position_embeddings=256)
     prompt = duplicate(PagedCache())
@@ -132,12 +195,15 @@ def test_a_prompt_is_reused(duplicate, model_type):
 
 @needs_newest
 @pytest.mark.parametrize("self_attention", [None, PagedCache, transformers.DynamicCache])
-def test_options_reach_a_cross_attention_cache_that_the_model_replaces(self_attention):
+@pytest.mark.parametrize("implementation", [None, "fw"])
+def test_options_reach_a_cross_attention_cache_that_the_model_replaces(
+    self_attention, implementation
+):
     cache = PagedCache(keys="int8")
     if self_attention:
         cache = transformers.EncoderDecoderCache(self_attention(), cache)
-    generated(pair("t5gemma")[1], past_key_values=cache)
-    for kept in (cache, through_torch(cache)):
+    generated(tiny_generator(tiny_config("t5gemma"), implementation), past_key_values=cache)
+    for kept in (cache, copy.deepcopy(cache)):
         assert kept.cross_attention_cache.layers[0].storage.keys == "int8"
 
 
@@ -148,20 +214,38 @@ def test_a_cross_attention_cache_that_the_caller_assigns_keeps_its_own_options()
     assert cache.cross_attention_cache is assigned
 
 
-def test_an_encoder_decoders_cache_is_copied():
-    model = pair("t5")[1]
-    cache, step = PagedCache(), {"input_ids": IDS, "decoder_input_ids": IDS[:, :1]}
+@pytest.mark.parametrize("is_in_parts", [False, True])
+def test_an_encoder_decoders_cache_is_copied(is_in_parts):
+    model, cache = pair("t5")[1], PagedCache()
+    if is_in_parts:
+        cache = transformers.EncoderDecoderCache(cache, PagedCache())
+    step = {"input_ids": IDS, "decoder_input_ids": IDS[:, :1]}
     model(**step, past_key_values=cache)
     got = [
-        model(**step, past_key_values=x).logits for x in (through_torch(cache), copy.copy(cache))
+        model(**step, past_key_values=x).logits
+        for x in (through_torch(cache), (copy.deepcopy if is_in_parts else copy.copy)(cache))
     ]
     want = model(**step, past_key_values=cache).logits
     assert torch.equal(got[0], want) and torch.equal(got[1], want)
 
 
-def test_a_pickle_of_each_version_still_loads():
-    path = Path(__file__).parents[1] / "released/saved_caches/version_1_transformers.pickle"
-    cache = pickle.loads(path.read_bytes())
+@pytest.mark.parametrize(
+    "name",
+    [
+        "version_1_transformers.pickle",
+        "version_2_transformers.pickle",
+        "transformers_plain.pt",
+        "transformers_pages.pt",
+    ],
+)
+def test_a_file_of_each_version_still_loads(name):
+    if name.endswith(".pt"):
+        cache = torch.load(RELEASED / name, weights_only=True)
+    else:
+        cache = pickle.loads((RELEASED / name).read_bytes())
+    if name.startswith("version_2"):  # Its two parts hold the same.
+        assert cache.cross_attention_cache.get_seq_length() == 71
+        cache = cache.self_attention_cache
     tokens = torch.arange(72.0).view(1, 1, 72, 1).bfloat16()
     for layer, seen in ((0, 4), (1, 72)):  # The first has a window of 4.
         keys, values = cache.update(tokens[:, :, 71:], -tokens[:, :, 71:], layer)
@@ -261,10 +345,99 @@ def test_a_full_cache_goes_on_only_if_its_layers_agree(model_type):
 
 @pytest.mark.parametrize("implementation", [None, "fw"])
 def test_a_compiled_step_gives_the_eager_result(implementation):
-    model = tiny_generator(tiny_config("llama", num_hidden_layers=1), implementation)
-    compiled = torch.compile(model, backend="eager")
-    got, want = (logits_in_steps(x, PagedCache(), [9, 1, 1]) for x in (compiled, model))
-    assert_near(got, want, 1e-5)
+    model = tiny_generator(tiny_config("mistral", num_hidden_layers=1), implementation)
+    torch.compiler.reset()
+    compiled, cache = torch.compile(model, backend="eager"), PagedCache()
+    got = logits_in_steps(compiled, cache, [9, 1, 1])
+    assert_near(got, model(LONG[:, :11]).logits, 1e-5)
+    assert cache.is_sliding == [True]
+
+
+class Renamed(transformers.MistralPreTrainedModel):
+    """Its argument is called `cache` in any release of transformers, and its head fails."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.model = transformers.MistralModel(config)
+
+    def forward(self, input_ids, cache=None):
+        self.model(input_ids, past_key_values=cache)
+        raise MemoryError
+
+
+@pytest.mark.parametrize("implementation", ["sdpa", "fw"])
+@pytest.mark.parametrize("name", ["past_key_values", pytest.param("cache", marks=needs_newest)])
+def test_either_name_of_the_argument(name, implementation):
+    model, cache = tiny_generator(tiny_config("mistral"), implementation), PagedCache()
+    assert_same_generation(generated(model, **{name: cache}), generated(model))
+    assert cache.get_seq_length() == 18 and all(cache.is_sliding)
+    cache = PagedCache()
+    model(IDS, **{name: cache})
+    assert cache.get_seq_length() == 14 and cache.is_sliding == [True, True]
+
+
+@pytest.mark.parametrize("implementation", ["sdpa", "fw"])
+@pytest.mark.parametrize("is_positional", [False, True])
+def test_a_model_of_ones_own_that_names_it_cache(implementation, is_positional):
+    model, cache = Renamed(tiny_config("mistral", attn_implementation=implementation)), PagedCache()
+    with pytest.raises(MemoryError):
+        model(IDS, cache) if is_positional else model(IDS, cache=cache)
+    with pytest.raises(ValueError, match="in the middle of a step"):
+        model(IDS, cache=cache)
+
+
+@pytest.mark.parametrize("implementation", [None, "fw"])
+def test_a_dropped_cache_is_freed_without_the_garbage_collector(implementation):
+    model, cache = tiny_generator(tiny_config("llama"), implementation), PagedCache()
+    gc.disable()
+    try:
+        generated(model, past_key_values=cache, num_beams=2)
+        model(IDS[:1].expand(4, -1), past_key_values=cache)
+        reference = weakref.ref(cache)
+        del cache
+        if implementation is None:  # The frame of the last call holds it until the next is made.
+            PagedCache()
+        assert reference() is None
+    finally:
+        gc.enable()
+
+
+UNTOUCHED = """
+import transformers
+from tiny_models import generated, tiny_config, tiny_generator
+
+others = [tiny_generator(tiny_config(x)) for x in ("bart", "mistral")]
+parts = [part for model in others for part in model.modules()]
+caches = (transformers.DynamicCache, transformers.EncoderDecoderCache)
+classes = {base for kind in (*map(type, parts), *caches) for base in kind.__mro__}
+
+def everything():
+    named = {f"{x.__name__}.{name}": y for x in classes for name, y in vars(x).items()}
+    code = {x: y for x, y in named.items() if callable(y) or isinstance(y, classmethod | property)}
+    own = [(type(x), vars(x).keys() & {"forward", "generate"}) for x in parts]
+    hooks = [len(x._forward_hooks) + len(x._forward_pre_hooks) for x in parts]
+    return code | {"parts": own, "hooks": hooks}
+
+def changes_since(before):
+    now = everything()
+    return {name for name in now | before if now.get(name) != before.get(name)}
+
+before = everything()
+import flashway.transformers
+listed = ("get_correct_attn_implementation", "post_init", "__setstate__")
+assert changes_since(before) == {f"PreTrainedModel.{x}" for x in listed}, changes_since(before)
+before = everything()
+for model in (*others, tiny_generator(tiny_config("llama"), "fw")):
+    cache = flashway.transformers.PagedCache()
+    generated(model, past_key_values=cache)
+    assert cache.get_seq_length() > 0
+assert not changes_since(before), changes_since(before)
+"""
+
+
+def test_the_import_makes_only_the_listed_patches_and_a_cache_makes_none():
+    program = f"import sys; sys.path[:0] = {sys.path!r}\n{UNTOUCHED}"
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_refusals():

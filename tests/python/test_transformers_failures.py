@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -30,11 +31,17 @@ def step(model, cache, tokens, call=None):
     return (call or model)(**inputs, past_key_values=cache).logits
 
 
-def filled(model_type, cache=None):
-    model = tiny_generator(tiny_config(model_type), "fw")
-    cache = PagedCache() if cache is None else cache
-    step(model, cache, slice(8))
-    return model, cache
+@pytest.fixture(params=["fw", None])
+def filled(request):
+    """Only a model on "fw" tells the cache of its calls, so each test also runs on the default."""
+
+    def fill(model_type, cache=None):
+        model = tiny_generator(tiny_config(model_type), request.param)
+        cache = PagedCache() if cache is None else cache
+        step(model, cache, slice(8))
+        return model, cache
+
+    return fill
 
 
 def failing(error):
@@ -55,7 +62,7 @@ def assert_refuses_until_reset(model, cache):
 @pytest.mark.parametrize("model_type", ["llama", "bart", *HYBRIDS])
 @pytest.mark.parametrize("place", ["between layers", "in the head"])
 @pytest.mark.parametrize("error", [MemoryError, KeyboardInterrupt, ValueError])
-def test_an_exception_in_a_model(model_type, place, error):
+def test_an_exception_in_a_model(filled, model_type, place, error):
     model, cache = filled(model_type)
     part = model.lm_head if place == "in the head" else model.get_decoder().layers[1]
     with part.register_forward_pre_hook(failing(error)), pytest.raises(error):
@@ -64,7 +71,7 @@ def test_an_exception_in_a_model(model_type, place, error):
 
 
 @pytest.mark.parametrize("by_hand", [False, True])
-def test_no_memory_for_the_second_layer(by_hand):
+def test_no_memory_for_the_second_layer(filled, by_hand):
     model, cache = filled("llama")
     keys = cache.layers[0].keys[:, :, :1]
     cache.layers[1].update = failing(MemoryError)
@@ -74,7 +81,7 @@ def test_no_memory_for_the_second_layer(by_hand):
     assert_refuses_until_reset(model, cache)
 
 
-def test_an_interrupt_right_after_the_pages_took_the_tokens(monkeypatch):
+def test_an_interrupt_right_after_the_pages_took_the_tokens(filled, monkeypatch):
     model, cache = filled("llama")
     append = fw.PagedCache.append
     with monkeypatch.context() as patch:
@@ -86,9 +93,10 @@ def test_an_interrupt_right_after_the_pages_took_the_tokens(monkeypatch):
 
 
 @pytest.mark.parametrize("is_new_class", [False, True])
-def test_an_exception_in_a_direct_call_of_forward(is_new_class):
+@pytest.mark.parametrize("implementation", ["fw", None])
+def test_an_exception_in_a_direct_call_of_forward(is_new_class, implementation):
     config = tiny_config("llama")
-    model, cache = tiny_generator(config), PagedCache(config=config)
+    model, cache = tiny_generator(config, implementation), PagedCache(config=config)
     if is_new_class:
 
         class Later(transformers.LlamaPreTrainedModel):
@@ -103,7 +111,7 @@ def test_an_exception_in_a_direct_call_of_forward(is_new_class):
         step(model, cache, slice(8), model.forward)
 
 
-def test_an_interrupt_between_the_steps_of_generate():
+def test_an_interrupt_between_the_steps_of_generate(filled):
     model, cache = filled("llama")
     processors = transformers.LogitsProcessorList([failing(KeyboardInterrupt)])
     with pytest.raises(KeyboardInterrupt):
@@ -121,7 +129,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("method", [*CHANGES, "reset"])
 @pytest.mark.parametrize("kind", ["decoder", "encoder-decoder", "two parts"])
-def test_an_exception_in_a_change_to_all_layers(method, kind):
+def test_an_exception_in_a_change_to_all_layers(filled, method, kind):
     parts = transformers.EncoderDecoderCache(PagedCache(), PagedCache())
     model, cache = filled(
         "llama" if kind == "decoder" else "bart", parts if kind == "two parts" else None
@@ -139,7 +147,7 @@ def test_an_exception_in_a_change_to_all_layers(method, kind):
     assert_refuses_until_reset(model, cache)
 
 
-def test_an_exception_before_any_change_costs_nothing():
+def test_an_exception_before_any_change_costs_nothing(filled):
     model, cache = filled("llama")
     first = model.model.layers[0]
     with first.register_forward_pre_hook(failing(MemoryError)), pytest.raises(MemoryError):
@@ -149,3 +157,46 @@ def test_an_exception_before_any_change_costs_nothing():
     with pytest.raises(ValueError, match="max_new_tokens"):
         model.generate(IDS, past_key_values=cache, max_new_tokens=-1)
     assert_near(step(model, cache, slice(8, 9)), step(model, None, slice(9))[:, 8:], 2e-4)
+
+
+def test_a_reset_right_after_an_exception_holds(filled):
+    model, cache = filled("bart")
+    with model.lm_head.register_forward_hook(failing(MemoryError)), pytest.raises(MemoryError):
+        step(model, cache, slice(8, 9))
+    cache.reset()
+    assert_near(step(model, cache, slice(9)), step(model, None, slice(9)), 2e-4)
+
+
+def test_an_exception_that_generate_catches(filled):
+    model, cache = filled("llama")
+
+    def look_ahead(_, scores):
+        with model.lm_head.register_forward_hook(failing(MemoryError)), pytest.raises(MemoryError):
+            step(model, cache, [0])
+        return scores
+
+    processors = transformers.LogitsProcessorList([look_ahead])
+    with pytest.raises(ValueError, match="in the middle of a step"):
+        model.generate(IDS, past_key_values=cache, min_new_tokens=3, logits_processor=processors)
+
+
+def test_a_step_that_another_thread_sees_running_has_not_failed(filled):
+    model, cache = filled("llama")
+    with ThreadPoolExecutor(1) as other:
+
+        def ask(*_):
+            assert other.submit(cache.get_seq_length).result() == 9
+
+        with model.lm_head.register_forward_hook(ask):
+            step(model, cache, slice(8, 9))
+    assert_near(step(model, cache, slice(9, 10)), step(model, None, slice(10))[:, 9:], 2e-4)
+
+
+def test_an_exception_in_a_compiled_model(filled):
+    model, cache = filled("llama")
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="eager")
+    fail = torch.compiler.disable(failing(MemoryError))
+    with model.lm_head.register_forward_hook(fail), pytest.raises(MemoryError):
+        step(model, cache, slice(8, 9), compiled)
+    assert_refuses_until_reset(model, cache)

@@ -3,6 +3,7 @@
 Each behaves as the default layer of its kind, and gives lazy tensors in place of that one's.
 """
 
+import copy
 import functools
 import weakref
 from collections.abc import Callable
@@ -26,6 +27,8 @@ _LOSSLESS: dict[torch.dtype, CacheType] = {
 }
 # Before transformers had this class, each hybrid model had a cache of its own.
 _StateLayer: Any = getattr(cache_utils, "LinearAttentionLayer", object)
+_Form = tuple[int, int, torch.dtype]
+"""The heads, head size and type of keys or of values."""
 
 
 class Storage(NamedTuple):
@@ -34,14 +37,6 @@ class Storage(NamedTuple):
     max_tokens: int | None = None
     keys: CacheType | None = None
     values: CacheType | None = None
-
-
-class _Form(NamedTuple):
-    """All about a tensor of keys or values but its batch and its tokens."""
-
-    heads: int
-    dim: int
-    dtype: torch.dtype
 
 
 @dataclass(eq=False)
@@ -54,14 +49,12 @@ class Stored:
     tokens: int
     forms: tuple[_Form, _Form]
 
-    def shape(self, side: int) -> tuple[int, int, int, int]:
-        return len(self.sequences), self.forms[side].heads, self.tokens, self.forms[side].dim
+    def _each(self) -> list[tuple[tuple[int, ...], torch.dtype]]:
+        rows = len(self.sequences)
+        return [((rows, heads, self.tokens, dim), dtype) for heads, dim, dtype in self.forms]
 
     def read(self) -> tuple[Tensor, Tensor]:
-        keys, values = (
-            torch.empty(self.shape(side), dtype=form.dtype, device="cpu")
-            for side, form in enumerate(self.forms)
-        )
+        keys, values = (torch.empty(x, dtype=dtype, device="cpu") for x, dtype in self._each())
         for sequence, k, v in zip(self.sequences, keys, values, strict=True):
             self.cache._read_into(sequence, self.earlier, k.transpose(0, 1), v.transpose(0, 1))
         return keys, values
@@ -74,9 +67,12 @@ class Stored:
     def was_read(self) -> bool:
         return "tensors" in vars(self)
 
-    def lazily(self, side: int) -> Tensor:
-        recipe = Recipe((self, side), lambda: self.tensors[side])
-        return LazyTensor(self.shape(side), self.forms[side].dtype, recipe)
+    def lazily(self) -> tuple[Tensor, Tensor]:
+        keys, values = self._each()
+        return (
+            LazyTensor(*keys, Recipe((self, 0), lambda: self.tensors[0])),
+            LazyTensor(*values, Recipe((self, 1), lambda: self.tensors[1])),
+        )
 
 
 def _plain_if_compiled(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -93,11 +89,22 @@ def _plain_if_compiled(method: Callable[..., Any]) -> Callable[..., Any]:
     return either
 
 
+def _shown_tensor(side: int) -> Any:
+    """The property for a layer's keys or values."""
+
+    def assign(layer: "PagedLayer", tensor: Any) -> None:
+        layer._was_assigned |= tensor is not layer._show()[side]
+        layer._shown[side] = tensor
+
+    return property(lambda layer: layer._show()[side], assign)
+
+
 class PagedLayer(cache_utils.CacheLayerMixin):
     """With a `sliding_window`, it lets go of whole pages that no later query can see."""
 
     __module__ = "flashway.transformers"  # Pickles hold this name, and those of the attributes.
     is_croppable = True
+    keys, values = _shown_tensor(0), _shown_tensor(1)
     _was_assigned = False
 
     def __init__(self, storage: Storage, sliding_window: int | None = None) -> None:
@@ -106,33 +113,53 @@ class PagedLayer(cache_utils.CacheLayerMixin):
         self.is_sliding = sliding_window is not None
         self.is_initialized = False
         self.record_past = False
-        self.pages: PagedCache | None = None
+        self.pages: Any = None  # A PagedCache, from the first tokens on.
         self._sequences: list[int] = []
         self._held = 0  # Asking the pages for it would cost as much as a short step.
         self._dropped = 0
         self._shown: list[Any] = []  # `keys` and `values`, as the caller got or set them.
         self._lent: list[weakref.ref[Stored]] = []
 
-    def __getstate__(self) -> dict[str, Any]:
+    def _state(self) -> dict[str, Any]:
         self._take_edits()
-        forms = [tuple(form) for form in vars(self).get("_forms", ())]
-        own = {"storage": tuple(self.storage), "_forms": forms, "_shown": [], "_lent": []}
-        return vars(self) | own
+        return vars(self) | {"_shown": [], "_lent": []}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PagedLayer":
+        twin = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(self._state(), memo))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The tokens are in tensors, which `torch.save` writes as they are."""
+        state = self._state() | {"storage": tuple(self.storage)}
+        # Plain tensors are smaller than lossless pages, unless rows were forked and share those.
+        if self._held and self._sequences[0] == 0 and self.storage[1:] == (None, None):
+            tokens = [plain(x) for x in self._lend(self._held)]
+            state.update(pages=None, _shown=tokens, _was_assigned=True)
+        elif self.pages is not None:
+            settings, saved = self.pages.__getstate__()
+            state["pages"] = settings, torch.frombuffer(bytearray(saved), dtype=torch.uint8)
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        forms = tuple(_Form(*form) for form in state["_forms"])
-        self.__dict__.update(state, storage=Storage(*state["storage"]), _forms=forms)
+        vars(self).update(state, storage=Storage(*state["storage"]))
+        if isinstance(state["pages"], tuple):
+            settings, saved = state["pages"]
+            self.pages = PagedCache.__new__(PagedCache)
+            self.pages.__setstate__((settings, saved.numpy().tobytes()))
+        self._take_edits()
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        keys, values = self._forms = _forms_of(key_states, value_states)
-        self.dtype, self.device = key_states.dtype, key_states.device
+        _check_tokens(key_states, value_states)
+        keys, values = ((x.shape[1], x.shape[3], x.dtype) for x in (key_states, value_states))
+        self._forms, self.dtype, self.device = (keys, values), key_states.dtype, key_states.device
         self.pages = PagedCache(
-            kv_heads=keys.heads,
-            dim=keys.dim,
-            v_dim=values.dim,
+            kv_heads=key_states.shape[1],
+            dim=key_states.shape[3],
+            v_dim=value_states.shape[3],
             max_tokens=self.storage.max_tokens,
-            keys=self.storage.keys or _LOSSLESS[keys.dtype],
-            values=self.storage.values or _LOSSLESS[values.dtype],
+            keys=self.storage.keys or _LOSSLESS[key_states.dtype],
+            values=self.storage.values or _LOSSLESS[value_states.dtype],
         )
         self._sequences = [self.pages.add_sequence() for _ in key_states]
         self.is_initialized = True
@@ -149,7 +176,6 @@ class PagedLayer(cache_utils.CacheLayerMixin):
         if not self.is_initialized or not self._dropped + self._held:
             self.lazy_initialization(keys, values)
         self._check(keys, values)
-        assert self.pages is not None
         unseen = 0 if self.record_past else self._held - self._seen_by_next()
         self._drop(unseen - unseen % _PAGE_TOKENS)
         try:
@@ -167,14 +193,12 @@ class PagedLayer(cache_utils.CacheLayerMixin):
                 f"flashway: the PagedCache holds {len(self._sequences)} batch rows, "
                 f"and was given {keys.shape[0]}"
             )
-        for given, form in zip((keys, values), self._forms, strict=True):
-            if given.dtype is not form.dtype and form.dtype is not torch.float32:
-                raise TypeError(
-                    f"flashway: the PagedCache holds {form.dtype}, and was given {given.dtype}"
-                )
+        for given, (_, _, held) in zip((keys.dtype, values.dtype), self._forms, strict=True):
+            if given is not held and held is not torch.float32:
+                raise TypeError(f"flashway: the PagedCache holds {held}, and was given {given}")
 
     def _drop(self, tokens: int) -> None:
-        if tokens > 0 and self.pages is not None:
+        if tokens > 0:
             for sequence in self._sequences:
                 self.pages.keep(sequence, 0, range(tokens, self._held))
             self._held -= tokens
@@ -187,10 +211,9 @@ class PagedLayer(cache_utils.CacheLayerMixin):
         )
 
     def _lend(self, tokens: int) -> tuple[Tensor, Tensor]:
-        assert self.pages is not None
         stored = Stored(self.pages, self._sequences, self._held - tokens, tokens, self._forms)
         self._lent.append(weakref.ref(stored))
-        return stored.lazily(0), stored.lazily(1)
+        return stored.lazily()
 
     def _before_change(self) -> None:
         """A lazy tensor that someone has kept is made now, while the pages still hold it."""
@@ -206,26 +229,6 @@ class PagedLayer(cache_utils.CacheLayerMixin):
         if not self._shown:
             self._shown = [*self._lend(self._seen_by_next())] if self.is_initialized else [None] * 2
         return self._shown
-
-    @property
-    def keys(self) -> Any:
-        return self._show()[0]
-
-    @keys.setter
-    def keys(self, tensor: Any) -> None:
-        self._assign(tensor, self.values)
-
-    @property
-    def values(self) -> Any:
-        return self._show()[1]
-
-    @values.setter
-    def values(self, tensor: Any) -> None:
-        self._assign(self.keys, tensor)
-
-    def _assign(self, keys: Any, values: Any) -> None:
-        self._was_assigned |= keys is not self._shown[0] or values is not self._shown[1]
-        self._shown = [keys, values]
 
     def _was_written_to(self) -> bool:
         if not self._shown or self._shown[0] is None:
@@ -245,9 +248,8 @@ class PagedLayer(cache_utils.CacheLayerMixin):
         edited = PagedLayer(self.storage, self.sliding_window)
         edited._append(plain(self._shown[0]), plain(self._shown[1]))
         dropped = max(0, self._dropped + self._held - edited._held) if self.is_sliding else 0
-        names = ("pages", "_sequences", "_held", "_forms", "dtype", "device", "is_initialized")
-        taken = {name: getattr(edited, name) for name in names}
-        self.__dict__.update(taken, _dropped=dropped, _shown=[], _was_assigned=False)
+        kept = {"record_past": self.record_past, "_dropped": dropped, "_was_assigned": False}
+        vars(self).update(vars(edited) | kept)
 
     def contents(self) -> tuple[int, list[int]] | None:
         """Changes when tokens are added or removed, and when rows are chosen."""
@@ -256,8 +258,7 @@ class PagedLayer(cache_utils.CacheLayerMixin):
 
     def is_whole(self) -> bool:
         """False if a change has reached the pages, but not every row or not the count."""
-        pages = self.pages
-        return pages is None or all(pages.length(x) == self._held for x in self._sequences)
+        return all(self.pages.length(x) == self._held for x in self._sequences)
 
     def get_seq_length(self) -> int:
         if self._was_assigned:
@@ -292,7 +293,6 @@ class PagedLayer(cache_utils.CacheLayerMixin):
             )
         removed = min(-int(tokens_to_remove), most)
         for sequence in self._sequences:
-            assert self.pages is not None
             self.pages.roll_back(sequence, removed)
         self._held -= removed
         self._drop((self._held - self._seen_by_next()) // _PAGE_TOKENS * _PAGE_TOKENS)
@@ -300,7 +300,7 @@ class PagedLayer(cache_utils.CacheLayerMixin):
     @torch.compiler.disable
     def batch_select_indices(self, indices: Any) -> None:
         self._before_change()
-        if self.pages is None or not self._held:
+        if not self._held:
             return
         old = self._sequences
         self._sequences = [self.pages.fork(x) for x in torch.tensor(old)[indices].tolist()]
@@ -318,10 +318,7 @@ class PagedLayer(cache_utils.CacheLayerMixin):
     def reset(self) -> None:
         self._shown, self._was_assigned = [], False
         self._before_change()
-        for sequence in self._sequences:
-            assert self.pages is not None
-            self.pages.release(sequence)
-        self._sequences, self._held, self._dropped = [], 0, 0
+        self.pages, self._sequences, self._held, self._dropped = None, [], 0, 0
         self.is_initialized = False
 
 
@@ -356,7 +353,7 @@ class PagedHybridLayer(PagedLayer, _StateLayer):
         PagedLayer.reset(self)
 
 
-def _forms_of(keys: Tensor, values: Tensor) -> tuple[_Form, _Form]:
+def _check_tokens(keys: Tensor, values: Tensor) -> None:
     for x in (keys, values):
         if x.dtype not in _LOSSLESS or not x.is_cpu:
             raise TypeError(
@@ -368,5 +365,3 @@ def _forms_of(keys: Tensor, values: Tensor) -> tuple[_Form, _Form]:
             f"flashway: a PagedCache cannot hold keys of {list(keys.shape)} and values of "
             f"{list(values.shape)}; expected [batch, heads, tokens, dim], alike but for dim"
         )
-    first, second = (_Form(x.shape[1], x.shape[3], x.dtype) for x in (keys, values))
-    return first, second

@@ -74,22 +74,15 @@ def hand_back(
     lowest = torch.finfo(query.dtype).min
     if documents is not None:
         together = documents[0][:, None, :, None] == documents[1][:, None, None, :]
-        if mask is None:
-            mask = together
-        elif mask.dtype == torch.bool:
-            mask = mask & together
-        else:
-            mask = torch.where(together, mask, lowest)
+        hidden = False if mask is None or mask.dtype == torch.bool else lowest
+        mask = together if mask is None else torch.where(together, mask, hidden)
     if eager is None:
         if follows_eager or wants_weights:
             raise NotImplementedError(
                 f"flashway: this call of {type(module).__name__} needs its eager attention, which "
                 'its forward does not name; use attn_implementation="eager"'
             )
-        result: tuple[Tensor, None] = sdpa_attention_forward(
-            module, query, key, value, mask, **arguments
-        )
-        return result
+        return sdpa_attention_forward(module, query, key, value, mask, **arguments)  # type: ignore[no-any-return]
     if mask is None or mask.dtype != torch.bool:
         return eager(module, query, key, value, mask, **arguments)  # type: ignore[no-any-return]
     additive = torch.where(mask, query.new_zeros(()), lowest)

@@ -12,13 +12,15 @@ from transformers import PreTrainedModel
 from .._core.stats import Stats, count_fallback, stats
 from ._batching import is_step_without_masks, with_masks
 from ._chosen_keys import pass_on_token_counts
-from ._modes import IS_RECENT, NAME, weights_request
+from ._modes import IS_RECENT, NAME, asked_for_fw, weights_request
 from ._packed_calls import Parameters, keep_documents_apart
 from ._private import implementation_of
+from ._steps import announce_steps
 
 _OWN_ATTENTION = "a model that does not call transformers' attention interface"
 # These give a mask only to the implementations that are called "eager" and "sdpa".
 _CHOOSE_BLOCKS = ("minimax_m3_vl_text",)
+_parameters_of = functools.cache(Parameters.of)
 
 
 @dataclass
@@ -56,17 +58,23 @@ def prepare_new_models() -> None:
             for part in model.modules():
                 if isinstance(part, PreTrainedModel) and not hasattr(part, "flashway_watch"):
                     part.flashway_watch = _Watch(is_default=True, is_done=True)
-                    keep_documents_apart(type(part))
+                    _wrap_methods(type(part))
 
     def restore_and_prepare(model: PreTrainedModel, state: dict[str, Any]) -> None:
         """A pickle brings a model's hooks to another process, but not its class's wrapper."""
         restore(model, state)
         if "flashway_watch" in state:
-            keep_documents_apart(type(model))
+            _wrap_methods(type(model))
 
     PreTrainedModel.get_correct_attn_implementation = choose_or_prepare
     PreTrainedModel.post_init = finish_and_prepare_parts
     PreTrainedModel.__setstate__ = restore_and_prepare
+
+
+def _wrap_methods(kind: type) -> None:
+    keep_documents_apart(kind)
+    announce_steps(kind, "forward")
+    announce_steps(kind, "generate")
 
 
 def _prepare(model: PreTrainedModel, default: str) -> str:
@@ -76,7 +84,7 @@ def _prepare(model: PreTrainedModel, default: str) -> str:
         # Such a table has a layer class for each implementation, and none of them calls "fw".
         if name.endswith("ATTENTION_CLASSES") and isinstance(table, dict) and "eager" in table:
             table.setdefault(NAME, table.get(default, table["eager"]))
-    keep_documents_apart(type(model))
+    _wrap_methods(type(model))
     if not hasattr(model, "flashway_watch"):
         model.register_forward_pre_hook(_before_forward, with_kwargs=True)
         model.register_forward_hook(_after_forward, always_call=True)
@@ -122,23 +130,17 @@ def _warn_once(model: PreTrainedModel, why: str) -> None:
         warnings.warn(f'flashway: {type(model).__name__} cannot use "{NAME}": {why}', stacklevel=2)
 
 
-@functools.cache
-def _positional_of(forward: Any) -> tuple[str, ...]:
-    return Parameters.of(forward).positional
-
-
 def _before_forward(model: PreTrainedModel, args: Any, kwargs: dict[str, Any]) -> Any:
     """Reads the arguments that many models keep from their attention function."""
-    uses_fw = implementation_of(model) == NAME
     is_compiling = torch.compiler.is_compiling()
-    if not is_compiling and (uses_fw or model.flashway_watch.is_default):
+    if not is_compiling and not model.flashway_watch.is_done and asked_for_fw(model):
         _start_watching(model)
-    if not uses_fw:
+    if implementation_of(model) != NAME:
         return None
     if is_step_without_masks(kwargs):
         return args, with_masks(model, kwargs)
     if not is_compiling and weights_request.model is None:
-        positional = _positional_of(type(model).forward)
+        positional = _parameters_of(type(model).forward).positional
         given = {**dict(zip(positional, args, strict=False)), **kwargs}
         if given.get("output_attentions"):
             weights_request.model = model
@@ -148,8 +150,6 @@ def _before_forward(model: PreTrainedModel, args: Any, kwargs: dict[str, Any]) -
 def _start_watching(model: PreTrainedModel) -> None:
     """The outermost model that is called speaks for its parts."""
     watch = model.flashway_watch
-    if watch.is_done:
-        return
     if not watch.has_run:
         watch.has_run = True
         for part in model.modules():

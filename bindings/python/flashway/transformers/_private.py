@@ -1,24 +1,13 @@
 """Every private name of transformers and PyTorch that this package uses."""
 
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
-from transformers import GenerationMixin, PreTrainedModel
+from torch.utils._pytree import tree_map_only as tree_map_only
+from transformers import EncoderDecoderCache, GenerationMixin, PreTrainedModel
 from transformers.utils.output_capturing import _active_collector
-
-__all__ = [
-    "NO_TORCH_FUNCTION",
-    "assert_when_run",
-    "implementation_of",
-    "is_collecting_weights",
-    "stands_for_no_values",
-    "supports_sdpa",
-    "takes_the_default_cache",
-    "tensor_without_storage",
-    "tree_map_only",
-]
 
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 
@@ -49,6 +38,13 @@ def supports_sdpa(kind: type[PreTrainedModel]) -> bool:
 def takes_the_default_cache(model: PreTrainedModel) -> bool:
     ask: Any = GenerationMixin._supports_default_dynamic_cache
     return bool(ask.__func__(type(model)))
+
+
+def cache_replaced_by(caller: FrameType) -> Any:
+    """T5Gemma makes its cross-attention cache anew from the class, which would lose the options."""
+    is_preparing = caller.f_code.co_name == "_prepare_cache_for_generation"
+    held = caller.f_locals.values() if is_preparing else ()
+    return next((x.cross_attention_cache for x in held if isinstance(x, EncoderDecoderCache)), None)
 
 
 def is_collecting_weights() -> bool:
