@@ -169,6 +169,22 @@ def test_rows_that_share_pages_share_them_when_loaded():
     assert torch.equal(through_torch(cache).layers[0].values, -keys.expand(8, -1, -1, -1))
 
 
+@needs_newest
+def test_an_indexers_layers_are_saved_and_can_record_their_past():
+    default, ours = pair("deepseek_v32")
+    want, cache = (
+        logits_in_steps(default, transformers.DynamicCache(config=default.config), [9, 2]),
+        PagedCache(),
+    )
+    logits_in_steps(ours, cache, [9])
+    cache = through_torch(cache)
+    cache.activate_past_recording()
+    logits_in_steps(ours, cache, [3])
+    cache = through_torch(cache)
+    cache.crop(-3)
+    assert_near(logits_in_steps(ours, cache, [2]), want[:, 9:], 2e-4)
+
+
 def test_a_deep_copy_reads_no_page(monkeypatch):
     cache, keys = PagedCache(), torch.randn(1, 1, 128, 16)
     cache.update(keys, -keys, 0)

@@ -177,7 +177,7 @@ def test_an_exception_that_generate_catches(filled):
 
     processors = transformers.LogitsProcessorList([look_ahead])
     with pytest.raises(ValueError, match="in the middle of a step"):
-        model.generate(IDS, past_key_values=cache, min_new_tokens=3, logits_processor=processors)
+        model.generate(IDS, past_key_values=cache, max_new_tokens=3, logits_processor=processors)
 
 
 def test_a_step_that_another_thread_sees_running_has_not_failed(filled):
@@ -192,11 +192,24 @@ def test_a_step_that_another_thread_sees_running_has_not_failed(filled):
     assert_near(step(model, cache, slice(9, 10)), step(model, None, slice(10))[:, 9:], 2e-4)
 
 
-def test_an_exception_in_a_compiled_model(filled):
-    model, cache = filled("llama")
+@needs_newest
+def test_a_model_with_only_recurrent_layers_refuses_too():
+    model, cache = tiny_generator(tiny_config("mamba")), PagedCache()
+    with model.lm_head.register_forward_hook(failing(MemoryError)), pytest.raises(MemoryError):
+        model(IDS, cache=cache)
+    with pytest.raises(ValueError, match="in the middle of a step"):
+        model(IDS, cache=cache)
+
+
+@pytest.mark.parametrize("implementation", ["fw", None])
+def test_an_exception_in_a_compiled_model(implementation):
+    model, cache = (
+        tiny_generator(tiny_config("llama", num_hidden_layers=1), implementation),
+        PagedCache(),
+    )
     torch.compiler.reset()
     compiled = torch.compile(model, backend="eager")
     fail = torch.compiler.disable(failing(MemoryError))
     with model.lm_head.register_forward_hook(fail), pytest.raises(MemoryError):
-        step(model, cache, slice(8, 9), compiled)
+        step(model, cache, slice(8), compiled)
     assert_refuses_until_reset(model, cache)

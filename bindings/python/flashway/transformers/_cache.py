@@ -24,7 +24,8 @@ _HYBRIDS = (
 )
 _WITHOUT_KEYS = ("LinearAttentionLayer", "DummyLayer")
 # Pickles hold transformers' layers by name, as `weights_only=True` would refuse their classes.
-_LAYERS = {name: kind for name, kind in vars(cache_utils).items() if name.endswith("Layer")}
+_UNPAGED = (*_WITHOUT_KEYS, "DynamicCompressedLayer", "DynamicSlidingWindowCompressedLayer")
+_BY_NAME = {name: kind for name, kind in vars(cache_utils).items() if name in _UNPAGED}
 _UNSAVED = ("_layers", "_calls", "_is_announced")
 
 
@@ -68,27 +69,22 @@ class PagedCache(Guarded):
         kind, caller = type(self), None if self.knows_its_model else sys._getframe(1)
         if caller and issubclass(type(caller.f_locals.get("self")), PreTrainedModel):
             self._follow_calls()
+        # isinstance ignores an answer that is the object's type by then, so this gives its base.
         return kind if type(self) is kind else EncoderDecoderCache
 
     __class__: Any = property(_class_for_isinstance, vars(object)["__class__"].__set__)
 
     def __getstate__(self) -> dict[str, Any]:
-        layers = [
-            (type(x).__name__, vars(x)) if type(x) in _LAYERS.values() else x for x in self.layers
-        ]
+        layers = [_taken_apart(x) if type(x).__name__ in _BY_NAME else x for x in self.layers]
         state = {x: y for x, y in vars(self).items() if x not in _UNSAVED}
         return state | {"layers": layers, "storage": tuple(self.storage)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         PagedCache.__init__(self, *state.pop("storage"))
-        for layer in state.pop("layers"):
-            if isinstance(layer, tuple):
-                layer, attributes = object.__new__(_LAYERS[layer[0]]), layer[1]
-                vars(layer).update(attributes)
-            # Pickles of version 0.2 have this mark on a layer.
-            self.has_half_a_step |= vars(layer).pop("_has_missed_tokens", False)
-            self._layers.append(layer)
-        vars(self).update(state, layer_class_to_replicate=None)
+        self.layers = [_rebuilt(*x) if isinstance(x, tuple) else x for x in state.pop("layers")]
+        self.__dict__.update(state, layer_class_to_replicate=None)
+        # Pickles of version 0.2 have this mark on a layer.
+        self.has_half_a_step |= any([vars(x).pop("_has_missed_tokens", False) for x in self.layers])
 
     def __copy__(self) -> "PagedCache":
         return copy.deepcopy(self)
@@ -144,14 +140,14 @@ class PagedCache(Guarded):
         self._take_layers(model.config)
         if needs_two_parts:
             own, cross = PagedCache(*self.storage), PagedCache(*self.storage)
-            vars(own).update(vars(self), _calls={})
+            own.__dict__.update(vars(self), _calls={})
             self.__class__ = PagedEncoderDecoderCache
             EncoderDecoderCache.__init__(self, own, cross)
 
     def _take_layers(self, config: PreTrainedConfig) -> None:
         """Takes the layers that the model's default cache has. Those that were filled stay."""
         layers = [self._paged(layer) for layer in DynamicCache(config=config).layers]
-        if not any(isinstance(x, PagedLayer) and x.get_seq_length() for x in self._layers):
+        if not any(hasattr(x, "get_seq_length") and x.get_seq_length() for x in self._layers):
             self._layers.clear()
         for filled, wanted in zip(self._layers, layers, strict=False):
             if type(wanted) is not PagedLayer:
@@ -183,3 +179,15 @@ class PagedEncoderDecoderCache(EncoderDecoderCache, PagedCache):
     """What a PagedCache becomes in a model with cross-attention, which asks for its class."""
 
     __module__ = "flashway.transformers"
+
+
+def _taken_apart(layer: Any) -> tuple[str, dict[str, Any]]:
+    attributes = {x: dict(y) if isinstance(y, dict) else y for x, y in vars(layer).items()}
+    return type(layer).__name__, attributes
+
+
+def _rebuilt(name: str, attributes: dict[str, Any]) -> Any:
+    layer = _BY_NAME[name](**attributes)
+    for key, value in attributes.items():  # The union gives a defaultdict its class again.
+        setattr(layer, key, getattr(layer, key, {}) | value if isinstance(value, dict) else value)
+    return layer

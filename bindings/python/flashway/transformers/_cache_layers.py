@@ -49,12 +49,8 @@ class Stored:
     tokens: int
     forms: tuple[_Form, _Form]
 
-    def _each(self) -> list[tuple[tuple[int, ...], torch.dtype]]:
-        rows = len(self.sequences)
-        return [((rows, heads, self.tokens, dim), dtype) for heads, dim, dtype in self.forms]
-
     def read(self) -> tuple[Tensor, Tensor]:
-        keys, values = (torch.empty(x, dtype=dtype, device="cpu") for x, dtype in self._each())
+        keys, values = (torch.empty(x.shape, dtype=x.dtype, device="cpu") for x in self.lazily())
         for sequence, k, v in zip(self.sequences, keys, values, strict=True):
             self.cache._read_into(sequence, self.earlier, k.transpose(0, 1), v.transpose(0, 1))
         return keys, values
@@ -68,10 +64,11 @@ class Stored:
         return "tensors" in vars(self)
 
     def lazily(self) -> tuple[Tensor, Tensor]:
-        keys, values = self._each()
+        (heads, k_dim, k_type), (_, v_dim, v_type) = self.forms
+        rows = len(self.sequences), heads, self.tokens
         return (
-            LazyTensor(*keys, Recipe((self, 0), lambda: self.tensors[0])),
-            LazyTensor(*values, Recipe((self, 1), lambda: self.tensors[1])),
+            LazyTensor((*rows, k_dim), k_type, Recipe((self, 0), lambda: self.tensors[0])),
+            LazyTensor((*rows, v_dim), v_type, Recipe((self, 1), lambda: self.tensors[1])),
         )
 
 
@@ -126,7 +123,7 @@ class PagedLayer(cache_utils.CacheLayerMixin):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PagedLayer":
         twin = object.__new__(type(self))
-        vars(twin).update(copy.deepcopy(self._state(), memo))
+        twin.__dict__.update(copy.deepcopy(self._state(), memo))
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
@@ -142,7 +139,7 @@ class PagedLayer(cache_utils.CacheLayerMixin):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, storage=Storage(*state["storage"]))
+        self.__dict__.update(state, storage=Storage(*state["storage"]))
         if isinstance(state["pages"], tuple):
             settings, saved = state["pages"]
             self.pages = PagedCache.__new__(PagedCache)
@@ -177,7 +174,8 @@ class PagedLayer(cache_utils.CacheLayerMixin):
             self.lazy_initialization(keys, values)
         self._check(keys, values)
         unseen = 0 if self.record_past else self._held - self._seen_by_next()
-        self._drop(unseen - unseen % _PAGE_TOKENS)
+        if unseen >= _PAGE_TOKENS:
+            self._drop(unseen - unseen % _PAGE_TOKENS)
         try:
             self.pages.append(self._sequences, keys, values, layout="bhsd")
         except CacheFull:
@@ -193,22 +191,19 @@ class PagedLayer(cache_utils.CacheLayerMixin):
                 f"flashway: the PagedCache holds {len(self._sequences)} batch rows, "
                 f"and was given {keys.shape[0]}"
             )
-        for given, (_, _, held) in zip((keys.dtype, values.dtype), self._forms, strict=True):
+        for given, held in ((keys.dtype, self._forms[0][2]), (values.dtype, self._forms[1][2])):
             if given is not held and held is not torch.float32:
                 raise TypeError(f"flashway: the PagedCache holds {held}, and was given {given}")
 
     def _drop(self, tokens: int) -> None:
-        if tokens > 0:
-            for sequence in self._sequences:
-                self.pages.keep(sequence, 0, range(tokens, self._held))
-            self._held -= tokens
-            self._dropped += tokens
+        for sequence in self._sequences if tokens else ():
+            self.pages.keep(sequence, 0, range(tokens, self._held))
+        self._held, self._dropped = self._held - tokens, self._dropped + tokens
 
     def _seen_by_next(self) -> int:
         """How many of the tokens that are held the next query may see."""
-        return (
-            self._held if self.sliding_window is None else min(self._held, self.sliding_window - 1)
-        )
+        window = self.sliding_window
+        return self._held if window is None else min(self._held, window - 1)
 
     def _lend(self, tokens: int) -> tuple[Tensor, Tensor]:
         stored = Stored(self.pages, self._sequences, self._held - tokens, tokens, self._forms)
@@ -217,8 +212,9 @@ class PagedLayer(cache_utils.CacheLayerMixin):
 
     def _before_change(self) -> None:
         """A lazy tensor that someone has kept is made now, while the pages still hold it."""
-        self._take_edits()
-        self._shown = []
+        if self._shown:
+            self._take_edits()
+            self._shown = []
         for reference in self._lent:
             if stored := reference():
                 _ = stored.tensors
@@ -247,9 +243,9 @@ class PagedLayer(cache_utils.CacheLayerMixin):
             raise ValueError("flashway: a layer of a PagedCache has only one of keys and values")
         edited = PagedLayer(self.storage, self.sliding_window)
         edited._append(plain(self._shown[0]), plain(self._shown[1]))
-        dropped = max(0, self._dropped + self._held - edited._held) if self.is_sliding else 0
-        kept = {"record_past": self.record_past, "_dropped": dropped, "_was_assigned": False}
-        vars(self).update(vars(edited) | kept)
+        if self.is_sliding:
+            edited._dropped = max(0, self._dropped + self._held - edited._held)
+        self.__dict__.update(vars(edited), record_past=self.record_past, _was_assigned=False)
 
     def contents(self) -> tuple[int, list[int]] | None:
         """Changes when tokens are added or removed, and when rows are chosen."""
@@ -318,7 +314,9 @@ class PagedLayer(cache_utils.CacheLayerMixin):
     def reset(self) -> None:
         self._shown, self._was_assigned = [], False
         self._before_change()
-        self.pages, self._sequences, self._held, self._dropped = None, [], 0, 0
+        for sequence in self._sequences:
+            self.pages.release(sequence)
+        self._sequences, self._held, self._dropped = [], 0, 0
         self.is_initialized = False
 
 

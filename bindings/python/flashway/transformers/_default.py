@@ -74,8 +74,8 @@ def hand_back(
     lowest = torch.finfo(query.dtype).min
     if documents is not None:
         together = documents[0][:, None, :, None] == documents[1][:, None, None, :]
-        hidden = False if mask is None or mask.dtype == torch.bool else lowest
-        mask = together if mask is None else torch.where(together, mask, hidden)
+        mask = together if mask is None else mask
+        mask = mask & together if mask.dtype == torch.bool else torch.where(together, mask, lowest)
     if eager is None:
         if follows_eager or wants_weights:
             raise NotImplementedError(

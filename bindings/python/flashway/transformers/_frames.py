@@ -6,20 +6,14 @@ transformers tells a cache nothing of its model or of a failure, and has no hook
 import dis
 import inspect
 import sys
-from collections.abc import Iterator
+from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
 
-def stack_from(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
 def running_calls(names: set[str]) -> list[FrameType]:
     """This thread's calls of functions with these names, the outermost first, but no generators."""
-    frames = [x for x in stack_from(sys._getframe(1)) if x.f_code.co_name in names]
+    frames = [x for x, _ in walk_stack(sys._getframe(1)) if x.f_code.co_name in names]
     return [x for x in reversed(frames) if not x.f_code.co_flags & inspect.CO_GENERATOR]
 
 
@@ -33,5 +27,5 @@ def has_returned(frame: FrameType) -> bool:
 
 
 def has_raised(frame: FrameType) -> bool:
-    is_running = any(frame in stack_from(top) for top in sys._current_frames().values())
-    return not is_running and not has_returned(frame)
+    running = (x for top in sys._current_frames().values() for x, _ in walk_stack(top))
+    return frame not in running and not has_returned(frame)

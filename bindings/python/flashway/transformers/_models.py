@@ -17,7 +17,6 @@ from ._packed_calls import Parameters, keep_documents_apart
 from ._private import implementation_of
 from ._steps import announce_steps
 
-_OWN_ATTENTION = "a model that does not call transformers' attention interface"
 # These give a mask only to the implementations that are called "eager" and "sdpa".
 _CHOOSE_BLOCKS = ("minimax_m3_vl_text",)
 _parameters_of = functools.cache(Parameters.of)
@@ -133,7 +132,7 @@ def _warn_once(model: PreTrainedModel, why: str) -> None:
 def _before_forward(model: PreTrainedModel, args: Any, kwargs: dict[str, Any]) -> Any:
     """Reads the arguments that many models keep from their attention function."""
     is_compiling = torch.compiler.is_compiling()
-    if not is_compiling and not model.flashway_watch.is_done and asked_for_fw(model):
+    if not is_compiling and asked_for_fw(model):
         _start_watching(model)
     if implementation_of(model) != NAME:
         return None
@@ -150,6 +149,8 @@ def _before_forward(model: PreTrainedModel, args: Any, kwargs: dict[str, Any]) -
 def _start_watching(model: PreTrainedModel) -> None:
     """The outermost model that is called speaks for its parts."""
     watch = model.flashway_watch
+    if watch.is_done:
+        return
     if not watch.has_run:
         watch.has_run = True
         for part in model.modules():
@@ -174,5 +175,5 @@ def _after_forward(model: PreTrainedModel, args: Any, output: Any) -> None:
     elif reasons := [x for x, n in after.fallbacks.items() if n > before.fallbacks.get(x, 0)]:
         _warn_once(model, f"all its calls were handed back, for {' and '.join(reasons)}")
     else:
-        count_fallback(_OWN_ATTENTION)
+        count_fallback("a model that does not call transformers' attention interface")
         _warn_once(model, "it does its own attention, or has none")

@@ -19,10 +19,6 @@ from ._modes import asked_for_fw
 
 _OF_MODELS = {"forward", "generate"}
 _OF_BOTH_PARTS = {"reset", "reorder_cache", "batch_repeat_interleave", "batch_select_indices"}
-_HALF_A_STEP = (
-    "flashway: an exception left this PagedCache in the middle of a step, so its layers hold "
-    "different tokens, or some whose results were lost; reset() it"
-)
 _Contents = list[Any] | None
 _caches: "weakref.WeakValueDictionary[int, Guarded]" = weakref.WeakValueDictionary()
 
@@ -80,9 +76,8 @@ class Guarded(DynamicCache):
             given = {} if frame in self._calls else arguments_of(frame)
             owner = next(iter(given.values()), None)
             if isinstance(owner, PreTrainedModel) and self in _caches_for(owner, (), given):
-                if self.has_half_a_step:
-                    raise ValueError(_HALF_A_STEP)
                 self._calls[frame] = self._contents()
+                self._usable_layers()  # A model with only recurrent layers never calls `update`.
             elif isinstance(owner, EncoderDecoderCache) and self in _parts_of(owner):
                 self._calls[frame] = self._contents()
 
@@ -93,7 +88,10 @@ class Guarded(DynamicCache):
     def _usable_layers(self) -> list[Any]:
         layers = self.layers
         if self.has_half_a_step:
-            raise ValueError(_HALF_A_STEP)
+            raise ValueError(
+                "flashway: an exception left this PagedCache in the middle of a step, so its "
+                "layers hold different tokens, or some whose results were lost; reset() it"
+            )
         return layers
 
     def _after_exception(self, before: _Contents) -> None:
