@@ -175,23 +175,10 @@ def chunk_gated_delta_rule(
     """The output and the final state or None. `g` and `beta` are [batch, tokens, heads]."""
     _refuse(cp_context=cp_context, return_intermediate_states=return_intermediate_states)
     _refuse_beta_per_channel(beta)
+    states = scale, initial_state, output_final_state, use_qk_l2norm_in_kernel
+    gates = use_gate_in_kernel, A_log, dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval
     return fused_recurrent_gated_delta_rule(
-        q,
-        k,
-        v,
-        g,
-        beta=beta,
-        scale=scale,
-        initial_state=initial_state,
-        output_final_state=output_final_state,
-        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
-        use_gate_in_kernel=use_gate_in_kernel,
-        A_log=A_log,
-        dt_bias=dt_bias,
-        use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
-        allow_neg_eigval=allow_neg_eigval,
-        state_v_first=state_v_first,
-        cu_seqlens=cu_seqlens,
+        q, k, v, g, None, None, beta, *states, *gates, state_v_first, cu_seqlens
     )
 
 
@@ -265,24 +252,10 @@ def chunk_kda(
     if use_gate_in_kernel and A_log is None and lower_bound is None:
         raise ValueError("flashway: use_gate_in_kernel needs A_log or lower_bound")
     _refuse_beta_per_channel(beta)
+    states = scale, initial_state, output_final_state, use_qk_l2norm_in_kernel
+    gates = use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound
     return fused_recurrent_kda(
-        q,
-        k,
-        v,
-        g,
-        beta,
-        A_log,
-        dt_bias,
-        scale,
-        initial_state,
-        output_final_state,
-        use_qk_l2norm_in_kernel,
-        use_gate_in_kernel,
-        use_beta_sigmoid_in_kernel,
-        allow_neg_eigval,
-        lower_bound,
-        state_v_first,
-        cu_seqlens,
+        q, k, v, g, beta, A_log, dt_bias, *states, *gates, state_v_first, cu_seqlens
     )
 
 

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from ._api.frontends import eager_frontend_of
-from ._core.arguments import Lengths, Positions
 from ._core.call import SerialisedCall
 from ._core.codes import Step, Wanted
 from ._core.masks import Mask
@@ -94,31 +93,18 @@ def weights(
 
 
 def top_keys(
-    q: Array,
-    k: Array,
-    weights: Array,
-    count: int,
-    mask: Mask | Array = None,
-    *,
-    lengths: Lengths | None = None,
-    positions: Positions | str | None = None,
+    q: Array, k: Array, weights: Array, count: int, mask: Mask | Array = None, **options: Any
 ) -> Array:
     """As `flashway.top_keys`, in int32. The two may differ where scores are within rounding."""
-    call = serialise_indexer(eager_frontend_of(q), q, k, weights, mask, lengths, positions)
+    call = serialise_indexer(eager_frontend_of(q), q, k, weights, mask, **options)
     return filled(Step.REFERENCE_TOP_KEYS, call, np.empty(lists_shape(call, count), np.int32))
 
 
 def key_scores(
-    q: Array,
-    k: Array,
-    weights: Array,
-    mask: Mask | Array = None,
-    *,
-    lengths: Lengths | None = None,
-    positions: Positions | str | None = None,
+    q: Array, k: Array, weights: Array, mask: Mask | Array = None, **options: Any
 ) -> Array:
     """As `flashway.key_scores`."""
-    call = serialise_indexer(eager_frontend_of(q), q, k, weights, mask, lengths, positions)
+    call = serialise_indexer(eager_frontend_of(q), q, k, weights, mask, **options)
     return filled(Step.REFERENCE_KEY_SCORES, call, np.empty(weights_shape(call, ())))
 
 

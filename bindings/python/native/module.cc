@@ -19,12 +19,6 @@ void run(Index step, const Numbers& code, const Reals& reals, const Arrays& arra
   without_gil([&] { run_step(static_cast<Step>(step), {wanted}, reader, threads); });
 }
 
-void delta_rule(Index bits, double scale, const Arrays& arrays) {
-  const KernelCall counted;
-  CallReader reader({&bits, 1}, {scale, 0, 0}, arrays);
-  without_gil([&] { run_delta_rule(reader, threads_for(arrays.at(0))); });
-}
-
 /// `report` gets each measurement. An exception in it ends the search.
 void tune(const Numbers& code, const Reals& reals, const Arrays& arrays, double seconds,
           bool backward, const Array& q_sizes, const Array& kv_sizes, PyObject* report) {

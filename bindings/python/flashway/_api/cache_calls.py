@@ -12,7 +12,7 @@ from .._core.native import Array, library
 from .._core.plans import Plan
 from .._core.serialise import flag, serialise
 from .._core.settings import has_float_out, result_shapes
-from .frontends import AnyArrays, eager_frontend_of
+from .frontends import ANY_ARRAYS, eager_frontend_of
 
 Batch = tuple[tuple[int, ...], tuple[int, ...]]
 """The ids of some sequences, and their counts of tokens if those are given."""
@@ -24,7 +24,7 @@ def integers(name: str, values: Any, least_rank: int) -> tuple[int, ...]:
     if type(values) is list and set(map(type, values)) == {int}:
         return tuple(values)
     return tuple(
-        SerialisedCall(AnyArrays()).integers(name, values, ".", least_rank).ravel().tolist()
+        SerialisedCall(ANY_ARRAYS).integers(name, values, ".", least_rank).ravel().tolist()
     )
 
 

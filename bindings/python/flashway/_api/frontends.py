@@ -1,6 +1,8 @@
 """Picks a framework by the type of q. A framework that is not imported cannot have made q."""
 
 import sys
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
@@ -35,18 +37,6 @@ def eager_frontend_of(q: Array) -> EagerFrontend:
     return numpy_frontend
 
 
-class AnyArrays:
-    """The NumPy frontend, for a mask that may hold tensors."""
-
-    SHARDS = False
-    arange = staticmethod(numpy_frontend.arange)
-    autocast = staticmethod(numpy_frontend.autocast)
-    float32_precision = staticmethod(numpy_frontend.float32_precision)
-    is_integer = staticmethod(numpy_frontend.is_integer)
-    seed_words = staticmethod(numpy_frontend.seed_words)
-    settings = staticmethod(numpy_frontend.settings)
-
-    def asarray(self, name: str, value: Array) -> Array:
-        return numpy_frontend.asarray(
-            name, value.numpy() if numpy_frontend.is_tensor(value) else value
-        )
+ANY_ARRAYS: Any = SimpleNamespace(**vars(numpy_frontend))
+"""The NumPy frontend, for a mask or a list that may also hold tensors."""
+ANY_ARRAYS.asarray = lambda _, x: np.asarray(x.numpy() if numpy_frontend.is_tensor(x) else x)

@@ -14,7 +14,7 @@ from .._core.native import Array, library
 from .._core.plans import planned
 from .._core.serialise import weights_shape, write_lse
 from .cache_calls import batch_of, integers, plan_append, plan_attend, serialise_on_cache
-from .frontends import AnyArrays, eager_frontend_of
+from .frontends import ANY_ARRAYS, eager_frontend_of
 from .never_compiled import never_compiled
 
 CacheType = Literal["f32", "bf16", "f16", "int8", "int4"]
@@ -23,12 +23,13 @@ _AS_GIVEN = -1
 
 
 def _numbers(**numbers: int) -> SerialisedCall:
-    call = SerialisedCall(AnyArrays())
+    call = SerialisedCall(ANY_ARRAYS)
     for name, number in numbers.items():
         call.number(name, number)
     return call
 
 
+@never_compiled
 class PagedCache:
     """One layer's keys and values for many sequences, in a pool of `max_tokens` or one that grows.
 
@@ -46,7 +47,6 @@ class PagedCache:
 
     __module__ = "flashway"
 
-    @never_compiled
     def __init__(
         self,
         *,
@@ -77,7 +77,6 @@ class PagedCache:
             call.code.append(_AS_GIVEN) if kind is None else call.choice(name, kind, _TYPES)
         self._handle, self._lock = library.cache_create(*call.code), new_lock()
 
-    @never_compiled
     def __copy__(self) -> "PagedCache":
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), _handle=self._call(library.cache_copy), _lock=new_lock())
@@ -104,27 +103,22 @@ class PagedCache:
         with self._lock:
             return function(self._handle, *_numbers(**numbers).code, *more)
 
-    @never_compiled
     def add_sequence(self) -> int:
         """Returns the id of an empty sequence."""
         return int(self._call(library.cache_add_sequence))
 
-    @never_compiled
     def fork(self, sequence: int) -> int:
         """Returns the id of a copy, which shares the pages."""
         return int(self._call(library.cache_fork, sequence=sequence))
 
-    @never_compiled
     def release(self, sequence: int) -> None:
         """Frees a sequence. Its id is refused from then on."""
         self._call(library.cache_release, sequence=sequence)
 
-    @never_compiled
     def save(self, sequence: int) -> bytes:
         """A sequence as bytes, from which `load` resumes it bit for bit, on any CPU."""
         return bytes(self._call(library.cache_save, sequence=sequence))
 
-    @never_compiled
     def load(self, saved: bytes | bytearray | memoryview) -> int:
         """Adds a sequence that a cache of the same shape, types and window saved. Returns its id.
 
@@ -132,18 +126,15 @@ class PagedCache:
         """
         return int(self._call(library.cache_load, np.frombuffer(saved, np.uint8)))
 
-    @never_compiled
     def roll_back(self, sequence: int, tokens: int) -> None:
         """Forgets the last tokens."""
         self._call(library.cache_roll_back, sequence=sequence, tokens=tokens)
 
-    @never_compiled
     def keep(self, sequence: int, start: int, numbers: Array) -> None:
         """Of the tokens from position `start` on, keeps those with these rising numbers."""
         kept = integers("numbers", numbers, 1)
         self._call(library.cache_keep, kept, sequence=sequence, start=start)
 
-    @never_compiled
     def append(
         self,
         sequences: Array,
@@ -158,7 +149,6 @@ class PagedCache:
         with self._lock:
             planned(eager_frontend_of(k).settings(), plan_append, self._handle, batch, k, v, layout)
 
-    @never_compiled
     def attend(
         self,
         /,
@@ -183,7 +173,6 @@ class PagedCache:
             call = self._handle, self._shapes[1][1], return_lse, batch, lengths, q, mask, options
             return planned(eager_frontend_of(q).settings(), plan_attend, *call)
 
-    @never_compiled
     def weights(
         self,
         /,
@@ -210,7 +199,6 @@ class PagedCache:
     def _lengths(self, sequences: Sequence[int]) -> list[int]:
         return [library.cache_length(self._handle, x) for x in sequences]
 
-    @never_compiled
     def read(self, /, sequence: int) -> tuple[Array, Array]:
         """A sequence's keys and values, as float32 NumPy arrays of [tokens, KV heads, dim]."""
         with self._lock:
@@ -224,22 +212,18 @@ class PagedCache:
         """Fills new arrays or tensors of [tokens, KV heads, dim], from position `start` on."""
         self._call(library.cache_read, k, v, sequence=sequence, start=start)
 
-    @never_compiled
     def length(self, sequence: int) -> int:
         """The position of the sequence's next token."""
         return int(self._call(library.cache_length, sequence=sequence))
 
-    @never_compiled
     def first_held(self, sequence: int) -> int:
         """The position of the first token that the sequence still holds: 0 without a window."""
         return int(self._call(library.cache_first_held, sequence=sequence))
 
-    @never_compiled
     def free_tokens(self) -> int:
         """The tokens that fit the free pages: 2⁶³ - 1, without `max_tokens`."""
         return int(self._call(library.cache_free_tokens))
 
-    @never_compiled
     def bytes_used(self) -> int:
         """The size of the pages that sequences hold."""
         return int(self._call(library.cache_bytes_used))

@@ -11,7 +11,7 @@ from .._core.codes import MaskCode
 from .._core.masks import Mask
 from .._core.native import Array, library
 from .._core.serialise import serialise
-from .frontends import AnyArrays
+from .frontends import ANY_ARRAYS
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +47,7 @@ def stored(
     zero = np.float32(0)
     q = np.broadcast_to(zero, (batch, queries, heads, 1))
     k = np.broadcast_to(zero, (batch, keys, 1, 1))
-    call = serialise(AnyArrays(), q, k, k, mask, lengths=lengths, positions=positions)
+    call = serialise(ANY_ARRAYS, q, k, k, mask, lengths=lengths, positions=positions)
     width, *saved = library.store(call.code, call.arrays)
     runs, squares = (np.frombuffer(x, np.int32).copy() for x in saved)
     bands = -(-queries // 64)

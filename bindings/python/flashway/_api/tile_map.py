@@ -6,7 +6,7 @@ from .._core.arguments import BlockSizes, Positions
 from .._core.call import SerialisedCall
 from .._core.masks import Mask, as_mask
 from .._core.native import Array, library
-from .frontends import AnyArrays
+from .frontends import ANY_ARRAYS
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def tile_map(
 
     `query_offset` is the first query's position: `keys - queries` for bottom right.
     """
-    call = SerialisedCall(AnyArrays())
+    call = SerialisedCall(ANY_ARRAYS)
     call.batch, call.heads, call.queries, call.keys = batch, heads, queries, keys
     call.positions = Positions.offset(query_offset)
     as_mask(mask)._write(call)

@@ -154,18 +154,5 @@ class PairBit:
     FIRST_OF_ENTRY = 4
 
 
-class DeltaRuleBit:
-    """The one integer of a call of the delta rule. Its arrays come in the order of these bits."""
-
-    G = 1  # After q, k and v.
-    BETA = 2
-    FIRST_STATE = 4
-    STARTS = 8
-    BACKWARD = 16  # dO comes in place of the output, and the gradient of each input at the end.
-    LAST_STATE = 32  # Or the gradient by it.
-    NORMALISE = 64
-    V_FIRST = 128  # The states' last two axes are swapped.
-
-
 def by_name(codes: type) -> dict[str, int]:
     return {name.lower(): code for name, code in vars(codes).items() if name.isupper()}

@@ -53,10 +53,7 @@ def serialise(
     only -inf hides a pair, and a type's lowest number is added like any other, as the frameworks
     add it. `cached` stands in for the lengths of k and v.
     """
-    call = SerialisedCall(frontend)
-    call.code.append(codes.Format.VERSION)
-    _check_kind("lengths", lengths, Lengths)
-    call.lengths = lengths
+    call = _begin(frontend, lengths)
     if layout not in ("bshd", "bhsd"):
         raise ValueError(f"flashway: layout is {layout!r}; expected one of ('bshd', 'bhsd')")
     if layout == "bhsd":
@@ -99,15 +96,7 @@ def serialise(
     if call.reals[2] > 0:
         _write_seed(call, seed, shared_dropout)
 
-    if lengths is not None:
-        _write_lengths(call, lengths)
-    if pages is not None:
-        _write_pages(call, pages.table if isinstance(pages, Pages) else pages)
-    if positions is not None:
-        _write_positions(call, positions)
-    call.code.append(Field.MASK)
-    as_mask(mask)._write(call)
-    return call
+    return _end(call, pages, positions, mask)
 
 
 def serialise_indexer(
@@ -116,14 +105,11 @@ def serialise_indexer(
     k: Array,
     weights: Array,
     mask: Mask | Array,
-    lengths: Lengths | None,
-    positions: Positions | str | None,
+    lengths: Lengths | None = None,
+    positions: Positions | str | None = None,
 ) -> SerialisedCall:
     """The heads are summed, so a mask sees only one, and no shard may take a part of them."""
-    call = SerialisedCall(frontend)
-    call.code.append(codes.Format.VERSION)
-    _check_kind("lengths", lengths, Lengths)
-    call.lengths = lengths
+    call = _begin(frontend, lengths)
     q, k = call.tensor("q", q, "b...", 4), call.tensor("k", k, "b...", 4)
     weights = call.asarray("weights", weights)
     if tuple(weights.shape) != tuple(q.shape[:3]):
@@ -133,8 +119,21 @@ def serialise_indexer(
     call.tensor("weights", weights[..., None], "b...", 4)
     call.batch, call.queries, call.keys = q.shape[0], q.shape[1], k.shape[1]
     call.heads = call.kv_heads = 1
-    if lengths is not None:
-        _write_lengths(call, lengths)
+    return _end(call, None, positions, mask)
+
+
+def _begin(frontend: Frontend, lengths: Lengths | None) -> SerialisedCall:
+    _check_kind("lengths", lengths, Lengths)
+    call = SerialisedCall(frontend)
+    call.code, call.lengths = [codes.Format.VERSION], lengths
+    return call
+
+
+def _end(call: SerialisedCall, pages: Any, positions: Any, mask: Mask | Array) -> SerialisedCall:
+    if call.lengths is not None:
+        _write_lengths(call, call.lengths)
+    if pages is not None:
+        _write_pages(call, pages.table if isinstance(pages, Pages) else pages)
     if positions is not None:
         _write_positions(call, positions)
     call.code.append(Field.MASK)

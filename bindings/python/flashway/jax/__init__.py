@@ -54,6 +54,7 @@ def dot_product_attention(
 
     What the kernels cannot serve, such as float64 or cuDNN, goes back to JAX and is counted.
     """
+    given = dict(locals())
     q, k, v = (x[(None,) * (4 - x.ndim)] for x in map(jnp.asarray, (query, key, value)))
     bias, mask, *lengths = (
         x if x is None or isinstance(x, Mask) else jnp.asarray(x)
@@ -63,20 +64,7 @@ def dot_product_attention(
         implementation, scale, local_window_size, lengths, q.shape[0]
     ):
         count_fallback(reason)
-        return jax.nn.dot_product_attention(
-            query,
-            key,
-            value,
-            bias,
-            mask,
-            scale=scale,
-            is_causal=is_causal,
-            query_seq_lengths=query_seq_lengths,
-            key_value_seq_lengths=key_value_seq_lengths,
-            local_window_size=local_window_size,
-            implementation=implementation,
-            return_residual=return_residual,
-        )
+        return jax.nn.dot_product_attention(**given | {"bias": bias, "mask": mask})
     out, lse = _stand_in.attend(
         q,
         k,
@@ -189,8 +177,6 @@ def flash_attention(
 
 
 def _blocks(params: Any) -> BlockSizes:
-    return (
-        BlockSizes()
-        if params is None
-        else BlockSizes(params.q_blocksize or 0, params.kv_blocksize or 0)
-    )
+    if params is None:
+        return BlockSizes()
+    return BlockSizes(params.q_blocksize or 0, params.kv_blocksize or 0)

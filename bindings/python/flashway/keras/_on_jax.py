@@ -17,12 +17,7 @@ def operation(original: Callable[..., Array], **arguments: Any) -> Array | str:
         None if arguments[name] is None else keras.ops.convert_to_tensor(arguments[name])
         for name in ("query", "key", "value", "bias", "mask")
     )
-    return _operation(q, k, v, bias, mask, arguments["scale"], arguments["is_causal"])
-
-
-def _operation(
-    q: Array, k: Array, v: Array, bias: Array, mask: Array, scale: Any, is_causal: bool
-) -> Array | str:
+    scale, is_causal = arguments["scale"], arguments["is_causal"]
     dtype = keras.backend.result_type(q.dtype, k.dtype, v.dtype)
     q, k, v, bias = (x if x is None else x.astype(dtype) for x in (q, k, v, bias))
     # What jax.nn refuses goes to code of Keras's own, which aligns fewer than four axes otherwise.

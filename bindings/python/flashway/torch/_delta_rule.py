@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from .._core import native
-from .._core.codes import DeltaRuleBit
 from ._delta_rule_by_tokens import by_tokens
 from ._frontend import is_transformed
 from ._operators import library
@@ -48,20 +47,10 @@ _forward_operator = torch.ops.flashway.delta_rule.default
 _backward_operator = torch.ops.flashway.delta_rule_backward.default
 
 
-def _run(call: Call, bits: int, more: list[Tensor]) -> None:
-    arrays = [call.q, call.k, call.v]
-    for bit, x in (
-        (DeltaRuleBit.G, call.g),
-        (DeltaRuleBit.BETA, call.beta),
-        (DeltaRuleBit.FIRST_STATE, call.first_state),
-        (DeltaRuleBit.STARTS, call.starts),
-    ):
-        if x is not None:
-            bits += bit
-            arrays.append(x)
-    bits += call.normalise * DeltaRuleBit.NORMALISE + call.v_first * DeltaRuleBit.V_FIRST
+def _run(call: Call, *results: Tensor | None) -> None:
+    """native/delta_rule.h has the order of the results."""
     scale = max(call.k.shape[-1], 1) ** -0.5 if call.scale is None else call.scale
-    native.library.delta_rule(bits, scale, arrays + more)
+    native.library.delta_rule(call[:7] + results, scale, call.normalise, call.v_first)
 
 
 def _empty_results(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -75,10 +64,7 @@ def _empty_results(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     out, last_state = _empty_results(*arguments)
-    if arguments[-1]:
-        _run(Call(*arguments[:-1]), DeltaRuleBit.LAST_STATE, [out, last_state])
-    else:
-        _run(Call(*arguments[:-1]), 0, [out])
+    _run(Call(*arguments[:-1]), out, last_state if arguments[-1] else None)
     return out, last_state
 
 
@@ -91,12 +77,8 @@ def _empty_gradients(*arguments: Any) -> tuple[Tensor, ...]:
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     *fields, d_out, d_last_state = arguments
     gradients = _empty_gradients(*arguments)
-    bits, more = DeltaRuleBit.BACKWARD, [d_out]
-    if d_last_state is not None:
-        bits += DeltaRuleBit.LAST_STATE
-        more.append(d_last_state)
-    more += (d for d, x in zip(gradients, fields, strict=False) if x is not None)
-    _run(Call(*fields), bits, more)
+    wanted = (None if x is None else d for d, x in zip(gradients, fields, strict=False))
+    _run(Call(*fields), d_out, d_last_state, *wanted)
     return gradients
 
 

@@ -143,10 +143,10 @@ def plan(
         positions = "bottom_right" if attn_mask.variant.name == "LOWER_RIGHT" else "top_left"
         mask, attn_mask = Causal(), None
 
-    batch, strides = None, None
+    batch, strides, has_three_axes = None, None, query.ndim == 3
     if pytorch_fuses(query, key, value, attn_mask, dropout_p, enable_gqa) and query.shape[-1] > 0:
         # PyTorch's fused result lies as `empty_like(query)` does, whatever the query's strides are.
-        strides = torch.empty_like(query[None] if query.ndim == 3 else query).stride()
+        strides = torch.empty_like(query[None] if has_three_axes else query).stride()
     if not _is_plain(query, key, value, enable_gqa):
         query, key, value, attn_mask, batch = _broadcast(query, key, value, attn_mask, enable_gqa)
     v_dim = value.shape[-1]
@@ -177,7 +177,7 @@ def plan(
     def run(*arrays: Tensor) -> Tensor:
         out: Tensor = forward(*arrays)[0]
         if strides is not None:
-            return out if batch is None else out[0]
+            return out[0] if has_three_axes else out
         if drops_all or v_dim == 0:
             out = out[..., :v_dim] * 0
         # PyTorch's unfused result is contiguous, and may be changed in place before backward.

@@ -143,7 +143,7 @@ class PagedLayer(cache_utils.CacheLayerMixin):
         if isinstance(state["pages"], tuple):
             settings, saved = state["pages"]
             self.pages = PagedCache.__new__(PagedCache)
-            self.pages.__setstate__((settings, saved.numpy().tobytes()))
+            self.pages.__setstate__((settings, saved.numpy()))
         self._take_edits()
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
