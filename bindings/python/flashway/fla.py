@@ -177,9 +177,8 @@ def chunk_gated_delta_rule(
     _refuse_beta_per_channel(beta)
     states = scale, initial_state, output_final_state, use_qk_l2norm_in_kernel
     gates = use_gate_in_kernel, A_log, dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval
-    return fused_recurrent_gated_delta_rule(
-        q, k, v, g, None, None, beta, *states, *gates, state_v_first, cu_seqlens
-    )
+    rest = *states, *gates, state_v_first, cu_seqlens
+    return fused_recurrent_gated_delta_rule(q, k, v, g, None, None, beta, *rest)
 
 
 def fused_recurrent_gated_delta_rule(

@@ -13,10 +13,9 @@ from ..jax import _stand_in
 
 
 def operation(original: Callable[..., Array], **arguments: Any) -> Array | str:
-    q, k, v, bias, mask = (
-        None if arguments[name] is None else keras.ops.convert_to_tensor(arguments[name])
-        for name in ("query", "key", "value", "bias", "mask")
-    )
+    q, k, v = (keras.ops.convert_to_tensor(arguments[name]) for name in ("query", "key", "value"))
+    pairs = arguments["bias"], arguments["mask"]
+    bias, mask = (x if x is None else keras.ops.convert_to_tensor(x) for x in pairs)
     scale, is_causal = arguments["scale"], arguments["is_causal"]
     dtype = keras.backend.result_type(q.dtype, k.dtype, v.dtype)
     q, k, v, bias = (x if x is None else x.astype(dtype) for x in (q, k, v, bias))
