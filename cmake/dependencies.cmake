@@ -3,6 +3,8 @@
 
 option(FLASHWAY_FETCH "Download the libraries that are missing or too old" ON)
 set(FLASHWAY_FETCH_DIR "${PROJECT_BINARY_DIR}/fetched" CACHE PATH "Where those are built and installed")
+# Python's source package has a folder here for each library that it carries. A checkout has none.
+set(flashway_carried "${CMAKE_CURRENT_LIST_DIR}/../archives")
 
 # The package, its oldest version, its release, that file's SHA-256, and the settings to build it with.
 set(flashway_HIGHWAY hwy 1.2 https://github.com/google/highway/archive/refs/tags/1.3.0.tar.gz
@@ -48,13 +50,13 @@ function(flashway_write_toolchain_settings file)
   file(WRITE "${file}" "${text}")
 endfunction()
 
-function(flashway_fetch name url sha256)
-  set(work "${FLASHWAY_FETCH_DIR}/${name}-work")
+# Sets `archive` to FLASHWAY_<name>_ARCHIVE, or else to the pinned release, downloaded into the folder.
+function(flashway_get_archive name url sha256 folder)
   set(archive "${FLASHWAY_${name}_ARCHIVE}")
-  file(REMOVE_RECURSE "${work}")
   if(NOT archive)
     message(STATUS "flashway: downloading ${url}")
-    set(archive "${work}/release.tar.gz")
+    cmake_path(GET url FILENAME file)
+    set(archive "${folder}/${file}")
     file(DOWNLOAD "${url}" "${archive}" TLS_VERIFY ON INACTIVITY_TIMEOUT 60 STATUS status)
     file(SHA256 "${archive}" found)
     if(NOT found STREQUAL sha256)
@@ -64,6 +66,13 @@ function(flashway_fetch name url sha256)
   elseif(NOT EXISTS "${archive}")
     message(FATAL_ERROR "flashway: FLASHWAY_${name}_ARCHIVE is ${archive}, which does not exist.")
   endif()
+  set(archive "${archive}" PARENT_SCOPE)
+endfunction()
+
+function(flashway_fetch name url sha256)
+  set(work "${FLASHWAY_FETCH_DIR}/${name}-work")
+  file(REMOVE_RECURSE "${work}")
+  flashway_get_archive(${name} "${url}" ${sha256} "${work}")
   file(ARCHIVE_EXTRACT INPUT "${archive}" DESTINATION "${work}/source")
   file(GLOB source "${work}/source/*")
 
@@ -103,6 +112,9 @@ macro(flashway_find name)
   if(NOT FLASHWAY_${name}_ARCHIVE)
     set(FLASHWAY_${name}_ARCHIVE "$ENV{FLASHWAY_${name}_ARCHIVE}" CACHE FILEPATH
       "A local archive to build, in place of downloading ${flashway_package}" FORCE)
+  endif()
+  if(NOT FLASHWAY_${name}_ARCHIVE)
+    file(GLOB FLASHWAY_${name}_ARCHIVE "${flashway_carried}/${name}/*")
   endif()
   if(flashway_package STREQUAL "Eigen3")  # Its 3.4 and 5 each turn down a request for the other.
     set(flashway_version 3.4...<6)
