@@ -149,6 +149,23 @@ use_eigen_source() {
     b4c198460eba6f28d34894e3a5710998818515104d6e74e5cc331ce31e46e626
 }
 
+can_build_manylinux() { [[ $(uname) == Linux ]] && have_conda; }
+
+# A compiler for glibc 2.28, the oldest Python that the wheel serves, and its build tools. The kernels
+# are tuned with g++ 12, but Arm's bf16 product needs 13.2.
+install_manylinux_tools() {
+  can_build_manylinux || fail "a manylinux wheel needs Linux, and micromamba, mamba or conda." \
+    "For this machine alone: python3 -m pip wheel --no-deps $root"
+  local platform gxx
+  case $(uname -m) in
+    x86_64) platform=linux-64 gxx=12 ;;
+    aarch64) platform=linux-aarch64 gxx=13 ;;
+    *) fail "flashway runs on x86_64 and aarch64, not on $(uname -m)" ;;
+  esac
+  conda_environment wheel "gxx_impl_$platform=$gxx" "sysroot_$platform=2.28" python=3.10 \
+    'python-build>=1.6' auditwheel patchelf
+}
+
 # For a compiler that cannot link this system's libraries: builds Highway and GoogleTest, and takes
 # the usual Eigen, which is only headers. configure_from_sources PRESET
 configure_from_sources() {
