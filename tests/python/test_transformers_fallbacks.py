@@ -12,7 +12,7 @@ import transformers
 import flashway as fw
 import flashway.transformers
 from problems import assert_near
-from tiny_models import IDS, PADDING, tiny_config, tiny_inputs, tiny_model
+from tiny_models import IDS, IS_OLDER, PADDING, tiny_config, tiny_inputs, tiny_model
 
 
 def models(model_type):
@@ -117,6 +117,27 @@ def test_export_to_onnx(model_type):
     mask = PADDING[[2, 0, 0]]
     (got,) = session.run(None, {"ids": IDS.numpy(), "mask": mask.numpy()})
     assert_near(got, (ours if model_type == "gemma2" else default)(IDS, mask), 2e-4)
+
+
+@pytest.mark.skipif(IS_OLDER, reason="its own masks cannot be traced for TorchScript")
+@pytest.mark.parametrize("model_type", ["bert", "llama"])
+def test_the_legacy_export_to_onnx_raises_no_alarm(model_type):
+    """The file is run with other sizes and padding than it was exported with."""
+    default, ours = (States(model).eval() for model in models(model_type))
+    file, names = io.BytesIO(), ["ids", "mask"]
+    axes = {name: {0: "batch", 1: "tokens"} for name in names}
+    with warnings.catch_warnings(record=True) as caught, fw.profile() as profile:
+        warnings.simplefilter("always")
+        torch.onnx.export(
+            ours, (IDS, PADDING), file, dynamo=False, input_names=names, dynamic_axes=axes
+        )
+    assert profile.fallbacks.keys() == {"tracing for TorchScript"}
+    assert [str(x) for x in caught if x.filename.startswith(fw.__path__[0])] == []
+    assert [str(x) for x in caught if "flashway" in str(x.message)] == []
+    ids, mask = IDS[1:, :9], PADDING[[2, 0], :9]
+    session = onnxruntime.InferenceSession(file.getvalue())
+    (got,) = session.run(None, {"ids": ids.numpy(), "mask": mask.numpy()})
+    assert_near(got, default(ids, mask), 2e-4)
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -148,7 +148,7 @@ def _before_forward(model: PreTrainedModel, args: Any, kwargs: dict[str, Any]) -
 def _start_watching(model: PreTrainedModel) -> None:
     """The outermost model that is called speaks for its parts."""
     watch = model.flashway_watch
-    if watch.is_done:
+    if watch.is_done or torch.jit.is_tracing():  # An export has to do without the kernels.
         return
     if not watch.has_run:
         watch.has_run = True

@@ -7,6 +7,7 @@ once if it is known to keep them apart, and otherwise once for each.
 import functools
 import inspect
 import threading
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -64,7 +65,12 @@ def keep_documents_apart(kind: Any) -> None:
     def forward_by_documents(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
         if not asked_for_fw(self):
             return forward(self, *args, **kwargs)
-        return _call(self, forward, parameters, args, kwargs)
+        if not torch.jit.is_tracing():
+            return _call(self, forward, parameters, args, kwargs)
+        # The tracer warns of each look at a size. Ours choose a way that serves other sizes too.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "", torch.jit.TracerWarning, __package__)
+            return _call(self, forward, parameters, args, kwargs)
 
     vars(forward_by_documents)["flashway_parameters"] = parameters
     kind.forward = forward_by_documents
