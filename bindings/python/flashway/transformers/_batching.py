@@ -1,7 +1,6 @@
 """transformers' continuous batching, whose step packs several requests into one row."""
 
 import functools
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,19 +9,12 @@ from transformers import PreTrainedModel
 from transformers.generation.continuous_batching import ContinuousBatchingManager
 from transformers.generation.continuous_batching.utils import build_attention_mask
 
-from .._core.arguments import Lengths
-from .._core.masks import Causal, Mask, Window
+from .._core.arguments import Lengths, Positions
+from .._core.masks import Causal, Window
 from ..torch._private import is_under_compile
 from ._lazy import LazyTensor, Recipe, plain
+from ._masks import MaskSource
 from ._private import implementation_of
-
-
-@dataclass(frozen=True)
-class Requests:
-    """What the lazy mask of such a step stands for. Its queries are each request's last tokens."""
-
-    mask: Mask
-    lengths: Lengths
 
 
 def allow_continuous_batching(name: str) -> None:
@@ -72,9 +64,8 @@ def _lazy_mask(
 
     if not q_starts.is_cpu:
         return make()
-    source = Requests(
-        Window.causal(window) if window else Causal(), Lengths.packed(q_starts, kv_starts)
-    )
+    mask = Window.causal(window) if window else Causal()
+    source = MaskSource(mask, Positions.bottom_right(), Lengths.packed(q_starts, kv_starts))
     return LazyTensor(shape, dtype, Recipe(source, make))
 
 

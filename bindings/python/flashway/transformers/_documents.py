@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.func import debug_unwrap  # Ids have no gradients, so unwrapping them loses nothing.
 from torch.nn.functional import pad
 from transformers.utils.import_utils import is_tracing
 
-from ._lazy import LazyTensor
+from ._lazy import Lazy
 from ._modes import values_are_hidden
 from ._private import assert_when_run, stands_for_no_values
 
@@ -24,12 +25,7 @@ def marked_in(given: dict[str, Any], batch: int, tokens: int) -> Tensor | None:
     if given.get(KEYWORD) is not None:
         ids = given[KEYWORD]
     elif (offsets := given.get("cu_seq_lens_q")) is not None:
-        ids = from_offsets(offsets, batch, tokens)
-        if ids is None:
-            raise ValueError(
-                f"flashway: cu_seq_lens_q ends at {int(offsets[-1])}; expected the "
-                f"{batch * tokens} tokens that the model was given"
-            )
+        ids = from_offsets(offsets, batch, tokens, must_fit=True)
     elif given.get("seq_idx") is not None:
         ids = torch.as_tensor(given["seq_idx"])
         if not _fits(ids, batch, tokens):
@@ -42,7 +38,7 @@ def marked_in(given: dict[str, Any], batch: int, tokens: int) -> Tensor | None:
     if ids is None or not _fits(ids, batch, tokens) or stands_for_no_values(ids):
         return None
     ids = pad((ids[:, 1:] != ids[:, :-1]).long(), (1, 0)).cumsum(1).expand(batch, -1)
-    return ids if is_traced(ids) or _unwrapped(ids).any() else None
+    return ids if is_traced(ids) or debug_unwrap(ids).any() else None
 
 
 def from_position_ids(positions: Any, mask: Any = None) -> Tensor | None:
@@ -53,7 +49,7 @@ def from_position_ids(positions: Any, mask: Any = None) -> Tensor | None:
     """
     if not isinstance(positions, Tensor) or positions.ndim != 2 or positions.shape[1] < 2:
         return None
-    # Each layer asks, and for a short prompt the operators below take longer than its attention.
+    # For a short prompt, the operators below take longer than its attention.
     if not values_are_hidden(positions) and all(
         row.count(row[0]) == 1 and 0 not in row[1:] for row in positions.tolist()
     ):
@@ -61,7 +57,7 @@ def from_position_ids(positions: Any, mask: Any = None) -> Tensor | None:
     tokens, visible = positions.shape[1], None
     if mask is None:
         is_real = torch.ones_like(positions, dtype=torch.bool)
-    elif not isinstance(mask, Tensor) or isinstance(mask, LazyTensor):
+    elif not isinstance(mask, Tensor) or isinstance(mask, Lazy):
         return None
     elif mask.ndim == 2 and mask.shape[1] >= tokens:
         is_real = mask[:, -tokens:] != 0
@@ -84,7 +80,9 @@ def from_position_ids(positions: Any, mask: Any = None) -> Tensor | None:
     return ids if values_are_hidden(ids) or ids.any() else None
 
 
-def from_offsets(cu_seq_lens: Any, batch: int, tokens: int) -> Tensor | None:
+def from_offsets(
+    cu_seq_lens: Any, batch: int, tokens: int, must_fit: bool = False
+) -> Tensor | None:
     """Ids of [batch, tokens] for offsets that count through all rows, or None if they do not."""
     offsets = torch.as_tensor(cu_seq_lens)
     indices = torch.arange(batch * tokens, device=offsets.device)
@@ -94,9 +92,14 @@ def from_offsets(cu_seq_lens: Any, batch: int, tokens: int) -> Tensor | None:
         return ids.view(batch, tokens)
     if offsets.ndim != 1 or len(offsets) < 2 or offsets[0] != 0 or (offsets.diff() < 0).any():
         raise ValueError(f"flashway: cu_seq_lens is {offsets}; expected offsets that rise from 0")
-    if offsets[-1] != batch * tokens:
-        return None
-    return torch.searchsorted(offsets[1:].long(), indices, right=True).view(batch, tokens)
+    if offsets[-1] == batch * tokens:
+        return torch.searchsorted(offsets[1:].long(), indices, right=True).view(batch, tokens)
+    if must_fit:
+        raise ValueError(
+            f"flashway: cu_seq_lens_q ends at {int(offsets[-1])}; expected the "
+            f"{batch * tokens} tokens that the model was given"
+        )
+    return None
 
 
 def positions_within(documents: Tensor) -> Tensor:
@@ -130,7 +133,7 @@ def readable(documents: Tensor) -> Tensor | None:
     """The ids as a plain tensor, unless they are traced or differ along an axis of `vmap`."""
     if is_traced(documents):
         return None
-    plain = _unwrapped(documents)
+    plain = debug_unwrap(documents)
     return plain if plain.ndim == documents.ndim else None
 
 
@@ -140,13 +143,8 @@ def refuse_if_packed(documents: Tensor, why: str) -> None:
     is_whole = (documents == documents[:, :1]).all()
     if is_traced(documents):
         assert_when_run(is_whole, message)
-    elif not _unwrapped(is_whole).all():
+    elif not debug_unwrap(is_whole).all():
         raise ValueError(message)
-
-
-def _unwrapped(tensor: Tensor) -> Tensor:
-    """Integers have no gradients, so nothing is lost by reading them from under `torch.func`."""
-    return torch.func.debug_unwrap(tensor)
 
 
 def _fits(ids: Tensor, batch: int, tokens: int) -> bool:

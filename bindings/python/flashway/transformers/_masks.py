@@ -1,7 +1,6 @@
 """Reads the masks of transformers, which are closures, as flashway's own."""
 
 import functools
-import inspect
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,36 +10,32 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
-from .._core.arguments import Positions
-from .._core.masks import Causal, Full, Mask, Segments, Window
+from .._core.arguments import Lengths, Positions
+from .._core.masks import Causal, DenseMask, Full, Mask, Segments, Window
 from ._default import defaults_to_eager
-from ._documents import positions_within
-from ._lazy import LazyTensor, Recipe
-from ._modes import is_asked_for_weights, values_are_hidden
+from ._lazy import LazyTensor, Recipe, TracedTensor
+from ._modes import follows_closures, is_asked_for_weights, values_are_hidden
 
 # One tensor for the queries and one for the keys, each [batch, tokens].
-_Pair = tuple[Tensor, Tensor]
+_Pair = tuple[Tensor, ...]
 
 
-@dataclass(frozen=True)
+@dataclass
 class MaskSource:
     """What a lazy mask stands for."""
 
     mask: Mask
     positions: Positions
-    function: Callable[..., Any]
-    indices: _Pair
-    padding: Tensor | None
+    lengths: Lengths | None = None
+    """In continuous batching, these keep the requests apart."""
+    padding: Tensor | None = None
     """False for the keys that are padding, [batch, 1, 1, keys]. None if there are none."""
-    wants_weights: bool
+    within: Any = None
+    """Gives the mask for a pair of positions within documents, by which chunks are counted."""
+    wants_weights: bool = False
     """Kept here so that a checkpointed layer still knows it when it runs again."""
-
-    def within(self, q_documents: Tensor, k_documents: Tensor) -> Mask:
-        """The mask, with its chunks counted from the start of each document."""
-        positions = positions_within(q_documents), positions_within(k_documents)
-        mask = _translate(self.function, self.indices, positions)
-        assert mask is not None
-        return mask if self.padding is None else mask & self.padding
+    unpacked: Tensor | None = None
+    """`position_ids` in which one layer has found no documents, so that the next need not look."""
 
 
 def make_mask(
@@ -55,46 +50,45 @@ def make_mask(
 ) -> Tensor | None:
     """For AttentionMaskInterface: the mask of the model's default attention, but made lazily."""
     is_additive = defaults_to_eager(type(options.get("config")))
-    if q_length != 1:
-        # A model leaves causality to the attention function only if that is called "sdpa".
-        options["allow_is_causal_skip"] = False
-
-    def make_dense(q_offset: int | Tensor, **changes: Any) -> Any:
-        make = masking_utils.eager_mask if is_additive else masking_utils.sdpa_mask
-        sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
-        return make(*sizes, mask_function, attention_mask, **{**options, **changes})
-
-    # A step of decoding has a small mask, or none.
-    if q_length == 1:
-        return make_dense(q_offset)
+    make_dense = masking_utils.eager_mask if is_additive else masking_utils.sdpa_mask
+    sizes, rest = (batch_size, q_length, kv_length), (kv_offset, mask_function, attention_mask)
+    if q_length == 1:  # A step of decoding has a small mask, or none.
+        return make_dense(*sizes, q_offset, *rest, **options)
+    # A model leaves causality to the attention function only if that is called "sdpa".
+    options["allow_is_causal_skip"] = False
     probe = torch.empty(0, device=options.get("device", "cpu"))
-    if values_are_hidden(probe) or not probe.is_cpu:
-        return make_dense(q_offset)
-    q_offset = int(q_offset)  # A static cache goes on to change its tensor.
+    is_traced = values_are_hidden(probe)
+    if not probe.is_cpu or (is_traced and not follows_closures()):
+        return make_dense(*sizes, q_offset, *rest, **options)
+    if isinstance(q_offset, Tensor):  # A static cache goes on to change its tensor.
+        q_offset = q_offset.clone().squeeze() if is_traced else int(q_offset)
     indices = (
-        torch.arange(q_offset, q_offset + q_length).expand(batch_size, -1),
+        (torch.arange(q_length) + q_offset).expand(batch_size, -1),
         torch.arange(kv_offset, kv_offset + kv_length).expand(batch_size, -1),
     )
-    mask = _translate(mask_function, indices, indices)
-    if mask is None:
-        return make_dense(q_offset)
     padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if padding is not None:
         padding = padding[:, None, None, kv_offset : kv_offset + kv_length]
-        if padding.all():
-            padding = None
-        else:
-            mask &= padding
-    if isinstance(mask, Full) and options.get("allow_is_bidirectional_skip"):
+        padding = padding if is_traced or not padding.all() else None
+
+    def within(*positions: Tensor) -> Mask | None:
+        mask = _translate(mask_function, indices, positions)
+        return mask if mask is None or padding is None else mask & DenseMask(padding)
+
+    def make() -> Tensor:
+        dense: Tensor = make_dense(*sizes, q_offset, *rest, **options)
+        return dense.clone(memory_format=torch.contiguous_format)
+
+    if (mask := within(*indices)) is None:
+        return make_dense(*sizes, q_offset, *rest, **options)
+    if options.pop("allow_is_bidirectional_skip", False) and isinstance(mask, Full):
         return None
-    positions = Positions.offset(q_offset, int(kv_offset))
-    return LazyTensor(
+    positions = Positions.offset(q_offset, kv_offset)
+    source = MaskSource(mask, positions, None, padding, within, is_asked_for_weights())
+    return (TracedTensor.of if is_traced else LazyTensor)(
         (batch_size, 1, q_length, kv_length),
         options.get("dtype", torch.float32) if is_additive else torch.bool,
-        Recipe(
-            MaskSource(mask, positions, mask_function, indices, padding, is_asked_for_weights()),
-            functools.partial(make_dense, q_offset, allow_is_bidirectional_skip=False),
-        ),
+        Recipe(source, make),
     )
 
 
@@ -113,8 +107,10 @@ def _translate(
     `indices` count the queries and the keys along their rows, and `positions` within documents.
     """
     queries, keys = indices
-    maker = _maker_of(function)
-    held = inspect.getclosurevars(function).nonlocals if maker else {}
+    if not (maker := _maker_of(function)):
+        return None
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    held = {name: cell.cell_contents for name, cell in cells}
     match maker:
         case "causal_mask_function":
             return Causal()

@@ -13,6 +13,7 @@ from ._private import implementation_of, is_collecting_weights
 
 NAME = "fw"
 IS_RECENT = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
+_READS_CLOSURES = torch.__version__ >= (2, 16)
 
 
 class _Request(threading.local):
@@ -41,6 +42,12 @@ def values_are_hidden(tensor: torch.Tensor) -> bool:
     if is_unobserved(tensor):  # The question below takes longer than a short prompt's attention.
         return False
     return bool(is_tracing(tensor) or tensor.is_meta or is_in_torch_func())
+
+
+def follows_closures() -> bool:
+    """Whether torch.compile is tracing for this process, and can look into a function's closure."""
+    is_compiled = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
+    return _READS_CLOSURES and is_compiled and not is_in_torch_func()
 
 
 def needs_gradients(*tensors: torch.Tensor | None) -> bool:

@@ -20,7 +20,7 @@ def find_obstacle_to_kernels(query: Tensor) -> str | None:
     """What keeps any of the kernels from a call with these queries."""
     if not query.is_cpu:
         return f"tensors on {query.device.type}"
-    if has_dispatch_of_its_own(query):
+    if type(query) is not Tensor and has_dispatch_of_its_own(query):
         return f"a tensor of the class {type(query).__name__}"
     if query.dtype not in FLOAT_TYPES:
         return type_name(query.dtype)
@@ -44,19 +44,22 @@ def find_obstacle(
         return obstacle
     if not (query.dtype is key.dtype is value.dtype or torch.is_autocast_enabled("cpu")):
         return "queries, keys and values of different types"
-    if not query.ndim == key.ndim == value.ndim == 4 or query.shape[0] not in (1, key.shape[0]):
+    shape = query.shape
+    if not len(shape) == key.ndim == value.ndim == 4 or (
+        shape[0] != 1 and shape[0] != key.shape[0]
+    ):
         return "tensors that are not [batch, heads, tokens, dim]"
     for name in _UNSERVED:
-        if arguments.get(name) is not None and arguments[name] is not False:
+        if name in arguments and arguments[name] is not None and arguments[name] is not False:
             return f"the argument {name}"
     if isinstance(arguments.get("scaling"), Tensor):
         return "a scale that is a tensor"
     if arguments.get("dropout") == 1:
         return "a dropout of 1"
     if mask is not None:
-        if not (mask.dtype == torch.bool or mask.dtype in FLOAT_TYPES):
+        if mask.dtype is not torch.bool and mask.dtype not in FLOAT_TYPES:
             return f"a mask of {type_name(mask.dtype)}"
-        if source_of(mask) and mask.shape[2:] != (query.shape[2], key.shape[2]):
+        if source_of(mask) and (mask.shape[2] != shape[2] or mask.shape[3] != key.shape[2]):
             return "a mask that was made for other lengths"
     if wants_weights and needs_gradients(query, key, value, mask, arguments.get("position_bias")):
         return "output_attentions with gradients"

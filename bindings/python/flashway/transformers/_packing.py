@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._batching import Requests
 from ._documents import KEYWORD, from_offsets, from_position_ids, refuse_if_packed
 from ._lazy import origin_of
 from ._masks import MaskSource
@@ -19,31 +18,34 @@ def documents_of(
     arguments: dict[str, Any],
 ) -> tuple[Tensor, Tensor] | None:
     """The ids of the queries' and the keys' documents, [batch, tokens] each, if rows are packed."""
-    batch, queries, keys = query.shape[0], query.shape[-2], key.shape[-2]
-    # In continuous batching, the mask keeps the requests apart.
-    if queries == 1 or "read_index" in arguments or isinstance(origin_of(mask), Requests):
-        return None
     source: MaskSource | None = origin_of(mask)
+    # In continuous batching, the mask keeps the requests apart.
+    if "read_index" in arguments or (source and source.lengths):
+        return None
+    ids, q_offsets = arguments.get(KEYWORD), arguments.get("cu_seq_lens_q")
+    if ids is None and q_offsets is None:
+        positions = arguments.get("position_ids")
+        is_unpadded = mask is None or (source is not None and source.padding is None)
+        if not is_unpadded or (source and source.unpacked is positions):
+            return None
+        if (ids := from_position_ids(positions)) is None:
+            if source and not torch.compiler.is_compiling():
+                source.unpacked = positions
+            return None
+    batch, queries, keys = query.shape[0], query.shape[-2], key.shape[-2]
     is_causal = getattr(module, "is_causal", False)
     # An empty static cache has slots after the queries' own keys, which the mask hides.
-    own_keys = keys == queries or (source is not None and is_causal and source.positions.q == 0)
-    q_offsets, k_offsets = arguments.get("cu_seq_lens_q"), arguments.get("cu_seq_lens_k")
+    start = source.positions.q if source and is_causal else None
+    own_keys = keys == queries or (isinstance(start, int) and start == 0)
     if q_offsets is not None:
-        ids = from_offsets(q_offsets, batch, queries)
-        if ids is None and own_keys and (is_causal or source is not None):
-            raise ValueError(
-                f"flashway: cu_seq_lens_q ends at {int(q_offsets[-1])}; expected the "
-                f"{batch * queries} tokens that {type(module).__name__} was given"
-            )
         # A part of the model that has other tokens, such as a vision tower, may get them too.
+        must_fit = own_keys and (is_causal or source is not None)
+        ids = from_offsets(q_offsets, batch, queries, must_fit)
+        k_offsets = arguments.get("cu_seq_lens_k")
         if ids is not None and k_offsets is not None and k_offsets is not q_offsets:
             key_ids = from_offsets(k_offsets, batch, keys)
             if key_ids is not None:
                 return ids, key_ids
-    else:
-        ids = arguments.get(KEYWORD)
-        if ids is None and (mask is None or (source is not None and source.padding is None)):
-            ids = from_position_ids(arguments.get("position_ids"))
     if ids is None or ids.shape[0] not in (1, batch) or ids.shape[1] != queries:
         return None
     if not own_keys:

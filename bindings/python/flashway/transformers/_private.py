@@ -13,6 +13,7 @@ __all__ = [
     "assert_when_run",
     "implementation_of",
     "is_collecting_weights",
+    "is_compiler_asking",
     "stands_for_no_values",
     "supports_sdpa",
     "takes_the_default_cache",
@@ -29,6 +30,11 @@ def tensor_without_storage(kind: Any, shape: Any, dtype: torch.dtype) -> Any:
 
 def assert_when_run(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
+
+
+def is_compiler_asking() -> bool:
+    """Whether this thread is inside torch.compile itself, which examines a graph's inputs."""
+    return torch._guards.CompileContext.try_get() is not None
 
 
 def stands_for_no_values(tensor: Tensor) -> bool:
