@@ -17,6 +17,7 @@ CASES = {
         "train",
         "whisper",
         "ragged",
+        "compiled_window",
         "short_prefill",
         "short_decode",
         "short_paged_decode",

@@ -105,6 +105,24 @@ def train(element_type: str) -> Contest:
     )
 
 
+def compiled_window(element_type: str) -> Contest:
+    """One Mistral layer on "fw", with 16,384 tokens and a window of 512: eager, then compiled."""
+    config = transformers.MistralConfig(
+        vocab_size=1024,
+        hidden_size=512,
+        intermediate_size=1024,
+        num_hidden_layers=1,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        sliding_window=512,
+    )
+    options = {"dtype": TYPES[element_type], "attn_implementation": "fw"}
+    model = transformers.AutoModel.from_config(config, **options).eval()
+    ids = torch.arange(16384)[None] % config.vocab_size
+    sides = [model, torch.compile(model, fullgraph=True)]
+    return contest_of(lambda side: side(ids, use_cache=False)[0], sides)
+
+
 def whisper(element_type: str) -> Contest:
     name = "openai/whisper-base"
     seconds = torch.arange(30 * 16000) / 16000
