@@ -30,11 +30,7 @@ def frontend_of(q: Array) -> RunningFrontend:
 
 def eager_frontend_of(q: Array) -> EagerFrontend:
     """For the tools, which read values at once. NumPy views a JAX array without a copy."""
-    if numpy_frontend.is_tensor(q):
-        import flashway.torch._frontend as torch_frontend
-
-        return torch_frontend
-    return numpy_frontend
+    return frontend_of(q) if numpy_frontend.is_tensor(q) else numpy_frontend  # type: ignore[return-value]
 
 
 ANY_ARRAYS: Any = SimpleNamespace(**vars(numpy_frontend))

@@ -139,13 +139,7 @@ def _in_gemma4(
     return _in_any_gemma(backend, self, (q, k, v, attention_mask), 1.0, training)
 
 
-def _in_any_gemma(
-    backend: Backend,
-    layer: Any,
-    arrays: tuple[Array, Array, Array, Array],
-    scale: float,
-    training: bool,
-) -> Any:
+def _in_any_gemma(backend: Backend, layer: Any, arrays: Any, scale: float, training: bool) -> Any:
     dropout = layer.dropout_layer if training else None
     return softmax_attention(
         backend, *arrays, scale=scale, soft_cap=layer.logit_soft_cap, dropout=dropout

@@ -66,11 +66,9 @@ def is_integer(value: Any) -> bool:
 def seed_words(seed: Any) -> Any:
     if seed is None:
         return torch.randint(2**63 - 1, (), device="cpu")
-    return (
-        torch.scalar_tensor((seed + 2**63) % 2**64 - 2**63, dtype=torch.int64)
-        if is_integer(seed)
-        else seed
-    )
+    if not is_integer(seed):
+        return seed
+    return torch.scalar_tensor((seed + 2**63) % 2**64 - 2**63, dtype=torch.int64)
 
 
 def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -115,9 +113,6 @@ def forward_for(
     return forward
 
 
-def result_of(step: int, call: SerialisedCall, shape: tuple[int, ...]) -> Tensor:
+def result_of(step: int, call: SerialisedCall, shape: tuple[int, ...]) -> Any:
     _check_devices(call.arrays)
-    found: Tensor = _operators.BY_STEP[step](
-        call.arrays, code_for_operator(call), call.reals, shape
-    )[0]
-    return found
+    return _operators.BY_STEP[step](call.arrays, code_for_operator(call), call.reals, shape)[0]

@@ -28,27 +28,9 @@ FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 library = torch.library.Library("flashway", "DEF")
 
-
-def _define(name: str, more_arguments: str = "") -> Any:
-    library.define(
-        f"{name}(Tensor[] arrays, SymInt[] code, float[] reals{more_arguments}) -> Tensor[]",
-        tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
-    )
-    return getattr(torch.ops.flashway, name).default
-
-
-forward_operator = _define("attention")
-backward_operator = _define("attention_backward", ", int wanted")
-"""After the call's own arrays come the output, `lse`, and the gradients by those."""
-weights_operator = _define("weights", ", SymInt[] shape")
-"""After the call's own arrays comes `lse`."""
-pairs_operator = _define("pairs", ", SymInt[] shape")
-"""After the call's own arrays comes the first query of a chunk: see _core/unfused.py."""
-top_keys_operator = _define("top_keys", ", SymInt[] shape")
-key_scores_operator = _define("key_scores", ", SymInt[] shape")
-
 Code = Sequence[int]
 Reals = Sequence[float]
+BY_STEP: dict[int, Any] = {}
 
 
 def run(step: int, code: Code, reals: Reals, arrays: Sequence[Tensor], wanted: int = 0) -> None:
@@ -99,13 +81,31 @@ def _empty_of(*dtypes: torch.dtype) -> Callable[..., list[Tensor]]:
     return lambda arrays, _code, _, shape: [arrays[0].new_empty(shape, dtype=x) for x in dtypes]
 
 
-def _kernel(step: int, empty: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
+def _define(name: str, more_arguments: str, step: int, empty: Callable[..., list[Tensor]]) -> Any:
     def kernel(arrays: Sequence[Tensor], code: Code, reals: Reals, *more: Any) -> list[Tensor]:
         results = empty(arrays, code, reals, *more)
         run(step, code, reals, [*arrays, *results], more[0] if step == Step.BACKWARD else 0)
         return results
 
-    return kernel
+    library.define(
+        f"{name}(Tensor[] arrays, SymInt[] code, float[] reals{more_arguments}) -> Tensor[]",
+        tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
+    )
+    library.impl(name, kernel, "CPU")
+    torch.library.register_fake(f"flashway::{name}", empty, lib=library)
+    return BY_STEP.setdefault(step, getattr(torch.ops.flashway, name).default)
+
+
+_SHAPE = ", SymInt[] shape"
+forward_operator = _define("attention", "", Step.FORWARD, _empty_results)
+backward_operator = _define("attention_backward", ", int wanted", Step.BACKWARD, _empty_gradients)
+"""After the call's own arrays come the output, `lse`, and the gradients by those."""
+weights_operator = _define("weights", _SHAPE, Step.WEIGHTS, _empty_of(torch.float32))
+"""After the call's own arrays comes `lse`."""
+pairs_operator = _define("pairs", _SHAPE, Step.PAIRS, _empty_of(torch.float32, torch.int32))
+"""After the call's own arrays comes the first query of a chunk: see _core/unfused.py."""
+top_keys_operator = _define("top_keys", _SHAPE, Step.TOP_KEYS, _empty_of(torch.int32))
+key_scores_operator = _define("key_scores", _SHAPE, Step.KEY_SCORES, _empty_of(torch.float32))
 
 
 def eager_forward(
@@ -178,18 +178,6 @@ def _vmap_rule(operator: Callable[..., list[Tensor]]) -> Callable[..., Any]:
     return rule
 
 
-BY_STEP = {}
-for _operator, _step, _empty in (
-    (forward_operator, Step.FORWARD, _empty_results),
-    (backward_operator, Step.BACKWARD, _empty_gradients),
-    (weights_operator, Step.WEIGHTS, _empty_of(torch.float32)),
-    (pairs_operator, Step.PAIRS, _empty_of(torch.float32, torch.int32)),
-    (top_keys_operator, Step.TOP_KEYS, _empty_of(torch.int32)),
-    (key_scores_operator, Step.KEY_SCORES, _empty_of(torch.float32)),
-):
-    BY_STEP[_step] = _operator
-    library.impl(_operator, _kernel(_step, _empty), "CPU")
-    torch.library.register_fake(_operator, _empty, lib=library)
 torch.library.register_vmap(pairs_operator, _vmap_rule(pairs_operator), lib=library)
 
 

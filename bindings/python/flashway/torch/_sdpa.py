@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.masks import Causal, Mask
+from .._core.masks import Causal, DenseMask, Mask
 from .._core.native import type_name
 from .._core.plans import Plan, planned
 from .._core.serialise import serialise
@@ -155,7 +155,7 @@ def plan(
     )
     bias = None
     if attn_mask is not None and attn_mask.dtype == torch.bool:
-        mask = attn_mask if mask is None else mask & attn_mask
+        mask = attn_mask if mask is None else mask & DenseMask(attn_mask)
     else:
         bias = attn_mask
     drops_all = dropout_p == 1

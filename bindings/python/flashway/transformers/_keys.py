@@ -10,10 +10,9 @@ from .._api.attention import plan_attention, weights
 from .._core.arguments import Positions
 from .._core.masks import Segments, Window
 from .._core.plans import planned
-from ..torch._private import settings
+from ..torch._private import needs_gradients, settings
 from ._cache_layers import Stored
 from ._lazy import plain, source_of
-from ._modes import needs_gradients
 
 # Added to a number below this, any logit is lost to rounding. float16 has no such number.
 _ABSORBS_LOGITS = -1e30
@@ -38,9 +37,8 @@ class Keys:
             return planned(settings(), plan_attention, *call)
         cache, sequences = self.stored.cache, self.stored.sequences
         mask, bias = _past_earlier_tokens(self.stored, mask, bias)
-        found = cache.attend(
-            sequences, query, mask, bias=bias, return_lse=return_lse, **self.options
-        )
+        options = {"bias": bias, "return_lse": return_lse, **self.options}
+        found = cache.attend(sequences, query, mask, **options)
         return found if return_lse else (found, None)
 
     def weights(self, query: Tensor, lse: Tensor, mask: Any, bias: Any) -> Any:
@@ -75,11 +73,8 @@ def _in_pages(query: Tensor, key: Tensor, value: Tensor, positions: Any) -> Stor
         return stored if queries == 1 or not stored.earlier else None
     if positions == "top_left":
         positions = Positions.top_left()
-    return (
-        stored
-        if not stored.earlier and positions.q - positions.kv == stored.tokens - queries
-        else None
-    )
+    are_last = positions.q - positions.kv == stored.tokens - queries
+    return stored if are_last and not stored.earlier else None
 
 
 def _past_earlier_tokens(stored: Stored, mask: Any, bias: Any) -> tuple[Any, Any]:

@@ -20,6 +20,11 @@ def assert_when_run(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
+def is_compiler_asking() -> bool:
+    """Whether this thread is inside torch.compile itself, which examines a graph's inputs."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
 def stands_for_no_values(tensor: Tensor) -> bool:
     """Whether it is only there to find shapes, and no trace is made that will run on values."""
     mode = None if torch.compiler.is_compiling() else getattr(tensor, "fake_mode", None)
