@@ -149,45 +149,37 @@ use_eigen_source() {
     b4c198460eba6f28d34894e3a5710998818515104d6e74e5cc331ce31e46e626
 }
 
+use_googletest_source() {
+  use_debian_source GOOGLETEST g/googletest/googletest_1.12.1.orig.tar.gz \
+    81964fe578e9bd7c94dfdb09c8e4d6e6759e19967e397dbea48d1c10e45d0df2
+}
+
 can_build_manylinux() { [[ $(uname) == Linux ]] && have_conda; }
 
 # A compiler for glibc 2.28, the oldest Python that the wheel serves, and its build tools. The kernels
-# are tuned with g++ 12, but Arm's bf16 product needs 13.2.
+# are tuned with g++ 12.
 install_manylinux_tools() {
   can_build_manylinux || fail "a manylinux wheel needs Linux, and micromamba, mamba or conda." \
     "For this machine alone: python3 -m pip wheel --no-deps $root"
-  local platform gxx
+  local platform
   case $(uname -m) in
-    x86_64) platform=linux-64 gxx=12 ;;
-    aarch64) platform=linux-aarch64 gxx=13 ;;
+    x86_64) platform=linux-64 ;;
+    aarch64) platform=linux-aarch64 ;;
     *) fail "flashway runs on x86_64 and aarch64, not on $(uname -m)" ;;
   esac
-  conda_environment wheel "gxx_impl_$platform=$gxx" "sysroot_$platform=2.28" python=3.10 \
+  conda_environment wheel "gxx_impl_$platform=12" "sysroot_$platform=2.28" python=3.10 \
     'python-build>=1.6' auditwheel patchelf
 }
 
 # For a compiler that cannot link this system's libraries: builds Highway and GoogleTest, and takes
-# the usual Eigen, which is only headers. configure_from_sources PRESET
+# the usual Eigen, which is only headers. configure_from_sources PRESET [CMAKE FLAG...]
 configure_from_sources() {
   use_highway_source
-  use_debian_source GOOGLETEST g/googletest/googletest_1.12.1.orig.tar.gz \
-    81964fe578e9bd7c94dfdb09c8e4d6e6759e19967e397dbea48d1c10e45d0df2
+  use_googletest_source
   configure release
   local eigen
   eigen=$(sed -n 's/^Eigen3_DIR:[A-Z]*=//p' "$root/build/release/CMakeCache.txt")
   libraries='' configure "$1" "-DEigen3_DIR=$eigen" \
     "-DCMAKE_FIND_ROOT_PATH=$root/build/$1" -DCMAKE_FIND_ROOT_PATH_MODE_PACKAGE=ONLY \
-    -DCMAKE_DISABLE_FIND_PACKAGE_{benchmark,CLI11,nlohmann_json,OpenMP}=ON
-}
-
-# Highway from conda-forge, with the libgcc that it needs, and GoogleTest built from Debian's source.
-# Eigen is only headers, so the host's will do.
-install_arm_libraries() {
-  [[ -d $root/.deps/arm/include/gtest ]] && return
-  CONDA_SUBDIR=linux-aarch64 conda_environment arm libhwy
-  need_debian_packages /usr/src/googletest googletest
-  cmake -S /usr/src/googletest -B "$root/build/arm-googletest" -DCMAKE_SYSTEM_NAME=Linux \
-    -DCMAKE_{C_COMPILER=aarch64-linux-gnu-gcc,CXX_COMPILER=aarch64-linux-gnu-g++} \
-    "-DCMAKE_INSTALL_PREFIX=$root/.deps/arm" >/dev/null
-  cmake --build "$root/build/arm-googletest" --target install >/dev/null
+    -DCMAKE_DISABLE_FIND_PACKAGE_{benchmark,CLI11,nlohmann_json,OpenMP}=ON "${@:2}"
 }

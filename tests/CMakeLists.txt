@@ -13,8 +13,8 @@ target_link_libraries(random_problems PUBLIC shared_reference)
 add_library(test_support STATIC support/dense.cc)
 target_link_libraries(test_support PUBLIC random_problems GTest::gmock GTest::gtest)
 
-add_executable(numerics_tests block_formats_test.cc delta_rule_test.cc gathering_test.cc gradients_test.cc indexer_test.cc int8_test.cc int16_test.cc
-  math_test.cc numbers_test.cc pitfalls_test.cc property_test.cc sharpness_test.cc)
+add_executable(numerics_tests bf16_test.cc block_formats_test.cc delta_rule_test.cc gathering_test.cc gradients_test.cc indexer_test.cc int8_test.cc int16_test.cc
+  math_test.cc numbers_test.cc pitfalls_test.cc property_test.cc rounded_decoding_test.cc sharpness_test.cc)
 add_executable(unit_tests additive_mask_test.cc checker_test.cc delta_rule_reference_test.cc dropout_test.cc eigen_test.cc layer_test.cc
   masks_test.cc patterns_test.cc reference_test.cc refusals_test.cc serving_test.cc tune_test.cc)
 add_executable(threads_tests guest_test.cc team_test.cc threads_test.cc)

@@ -74,7 +74,8 @@ TEST_P(BlockFormats, EveryMixOfTypesMatchesTheReference) {
                           .positions = Positions::bottom_right(),
                           .precision = choices.among({Precision::tensor, Precision::int16,
                                                       Precision::bf16, Precision::int8})};
-    detail::Call call = detail::describe(p.in, p.result, drawn.mask, options, {});
+    const BlockSizes blocks{.kv = choices.among<Index>({0, 0, 7, 150})};
+    detail::Call call = detail::describe(p.in, p.result, drawn.mask, options, blocks);
     const RandomTokens k(choices, type(), call.k.shape);
     const RandomTokens v(choices, type(), call.v.shape);
     call.k = k.tensor;
@@ -95,14 +96,6 @@ TEST_P(BlockFormats, EveryMixOfTypesMatchesTheReference) {
                                << format_of(call.v.type).name << ": " << report;
     }
   }
-}
-
-template <BlockFormat Block>
-std::vector<Block> random_blocks(Index count) {
-  Choices choices(1);
-  std::vector<Block> blocks(detail::to_size(count));
-  for (Block& block : blocks) block = random_block<Block>(choices);
-  return blocks;
 }
 
 TEST_P(BlockFormats, ANanScaleReachesOnlyTheQueriesThatSeeIt) {

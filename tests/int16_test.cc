@@ -45,7 +45,7 @@ TEST_P(Int16, AStepFollowsTheNormOrTheLargestNumber) {
   EXPECT_FLOAT_EQ(detail::int16_step(token), 30.0f / 46000);
   token[99] = 90;
   token[5] = NAN;
-  EXPECT_FLOAT_EQ(detail::int16_step(token), 90.0f / 32767);
+  EXPECT_FLOAT_EQ(detail::int16_step(token), 90.0f / (HWY_ARCH_ARM_A64 ? 32639 : 32767));
 }
 
 TEST_P(Int16, NoSumOverflowsWhereAllCodesAreLargestAndAgree) {

@@ -53,6 +53,20 @@ inline bool has_coarse_queries(const ggml_tensor& op) {
   return false;
 }
 
+/// Rounds no more coarsely than ggml's own kernel does.
+inline Precision precision_for(const ggml_tensor& op, const detail::Call& call) {
+  const auto caches_in = [&](detail::ElementType type) {
+    return call.k.type == type && call.v.type == type;
+  };
+  // Arm gains nothing from int16 there, and ggml rounds Q to bf16 beside such keys.
+  if (HWY_ARCH_ARM_A64 && caches_in(detail::ElementType::bf16)) return Precision::bf16;
+  // Under int16, decoding from f16 rounds only Q, and only to f16.
+  const bool decodes =
+      call.q.shape.seq * call.heads() <= detail::most_decode_rows * call.k.shape.heads;
+  const bool may_round = (decodes && caches_in(detail::ElementType::f16)) || has_coarse_queries(op);
+  return may_round ? Precision::int16 : Precision::tensor;
+}
+
 /// `precision` needs no reading, as all sums are float, and `most_visible_keys` is only a hint.
 inline detail::Call call_of(const ggml_tensor& op, Span<const float> slopes) {
   refuse_what_is_new(op, known_sources, known_parameters);
@@ -140,7 +154,7 @@ inline void flash_attn_ext(const ggml_tensor& op, const Setting& setting, Execut
                            Workspace& workspace) {
   const std::vector<float> slopes = alibi_slopes(parameter(op, max_bias), op.src[queries]->ne[2]);
   detail::Call call = call_of(op, slopes);
-  if (!setting.is_exact && has_coarse_queries(op)) call.options.precision = Precision::int16;
+  if (!setting.is_exact) call.options.precision = precision_for(op, call);
   call.options.executor = &threads;
   call.options.workspace = &workspace;
   run(call);

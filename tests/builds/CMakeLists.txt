@@ -118,6 +118,8 @@ endif()
 
 get_directory_property(tests TESTS)
 set_tests_properties(${tests} PROPERTIES LABELS packaging)
+# These two are slow, and left to ./run matrix consumers.
+set_tests_properties(consumer_from_archive consumer_from_install PROPERTIES LABELS consumers)
 
 # These are slow, and left to ./run matrix warnings.
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)

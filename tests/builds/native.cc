@@ -26,10 +26,10 @@ bool integer_products_are_right() {
 bool right_with_other_flags() {
   flashway::detail::Call call{};
   call.options.precision = flashway::Precision::bf16;
-  const flashway::detail::MatmulTraits matmul = flashway::detail::on_best_target(
-      [&](auto target) { return matmul_traits<float, false>(target, call, false); });
+  const flashway::detail::Arithmetic arithmetic = flashway::detail::on_best_target(
+      [&](auto target) { return arithmetic_on(target, call, flashway::detail::Stage::forward); });
   const bool has_bf16_product = (hwy::SupportedTargets() & HWY_TARGETS & HWY_AVX3_ZEN4) != 0 &&
                                 flashway::detail::cpu_maker() == flashway::detail::CpuMaker::amd;
   return attention_is_right() && integer_products_are_right() &&
-         (!has_bf16_product || matmul.numbers_per_cell == 2);
+         (!has_bf16_product || arithmetic.keys == flashway::detail::Rounding::bf16);
 }

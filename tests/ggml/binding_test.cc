@@ -157,15 +157,22 @@ class Problem {
   ggml_tensor *table_ = nullptr, *sinks_ = nullptr;
 };
 
+/// Calls are rounded only where ggml rounds Q too.
+double tolerance_for(const Case& c) {
+#ifdef __aarch64__
+  if (c.k_type == GGML_TYPE_BF16 && c.v_type == c.k_type) return 4e-3;
+  if (c.k_type == GGML_TYPE_F16 && c.queries == 1) return 2 * int16_tolerance;
+#endif
+  return ggml_is_quantized(c.k_type) || c.k_type == GGML_TYPE_BF16 ? int16_tolerance : tolerance;
+}
+
 /// In decoding and for a prompt, with the same bits on one thread and on five.
 void expect_served(Case c) {
   for (const std::int64_t queries : {1, 37}) {
     c.queries = queries;
     Problem problem(c);
     const std::vector alone = problem.run(1);
-    const bool may_round =
-        queries > 1 && (ggml_is_quantized(c.k_type) || c.k_type == GGML_TYPE_BF16);
-    EXPECT_LT(problem.error_of(alone), may_round ? int16_tolerance : tolerance) << queries;
+    EXPECT_LT(problem.error_of(alone), tolerance_for(c)) << queries;
     EXPECT_EQ(problem.run(5), alone) << queries << " queries";
   }
 }
@@ -248,15 +255,18 @@ TEST(Ggml, UsesInt16OnlyWhereQIsCoarserAnyway) {
   EXPECT_EQ(with_weights > tolerance,
             error_in({.k_type = GGML_TYPE_Q8_0, .queries = 37}) > tolerance);
 
-  Problem problem({.k_type = GGML_TYPE_Q8_0, .queries = 37});
-  EXPECT_GT(problem.error_of(problem.run(2, /*with_own_kernel=*/true)), 5 * int16_tolerance);
+  for (const std::int64_t queries : {1, 37}) {
+    Problem problem({.k_type = GGML_TYPE_Q8_0, .queries = queries});
+    EXPECT_GT(problem.error_of(problem.run(2, /*with_own_kernel=*/true)), 5 * int16_tolerance);
+  }
 }
 
 /// CTest runs this with FLASHWAY_GGML=exact.
 TEST(GgmlWhenExact, RoundsNoCall) {
-  for (const Case& c : {Case{.queries = 37, .weights = GGML_TYPE_Q8_0},
-                        Case{.k_type = GGML_TYPE_Q8_0, .queries = 37},
-                        Case{.k_type = GGML_TYPE_BF16, .queries = 37}}) {
+  for (const Case& c :
+       {Case{}, Case{.queries = 37, .weights = GGML_TYPE_Q8_0}, Case{.k_type = GGML_TYPE_Q8_0},
+        Case{.k_type = GGML_TYPE_Q8_0, .queries = 37},
+        Case{.k_type = GGML_TYPE_BF16, .queries = 37}}) {
     Problem problem(c);
     EXPECT_LT(problem.error_of(problem.run(2)), tolerance) << ggml_type_name(c.k_type);
   }

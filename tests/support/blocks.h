@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstring>
+#include <vector>
 
 #include "flashway/detail/call.h"
 #include "support/strided_tensor.h"
@@ -23,6 +24,14 @@ Block random_block(Choices& choices) {
   }
   if constexpr (detail::HasOffset<Block>) detail::store_float(choices.normal(), &block.offset);
   return block;
+}
+
+template <BlockFormat Block>
+std::vector<Block> random_blocks(Index count) {
+  Choices choices(1);
+  std::vector<Block> blocks(detail::to_size(count));
+  for (Block& block : blocks) block = random_block<Block>(choices);
+  return blocks;
 }
 
 /// In any type that K and V may have.

@@ -36,11 +36,10 @@ inline bool has_integer_keys(const MatmulTraits& kind) {
 template <class KV, Reach Reaches>
 ForwardChoices forward_matmuls(const Call& call) {
   return on_best_target([&](auto target) {
-    const ForwardChoice panels = choose_forward<KV, Reaches>(target, call, false);
-    ForwardChoices choices{panels, choose_forward<KV, Reaches>(target, call, true),
-                           has_integer_keys(panels.traits)
-                               ? choose_forward<KV, Reach::floats>(target, call, false)
-                               : panels};
+    const ForwardChoice panels = choose_forward<Reaches>(target, call);
+    ForwardChoices choices{
+        panels, choose_decoding<KV>(target, call),
+        has_integer_keys(panels.traits) ? choose_forward<Reach::floats>(target, call) : panels};
     if constexpr (std::is_void_v<KV>) {
       choices.widen_keys.blocks = block_widener<KV>(target, call.k.type);
       choices.widen_values.blocks = block_widener<KV>(target, call.v.type);
@@ -69,10 +68,13 @@ void run_backward(const Call& call, const GradientCall& d, const ErasedMask& mas
                 }));
 }
 
+FLASHWAY_ENTRY Arithmetic arithmetic_on_this_cpu(const Call& call, Stage stage) {
+  return on_best_target([&](auto target) { return arithmetic_on(target, call, stage); });
+}
+
 FLASHWAY_ENTRY Arithmetic forward_arithmetic(const Call& call, const Sequence& sequence) {
-  return on_best_target([&](auto target) {
-    return matmul_traits<float, false>(target, call, forward_decodes(call, sequence)).arithmetic;
-  });
+  return arithmetic_on_this_cpu(call,
+                                forward_decodes(call, sequence) ? Stage::decoding : Stage::forward);
 }
 
 FLASHWAY_ENTRY float int16_step(Span<const float> token) {
@@ -100,11 +102,6 @@ FLASHWAY_ENTRY void int8_centres(Span<float> keys, Index dim) {
         std::copy_n(centres.row(number), dim, &keys[key * dim]);
     }
   }
-}
-
-FLASHWAY_ENTRY Arithmetic backward_arithmetic(const Call& call) {
-  return on_best_target(
-      [&](auto target) { return matmul_traits<float, true>(target, call, false).arithmetic; });
 }
 
 }  // namespace flashway::detail

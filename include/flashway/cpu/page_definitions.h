@@ -20,8 +20,7 @@ inline ForwardChoices matmuls_on_cache(const Call& call) {
   return on_best_target([&](auto target) {
     const Wideners widen{.cached_token = token_kernels_of(target).load};
     return ForwardChoices{choose_on_cache(target, call, false), choose_on_cache(target, call, true),
-                          choose_forward<CachedKeys, Reach::floats>(target, call, false), widen,
-                          widen};
+                          choose_forward<Reach::floats>(target, call, Stage::pages), widen, widen};
   });
 }
 

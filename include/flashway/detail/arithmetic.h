@@ -1,13 +1,19 @@
 // How far a pass rounds the operands of its matrix products.
 #pragma once
 
+#include <algorithm>
+#include <cmath>
+
 #include "flashway/dropout.h"
 #include "flashway/element.h"
 #include "flashway/index.h"
 
 namespace flashway::detail {
 
-enum class Rounding { none, bf16, int8, int16 };
+enum class Rounding { none, bf16, int8, int16, f16 };
+
+/// Which matmuls are meant: those on panels of queries, of decoding, or on a PagedCache's pages.
+enum class Stage { forward, backward, decoding, pages };
 
 /// Sums, logits and the softmax are always in float.
 struct Arithmetic {
@@ -29,6 +35,13 @@ inline constexpr float int16_largest_norm = 46000;
 inline constexpr float int16_largest_reach = 65000;
 /// The most tokens in such a sum. Rounding may add half a code for each.
 inline constexpr Index int16_longest_sum = 128;
+
+/// Decoding rounds a query to f16 after multiplying it by this power of two, which takes its
+/// largest finite number close to f16's. A query of f16 is never scaled down, and so stays exact.
+inline float f16_factor(float largest) {
+  if (largest == 0 || (largest >= 0x1p14f && largest <= 65504)) return 1;
+  return std::ldexp(1.0f, std::min(14 - std::ilogb(largest), 100));
+}
 
 /// Under Precision::int8, the most weights that are rounded with one step.
 inline constexpr Index int8_longest_sum = 128;

@@ -62,8 +62,8 @@ struct PartialResult {
 FLASHWAY_ENTRY void run_merge(const PartialResult& total, const PartialResult& part);
 
 /// What the passes round on this CPU. The weights take forward's arithmetic.
+FLASHWAY_ENTRY Arithmetic arithmetic_on_this_cpu(const Call& call, Stage stage);
 FLASHWAY_ENTRY Arithmetic forward_arithmetic(const Call& call, const Sequence& sequence);
-FLASHWAY_ENTRY Arithmetic backward_arithmetic(const Call& call);
 
 /// The step to which Precision::int16 rounds a token's finite numbers on this CPU.
 FLASHWAY_ENTRY float int16_step(Span<const float> token);

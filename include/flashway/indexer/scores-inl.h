@@ -198,7 +198,8 @@ class Scorer {
     gemm.ahead_step =
         to_size(ceil_div(stream_.size(), ceil_div(call_.heads(), tile_rows) * gemm.steps));
     for (Index left = call_.heads(); left > 0; left -= gemm.rows) {
-      gemm.rows = left == 8 ? 4 : std::min<Index>(tile_rows, left);  // As column_strip() cuts them.
+      gemm.rows =
+          left == 8 ? 4 : std::min<Index>(tile_rows, left);  // As for_each_row_tile() cuts them.
       run_gemm<StreamingRectifyingCell>(gemm);
       gemm.a += gemm.rows * gemm.a_row;
       gemm.row_scales += gemm.rows;

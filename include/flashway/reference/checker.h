@@ -53,6 +53,15 @@ reference::Difference worst_of(const std::string& name, const std::array<Index, 
   return found;
 }
 
+/// As decoding rounds its queries.
+inline void round_to_f16(Numbers& rows) {
+  for (Index i = 0; i < rows.rows(); ++i) {
+    const double factor = f16_factor(static_cast<float>(finite_part(rows.row(i)).abs().maxCoeff()));
+    for (double& number : rows.row(i))
+      number = round_to(ElementType::f16, number * factor) / factor;
+  }
+}
+
 /// The exact results for operands that are rounded in one way, and their tolerances.
 struct Expectation {
   /// Without `everywhere`, each sequence gets the arithmetic that its pass takes on this CPU.
@@ -69,18 +78,19 @@ struct Expectation {
     Arithmetic arithmetic;
     std::optional<QuantisedDoubts> doubts;
     const auto round_operands = [&](NaiveHead& h) {
-      arithmetic = everywhere.value_or(extras.d != nullptr ? backward_arithmetic(call)
-                                                           : forward_arithmetic(call, h.sequence));
+      arithmetic =
+          everywhere.value_or(extras.d != nullptr ? arithmetic_on_this_cpu(call, Stage::backward)
+                                                  : forward_arithmetic(call, h.sequence));
       const auto round_if = [](Rounding rounding, Numbers& rows) {
         if (rounding == Rounding::int16) round_to_int16(rows);
+        if (rounding == Rounding::f16) round_to_f16(rows);
         if (rounding != Rounding::bf16) return;
         rows = rows.unaryExpr([](double x) -> double { return round_to(ElementType::bf16, x); });
       };
       for (Numbers* rows : {&h.q, &h.d_out}) round_if(arithmetic.queries, *rows);
       for (Numbers* rows : {&h.k, &h.v}) round_if(arithmetic.keys, *rows);
-      if (arithmetic.keys == Rounding::int16) {
-        for (Numbers* rows : {&h.q, &h.k}) spread_nan(*rows);
-      }
+      if (arithmetic.queries == Rounding::int16) spread_nan(h.q);
+      if (arithmetic.keys == Rounding::int16) spread_nan(h.k);
       doubts.reset();
       if (arithmetic.keys == Rounding::int8) doubts.emplace(h);
     };
@@ -117,13 +127,17 @@ class Checker {
 
  private:
   /// Where a precision lets operands be rounded, a result from unrounded ones is right too. And
-  /// a PagedCache and the ring round other operands than forward does.
+  /// gathered keys, a PagedCache and the ring round other operands than forward does.
   const std::deque<Expectation>& alternatives() {
     if (!alternatives_.empty()) return alternatives_;
-    const Rounding rounding = backward_arithmetic(call_).weights;
-    if (rounding == Rounding::none && call_.options.precision != Precision::int8)
+    const Rounding rounding = arithmetic_on_this_cpu(call_, Stage::backward).weights;
+    const Arithmetic decoding =
+        extras_.d == nullptr ? arithmetic_on_this_cpu(call_, Stage::decoding) : Arithmetic{};
+    if (rounding == Rounding::none && decoding == Arithmetic{} &&
+        call_.options.precision != Precision::int8)
       return alternatives_;
     alternatives_.emplace_back(call_, extras_, mask_, Arithmetic{.weights = rounding});
+    if (decoding != Arithmetic{}) alternatives_.emplace_back(call_, extras_, mask_, decoding);
     const bool changes_operands =
         rounding == Rounding::int16 ||
         (rounding == Rounding::bf16 &&

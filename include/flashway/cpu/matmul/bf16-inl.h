@@ -12,8 +12,6 @@ namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 struct Bf16Matmul : PanelMatmul<Bf16Cell> {
   static constexpr bool is_built = Bf16Cell::is_built;
   static constexpr Reach least_reach = Reach::bf16;
-
-  static bool serves(const Call& call, bool /*decodes*/) { return Bf16Cell::serves(call); }
 };
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE

@@ -86,15 +86,15 @@ inline bool corrects_d_queries(const Plan& plan, const GradientCall& d) {
                          plan.matmul.arithmetic.weights != Rounding::none);
 }
 
-/// `is_built` says whether this instruction set and this type of K and V have the kind at all,
-/// and `least_reach` which passes compile it.
-/// `decodes` says that a task has too few queries to fill the lanes. A kind also names the class
-/// that implements ForwardMatmul as `Forward`, and if it has one, that for backward as `Backward`.
+/// A kind of matmul on panels, which serves the calls whose arithmetic has its `rounding`.
+/// `is_built` says whether this instruction set has the kind at all, and `least_reach` which passes
+/// compile it. A kind also names the class that implements ForwardMatmul as `Forward`, and if it
+/// has one, that for backward as `Backward`.
 template <class Kind>
-concept MatmulKind = requires(const Call& call, bool decodes) {
+concept MatmulKind = requires(const Call& call) {
   { Kind::is_built } -> std::convertible_to<bool>;
   { Kind::least_reach } -> std::convertible_to<Reach>;
-  { Kind::serves(call, decodes) } -> std::same_as<bool>;
+  { Kind::rounding } -> std::convertible_to<Rounding>;
   { Kind::traits(call) } -> std::same_as<MatmulTraits>;
   typename Kind::Forward;
 };

@@ -8,7 +8,9 @@
 
 #include "flashway/cpu/kv/reader.h"
 #include "flashway/cpu/kv/whole_vector_reader.h"
+#include "flashway/cpu/matmul/arithmetic-inl.h"
 #include "flashway/cpu/matmul/concept.h"
+#include "flashway/cpu/matmul/decode_cells-inl.h"
 #include "flashway/cpu/matmul/decode_gemms-inl.h"
 #include "flashway/cpu/schedule/plan.h"
 #include "flashway/cpu/schedule/task.h"
@@ -25,15 +27,6 @@
 #include "flashway/cpu/simd/target/begin.h"
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 
-/// Whether the matmul with K or V takes bf16 pairs.
-inline bool decodes_in_pairs(const Call& call, const Tensor& side) {
-  return side.type == ElementType::bf16 && side.shape.dim % (2 * widest_vector) == 0 &&
-         Bf16Cell::serves(call);
-}
-
-template <class KV>
-inline constexpr bool may_be_bf16 = std::same_as<KV, bf16> || std::is_void_v<KV>;
-
 /// A task is one panel that spans several KV heads, so it reads a token-major cache straight
 /// through.
 template <class KV>
@@ -48,15 +41,14 @@ class DecodeForward final : public ForwardMatmul {
         keys_(plan_, context.arena, k_.of_tensor),
         values_(plan_, context.arena, v_.of_tensor),
         queries_(context.arena.matrix(panel_lanes, call_.dim())),
+        cells_(queries_),
         output_(context.arena.matrix(panel_lanes, call_.v_dim())),
         sum_(visit_stored<KV>(call_.v.type, []<class T>(T) { return sum_for<T>(); })) {
-    dot_ = visit_stored<KV>(call_.k.type, []<class T>(T) { return dot_for<T>(); });
-    if constexpr (may_take_pairs) {
-      has_value_pairs_ = decodes_in_pairs(call_, call_.v);
-      if (!decodes_in_pairs(call_, call_.k)) return;
-      pack_queries_ = &Bf16Cell::pack;
-      dot_ = &decode_dot<Bf16Cell, bf16>;
-    }
+    const Arithmetic arithmetic = arithmetic_of(call_, Stage::decoding);
+    visit_stored<KV>(call_.k.type,
+                     [&]<class T>(T) { choose_dot<DecodedAs<T>>(arithmetic.queries); });
+    has_value_pairs_ = arithmetic.weights == Rounding::bf16;
+    if (round_queries_ != nullptr) cells_ = context.arena.matrix(panel_lanes, call_.dim());
   }
 
   void begin(const Task& task, Index number) override {
@@ -65,6 +57,9 @@ class DecodeForward final : public ForwardMatmul {
     if (keys_.is_padded()) zero(queries_, panel.lanes());
     pack_queries_(call_.q.type, PanelRows(call_.q, task.sequence.batch, panel),
                   {.by_channels = queries_});
+    if (round_queries_ != nullptr)
+      round_queries_(queries_, panel.lanes(), round_up(call_.dim(), vector_lanes), cells_,
+                     query_factors_.data());
     zero_output(number, panel.lanes());
     // For a cache that fits beside the core, prefetching only takes time.
     const Index key_bytes = call_.k.shape.heads * (keys_.row_bytes() + values_.row_bytes());
@@ -76,7 +71,8 @@ class DecodeForward final : public ForwardMatmul {
                       float* scores) override {
     next_keys_ = block.next;
     plan_.reads_values ? expect(v_, at.keys) : expect(k_, next_keys_);
-    dot_(at.tile, keys_.read(task, at.keys), queries_, plan_.scale, scores, *lookahead_.queue());
+    dot_(at.tile, keys_.read(task, at.keys), cells_, plan_.scale, scores, *lookahead_.queue());
+    if (round_queries_ != nullptr) multiply_by_query_factors(at.tile, scores);
     return nullptr;
   }
 
@@ -102,16 +98,39 @@ class DecodeForward final : public ForwardMatmul {
   void zero_output(Index /*number*/, Index lanes) override { zero(output_, lanes); }
 
  private:
-  static constexpr bool may_take_pairs = Bf16Cell::is_built && may_be_bf16<KV>;
+  static constexpr bool may_take_pairs =
+      Bf16Cell::is_built && (std::same_as<KV, bf16> || std::is_void_v<KV>);
 
   template <class T>
-  static auto dot_for() {
-    return &decode_dot<FloatCell, DecodedAs<T>>;
+  void choose_dot([[maybe_unused]] Rounding queries) {
+    dot_ = &decode_dot<FloatCell, T>;
+    if (queries == Rounding::none) return;
+    if constexpr (std::same_as<T, bf16> && may_take_pairs) {
+      pack_queries_ = &Bf16Cell::pack;
+      dot_ = &decode_dot<Bf16Cell, T>;
+    } else if constexpr (BlockFormat<T> && may_multiply_codes) {
+      round_queries_ = &CodeCell<T>::round_queries;
+      dot_ = &decode_dot<CodeCell<T>, T>;
+#if HWY_ARCH_ARM_A64
+    } else if constexpr (std::same_as<T, f16>) {
+      round_queries_ = &F16Cell::round_queries;
+      dot_ = &decode_dot<F16Cell, T>;
+#endif
+    }
   }
 
   template <class T>
   static auto sum_for() {
     return &decode_sum<FloatCell, DecodedAs<T>>;
+  }
+
+  void multiply_by_query_factors(const Tile& tile, float* scores) const {
+    for (Index lane = 0; lane < tile.lanes; lane += vector_lanes) {
+      const Vector factors = load(query_factors_.data() + lane);
+      float* at = scores + lane;
+      for (Index key = tile.keys; key > 0; --key, at += panel_lanes)
+        store(hn::Mul(load(at), factors), at);
+    }
   }
 
   /// A pair must not hold a hidden value, which may be NaN.
@@ -131,30 +150,17 @@ class DecodeForward final : public ForwardMatmul {
   const KvReader& v_;
   Lookahead& lookahead_;
   WholeVectorReader keys_, values_;
-  Matrix queries_, output_;
+  Matrix queries_, cells_, output_;
   decltype(&FloatCell::pack) pack_queries_ = &FloatCell::pack;
   void (*dot_)(const Tile&, const CacheRows&, Matrix, float, float*, PrefetchQueue&) = nullptr;
   void (*sum_)(const Tile&, const float*, const CacheRows&, const float*, Matrix, PrefetchQueue&);
+  void (*round_queries_)(Matrix rows, Index count, Index width, Matrix& cells,
+                         float* factors) = nullptr;
+  alignas(64) PerLane<float> query_factors_{};
   bool has_value_pairs_ = false;
   bool prefetches_ = false;
   const Task* task_ = nullptr;
   Tokens next_keys_{};
-};
-
-template <class KV>
-struct DecodeMatmul {
-  using Forward = DecodeForward<KV>;
-  static constexpr bool is_built = !std::same_as<KV, CachedKeys>;
-  static constexpr Reach least_reach = Reach::floats;
-
-  static bool serves(const Call& /*call*/, bool decodes) { return decodes; }
-
-  static MatmulTraits traits(const Call& call) {
-    const auto rounding = [&](const Tensor& side) {
-      return decodes_in_pairs(call, side) ? Rounding::bf16 : Rounding::none;
-    };
-    return {.arithmetic = {.queries = rounding(call.k), .weights = rounding(call.v)}};
-  }
 };
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE

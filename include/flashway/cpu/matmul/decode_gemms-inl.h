@@ -175,16 +175,21 @@ HWY_NOINLINE void dot_rows_of_group(const Tile& tile, CacheRows cache, DecodePas
 
       for (Index i = 0, at = 0; i < cache.width; i += step, at += step / numbers_in<T>) {
         if (prefetches) keep_pace<T, step * width>(queue);
-        decltype(numbers_at<Cell>(rows[0])) numbers[width];
-        HWY_UNROLL(4)
-        for (int k = 0; k < width; ++k) numbers[k] = numbers_at<Cell>(rows[k] + at);
-        HWY_UNROLL(8)
-        for (Index j = 0; j < step; j += Cell::size * vector_lanes) {
-          const auto channels = [&](int k) HWY_ATTR { return numbers[k].from(j); };
-          const auto query = [&](int r) HWY_ATTR {
-            return load(queries.row(lane + r) + (i + j) / Cell::size);
-          };
-          add_products<Cell, RowCount, width>(query, channels, sums);
+        if constexpr (BlockFormat<T> && Cell::size > 1) {
+          const float* const cells = queries.row(at) + lane * Cell::cells_in_block;
+          Cell::template add_block<RowCount, width>(cells, rows, at, sums);
+        } else {
+          decltype(numbers_at<Cell>(rows[0])) numbers[width];
+          HWY_UNROLL(4)
+          for (int k = 0; k < width; ++k) numbers[k] = numbers_at<Cell>(rows[k] + at);
+          HWY_UNROLL(8)
+          for (Index j = 0; j < step; j += Cell::size * vector_lanes) {
+            const auto channels = [&](int k) HWY_ATTR { return numbers[k].from(j); };
+            const auto query = [&](int r) HWY_ATTR {
+              return load(queries.row(lane + r) + (i + j) / Cell::size);
+            };
+            add_products<Cell, RowCount, width>(query, channels, sums);
+          }
         }
       }
 
@@ -259,7 +264,7 @@ HWY_NOINLINE void sum_strip(const DecodeSum& all, Index head, Index lane, Index 
     const T* const row = row_of<T>(cache, key, head, channel);
     const T* const last_row = row_of<T>(cache, key + Cell::size - 1, head, channel);
     const auto values = [&](int v) HWY_ATTR { return value_cells<Cell>(row, last_row, skip, v); };
-    const auto weight = [&](int r) HWY_ATTR { return splat(weights[r]); };
+    const auto weight = [&](int r) HWY_ATTR { return splat_factor(weights[r]); };
     if (SkipsHidden && (tile.visible[key] >> lane & 1) == 0) continue;
     add_products<Cell, RowCount, VectorCount>(weight, values, sums);
   }

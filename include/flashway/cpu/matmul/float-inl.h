@@ -16,16 +16,16 @@ template <class Cell>
 struct PanelMatmul {
   using Forward = PanelForward<Cell>;
   using Backward = PanelBackward<Cell>;
+  static constexpr Rounding rounding = Cell::rounding;
 
   static MatmulTraits traits(const Call& /*call*/) {
-    return {.arithmetic = Arithmetic::all(Cell::rounding), .numbers_per_cell = Cell::size};
+    return {.arithmetic = Arithmetic::all(rounding), .numbers_per_cell = Cell::size};
   }
 };
 
 struct FloatMatmul : PanelMatmul<FloatCell> {
   static constexpr bool is_built = true;
   static constexpr Reach least_reach = Reach::floats;
-  static bool serves(const Call& /*call*/, bool /*decodes*/) { return true; }
 };
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE

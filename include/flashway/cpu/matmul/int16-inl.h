@@ -255,23 +255,12 @@ class Int16Backward final : public QueryGradients {
 struct Int16Matmul {
   using Forward = Int16Forward;
   using Backward = Int16Backward;
-  /// By published port counts, NEON gains nothing, nor does AVX-512 without VNNI.
-  static constexpr bool is_built = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2;
+  static constexpr bool is_built = may_have_int16_products;
   static constexpr Reach least_reach = Reach::all;
-
-  /// Precision::int8 comes here too, on a CPU with neither its product nor bf16's. Precision::bf16
-  /// does not: beside an outlier channel, int16 keeps fewer bits than bf16.
-  static bool serves(const Call& call, bool /*decodes*/) {
-    static const bool is_faster =
-        vector_lanes == 16 ? has_avx512_vnni() : avx2_int16_is_faster(cpu_maker(), x86_family());
-    const Precision precision = call.options.precision;
-    const bool is_asked_for =
-        precision == Precision::int16 || (precision == Precision::int8 && !Bf16Cell::serves(call));
-    return is_asked_for && is_faster;
-  }
+  static constexpr Rounding rounding = Rounding::int16;
 
   static MatmulTraits traits(const Call& /*call*/) {
-    return {.arithmetic = Arithmetic::all(Rounding::int16),
+    return {.arithmetic = Arithmetic::all(rounding),
             .numbers_per_cell = 2,
             .most_keys_per_block = int16_longest_sum};
   }

@@ -17,6 +17,9 @@ namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 /// Adding this rounds to a whole number, and leaves that in the lowest 16 bits.
 inline constexpr float code_rounder = 0x1.8p23f;
 
+/// Arm splits a code into two signed bytes, which cannot make a larger one.
+inline constexpr float largest_token_code = HWY_ARCH_ARM_A64 ? 127 * 257 : int16_largest_code;
+
 using Shorts = hn::Vec<decltype(d_shorts)>;
 
 HWY_INLINE Shorts to_codes(Vector numbers, Vector factor) {
@@ -116,7 +119,7 @@ inline HWY_NOINLINE Vector find_steps(Matrix rows, Index count, Index width, con
     partials.set(row, squares);
   }
   const Vector by_norm = hn::Mul(hn::Sqrt(partials.sums(count)), splat(1 / int16_largest_norm));
-  const Vector step = hn::Mul(largest, hn::Max(by_norm, splat(1 / int16_largest_code)));
+  const Vector step = hn::Mul(largest, hn::Max(by_norm, splat(1 / largest_token_code)));
   const Vector factor = hn::Div(splat(1), hn::Max(step, tiny));
   // A token of zeros has the step 0, as a tiny one would make subnormal numbers, which are slow.
   const Vector own_step = hn::IfThenElseZero(hn::Gt(largest, hn::Zero(df)), hn::Max(step, tiny));

@@ -8,18 +8,19 @@
 #include <cstdint>
 
 #include "flashway/cpu/kv/tensor_reader.h"
+#include "flashway/cpu/matmul/arithmetic-inl.h"
 #include "flashway/cpu/matmul/concept.h"
 #include "flashway/cpu/matmul/int8_centres-inl.h"
 #include "flashway/cpu/matmul/panel_results-inl.h"
 #include "flashway/cpu/schedule/scratch.h"
 #include "flashway/cpu/schedule/task.h"
-#include "flashway/cpu/simd/bf16_cell-inl.h"
 #include "flashway/cpu/simd/cell-inl.h"
 #include "flashway/cpu/simd/gemm-inl.h"
 #include "flashway/cpu/simd/hadamard-inl.h"
 #include "flashway/cpu/simd/integers-inl.h"
 #include "flashway/cpu/simd/rows-inl.h"
 #include "flashway/cpu/simd/softmax-inl.h"
+#include "flashway/cpu/simd/square_gemm-inl.h"
 #include "flashway/cpu/simd/tensor_rows-inl.h"
 #include "flashway/cpu/simd/tile_gemms-inl.h"
 #include "flashway/cpu/simd/vector-inl.h"
@@ -43,6 +44,10 @@ struct Int8Cell : PlainCell {
   static constexpr Index size = 4;
   static constexpr bool has_own_epilogue = true;
   static constexpr int query_zero_point = 128;
+#if HWY_ARCH_ARM_A64
+  using Kernel = SquareKernel;
+  static constexpr arm::Instruction square_product = arm::usmmla;
+#endif
 
   static HWY_INLINE Vector multiply_add(Vector a, Vector b, Vector sum) {
     return add_int8_products(b, a, sum);
@@ -324,14 +329,12 @@ struct Int8Matmul {
   using Forward = Int8Forward<Int8Cell>;
   static constexpr bool is_built = may_have_int8_dot;
   static constexpr Reach least_reach = Reach::all;
-
-  static bool serves(const Call& call, bool /*decodes*/) {
-    return call.options.precision == Precision::int8 && uses_int8_dot();
-  }
+  static constexpr Rounding rounding = Rounding::int8;
 
   static MatmulTraits traits(const Call& call) {
-    return {.arithmetic = Arithmetic::all(Rounding::int8),
-            .numbers_per_cell = Bf16Cell::serves(call) ? 2 : 1,  // Tiled as that precision.
+    const bool is_tiled_as_bf16 = arithmetic_of(call, Stage::pages).weights == Rounding::bf16;
+    return {.arithmetic = Arithmetic::all(rounding),
+            .numbers_per_cell = is_tiled_as_bf16 ? 2 : 1,
             .most_keys_per_block = int8_longest_sum};
   }
 };

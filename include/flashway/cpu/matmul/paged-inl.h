@@ -12,6 +12,7 @@
 #include <type_traits>
 
 #include "flashway/cpu/kv/page_tokens-inl.h"
+#include "flashway/cpu/matmul/arithmetic-inl.h"
 #include "flashway/cpu/matmul/concept.h"
 #include "flashway/cpu/matmul/selector-inl.h"
 #include "flashway/cpu/matmul/slab_cells-inl.h"
@@ -64,7 +65,8 @@ SlabSide slab_side_for(const Call& call, CacheType type) {
   if (type == CacheType::f16) return slab_side<F16Words>();
   if (type == CacheType::bf16) {
     if constexpr (HasPairs) {
-      if (Bf16Cell::serves(call)) return slab_side<PageCell<Bf16Cell>, Bf16Cell>();
+      if (arithmetic_of(call, Stage::pages).weights == Rounding::bf16)
+        return slab_side<PageCell<Bf16Cell>, Bf16Cell>();
     }
     return slab_side<WidenedBf16Words>();
   }
@@ -289,7 +291,7 @@ class PagedForward final : public ForwardMatmul {
 /// A prompt takes the panel matmuls where the slabs' words are their cells, or widen to them. That
 /// spares it the transposing of each tile.
 inline ForwardChoice choose_on_cache(Target target, const Call& call, bool decodes) {
-  ForwardChoice choice = choose_forward<CachedKeys, Reach::bf16>(target, call, false);
+  ForwardChoice choice = choose_forward<Reach::bf16>(target, call, Stage::pages);
   const auto fits_panels = [&](const SlabLayout& slabs) {
     return !slabs.is_quantised() && slabs.per_word() == choice.traits.numbers_per_cell;
   };

@@ -2,6 +2,7 @@
 #ifndef FLASHWAY_MATMUL_SELECTOR_INL_H
 #define FLASHWAY_MATMUL_SELECTOR_INL_H
 
+#include "flashway/cpu/matmul/arithmetic-inl.h"
 #include "flashway/cpu/matmul/bf16-inl.h"
 #include "flashway/cpu/matmul/concept.h"
 #include "flashway/cpu/matmul/decode-inl.h"
@@ -17,49 +18,45 @@ namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 template <class... Kinds>
 struct KindList {};
 
-/// The first kind that serves a call gets it. `KV` is the Element of K and V, CachedKeys, or void
-/// for a caller's tensors of any types.
-template <class KV>
-using MatmulKinds = KindList<DecodeMatmul<KV>,  // A few queries against K and V in place
-                             Int8Matmul,        // Precision::int8
-                             Int16Matmul,       // Precision::int16, or for lack of int8 and bf16
-                             Bf16Matmul,        // bf16 tensors, or Precision::bf16
-                             FloatMatmul>;
+/// The first kind that has a call's rounding gets it, and the last takes the rest.
+using MatmulKinds = KindList<Int8Matmul, Int16Matmul, Bf16Matmul, FloatMatmul>;
 
-/// Calls visit(Kind{}) for the first kind that serves the call, and has a backward if that is
-/// asked.
+/// Calls visit(Kind{}) for the first kind that has this rounding, and a backward if that is asked.
 template <bool ForBackward, Reach Reaches, class Visit, MatmulKind First, class... Rest>
-auto with_first_serving(KindList<First, Rest...> /*kinds*/, const Call& call, bool decodes,
-                        const Visit& visit) {
+auto with_first_serving(KindList<First, Rest...> /*kinds*/, Rounding rounding, const Visit& visit) {
   if constexpr (sizeof...(Rest) == 0) {
     return visit(First{});
   } else {
     if constexpr (First::is_built && First::least_reach <= Reaches &&
                   (!ForBackward || HasBackward<First>)) {
-      if (First::serves(call, decodes)) return visit(First{});
+      if (First::rounding == rounding) return visit(First{});
     }
-    return with_first_serving<ForBackward, Reaches>(KindList<Rest...>{}, call, decodes, visit);
+    return with_first_serving<ForBackward, Reaches>(KindList<Rest...>{}, rounding, visit);
   }
 }
 
-template <class KV, bool ForBackward>
-MatmulTraits matmul_traits(Target /*target*/, const Call& call, bool decodes) {
-  return with_first_serving<ForBackward, Reach::all>(MatmulKinds<KV>{}, call, decodes,
-                                                     [&](auto kind) { return kind.traits(call); });
+inline Arithmetic arithmetic_on(Target /*target*/, const Call& call, Stage stage) {
+  return arithmetic_of(call, stage);
 }
 
-template <class KV, Reach Reaches>
-ForwardChoice choose_forward(Target /*target*/, const Call& call, bool decodes) {
-  return with_first_serving<false, Reaches>(
-      MatmulKinds<KV>{}, call, decodes, [&]<class Kind>(Kind) {
-        return ForwardChoice{Kind::traits(call),
-                             &make_matmul<ForwardMatmul, typename Kind::Forward>};
-      });
+template <Reach Reaches>
+ForwardChoice choose_forward(Target /*target*/, const Call& call, Stage stage = Stage::forward) {
+  const Rounding rounding = arithmetic_of(call, stage).keys;
+  return with_first_serving<false, Reaches>(MatmulKinds{}, rounding, [&]<class Kind>(Kind) {
+    return ForwardChoice{Kind::traits(call), &make_matmul<ForwardMatmul, typename Kind::Forward>};
+  });
+}
+
+/// `KV` is the Element of K and V, or void for tensors of any types.
+template <class KV>
+ForwardChoice choose_decoding(Target /*target*/, const Call& call) {
+  return {{arithmetic_of(call, Stage::decoding)}, &make_matmul<ForwardMatmul, DecodeForward<KV>>};
 }
 
 template <Reach Reaches>
 BackwardChoice choose_backward(Target /*target*/, const Call& call) {
-  return with_first_serving<true, Reaches>(MatmulKinds<void>{}, call, false, [&]<class Kind>(Kind) {
+  const Rounding rounding = arithmetic_of(call, Stage::backward).keys;
+  return with_first_serving<true, Reaches>(MatmulKinds{}, rounding, [&]<class Kind>(Kind) {
     return BackwardChoice{
         Kind::traits(call),
         &make_matmul<BackwardMatmul, typename Kind::Backward, const GradientCall&>};

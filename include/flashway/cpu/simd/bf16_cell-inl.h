@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "flashway/cpu/simd/cell-inl.h"
+#include "flashway/cpu/simd/square_gemm-inl.h"
 #include "flashway/cpu/simd/targets.h"
 #include "flashway/cpu/simd/tensor_rows-inl.h"
 #include "flashway/cpu/simd/vector-inl.h"
@@ -29,29 +30,20 @@ struct Bf16Cell : PlainCell {
   static constexpr bool is_built =
       may_have_bf16_instructions || HWY_TARGET == emulates_bf16_product;
 
-  /// Whether the call allows this cell, and this CPU gains from it.
-  static bool serves(const Call& call) {
-    const Precision precision = call.options.precision;
-    const bool may_round = call.q.type == ElementType::bf16 || precision == Precision::bf16 ||
-                           precision == Precision::int8;
-    const bool is_native = has_bf16_instructions();
-    return may_round && (is_native || HWY_TARGET == emulates_bf16_product) &&
-           uses_bf16_product(is_native);
-  }
+#if HWY_ARCH_ARM_A64
+  using Kernel = SquareKernel;
+  static constexpr arm::Instruction square_product = arm::bfmmla;
+#endif
 
   static HWY_INLINE Vector multiply_add(Vector a, Vector b, Vector sum) {
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
     asm("vdpbf16ps {%2, %1, %0|%0, %1, %2}" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
     return sum;
+#elif HWY_ARCH_ARM_A64
+    return Vector(arm::multiply_add<arm::bfdot>(a.raw, b.raw, sum.raw));
 #else
-    const auto a_halves = hn::BitCast(Halves(), a);
-    const auto b_halves = hn::BitCast(Halves(), b);
-    if constexpr (HWY_NATIVE_DOT_BF16 == 0) {
-      return hn::Add(sum, hn::WidenMulPairwiseAdd(df, a_halves, b_halves));
-    }
-    Vector other = hn::Zero(df);  // The native instruction leaves it alone, and all is one step.
-    sum = hn::ReorderWidenMulAccumulate(df, a_halves, b_halves, sum, other);
-    return hn::RearrangeToOddPlusEven(sum, other);
+    return hn::Add(sum,
+                   hn::WidenMulPairwiseAdd(df, hn::BitCast(Halves(), a), hn::BitCast(Halves(), b)));
 #endif
   }
 
@@ -69,6 +61,8 @@ struct Bf16Cell : PlainCell {
     Vector both;
     asm("vcvtne2ps2bf16 {%1, %2, %0|%0, %2, %1}" : "=v"(both.raw) : "v"(a.raw), "v"(b.raw));
     return both;
+#elif HWY_ARCH_ARM_A64
+    return Vector(arm::to_bf16(a.raw, b.raw));
 #else
     return hn::BitCast(df, hn::OrderedDemote2To(Halves(), a, b));
 #endif

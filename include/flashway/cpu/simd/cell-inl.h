@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "flashway/cpu/simd/gemm-inl.h"
 #include "flashway/cpu/simd/tensor_rows-inl.h"
 #include "flashway/cpu/simd/vector-inl.h"
 
@@ -14,6 +15,7 @@ namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 /// `size`, the numbers in a cell; `multiply_add(a, b, sum)`; and these members, which suit a B that
 /// is packed like A.
 struct PlainCell {
+  using Kernel = BroadcastKernel;
   using Word = float;
   static constexpr int parts = 1;
   static constexpr bool streams = false;

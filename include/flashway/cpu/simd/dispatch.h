@@ -18,9 +18,6 @@ auto on_best_target(const Pick& pick) {
 #if FLASHWAY_ADDS(HWY_AVX2)
   if ((usable_targets() & HWY_AVX2) != 0) return pick(N_AVX2::Target());
 #endif
-#if FLASHWAY_ADDS(HWY_NEON_BF16)
-  if ((usable_targets() & HWY_NEON_BF16) != 0) return pick(N_NEON_BF16::Target());
-#endif
   return pick(baseline::Target());
 }
 

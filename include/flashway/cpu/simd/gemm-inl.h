@@ -1,5 +1,5 @@
-// The GEMM micro-kernel behind every matmul but decoding's: broadcast a cell of A, and multiply-add
-// it with a row of B into accumulators that stay in registers.
+// The GEMM behind every matmul but decoding's, and its usual micro-kernel: broadcast a cell of A,
+// and multiply-add it with a row of B into accumulators that stay in registers.
 #ifndef FLASHWAY_SIMD_GEMM_INL_H
 #define FLASHWAY_SIMD_GEMM_INL_H
 
@@ -62,45 +62,10 @@ HWY_INLINE void make_opaque(Vector (&sums)[RowCount][VectorCount]) {
   }
 }
 
-/// Not inlined: in a loop, g++ hoists the epilogue's values into registers that the sums need.
+/// Takes the sums of a tile of C, from this row and column on, to memory.
 template <class Cell, int RowCount, int VectorCount>
-HWY_NOINLINE void register_tile(const Gemm& p, Index row, Index column) {
-  Vector sums[RowCount][VectorCount];
-  HWY_UNROLL(6)
-  for (int r = 0; r < RowCount; ++r) {
-    HWY_UNROLL(4)
-    for (int v = 0; v < VectorCount; ++v) sums[r][v] = hn::Zero(df);
-  }
-
-  const float* a = p.a + row * p.a_row;
-  const auto* b = static_cast<const typename Cell::Word*>(p.b) + column;
-  [[maybe_unused]] std::uintptr_t ahead = p.ahead;
-  Index steps = p.steps;
-  do {
-    if constexpr (Cell::streams) {
-      HWY_UNROLL(4)
-      for (std::size_t byte = 0; byte < VectorCount * vector_lanes * sizeof(*b); byte += 64)
-        prefetch_line(ahead + byte);
-      ahead += p.ahead_step;
-    }
-    HWY_UNROLL(2)
-    for (int part = 0; part < Cell::parts; ++part, a += p.a_step) {
-      Vector b_row[VectorCount];
-      HWY_UNROLL(4)
-      for (int v = 0; v < VectorCount; ++v) b_row[v] = Cell::part_of(b + v * vector_lanes, part);
-      HWY_UNROLL(6)
-      for (int r = 0; r < RowCount; ++r) {
-        const Vector a_cell = splat(a[r * p.a_row]);
-        HWY_UNROLL(4)
-        for (int v = 0; v < VectorCount; ++v) {
-          sums[r][v] = Cell::multiply_add(a_cell, b_row[v], sums[r][v]);
-        }
-      }
-    }
-    b += p.b_pitch;
-  } while (--steps > 0);
-  if constexpr (Cell::needs_barrier) make_opaque(sums);
-
+HWY_INLINE void finish_tile(const Gemm& p, Index row, Index column,
+                            Vector (&sums)[RowCount][VectorCount]) {
   [[maybe_unused]] float* c = p.c.row(row) + column;
   [[maybe_unused]] const Index pitch = p.c.pitch;
   if constexpr (Cell::has_own_epilogue) {
@@ -144,39 +109,98 @@ HWY_NOINLINE void register_tile(const Gemm& p, Index row, Index column) {
   }
 }
 
-/// All rows of C, in `VectorCount` vectors of its columns.
-template <class Cell, int VectorCount>
-HWY_INLINE void column_strip(const Gemm& p, Index column) {
+/// Not inlined: in a loop, g++ hoists the epilogue's values into registers that the sums need.
+template <class Cell, int RowCount, int VectorCount>
+HWY_NOINLINE void register_tile(const Gemm& p, Index row, Index column) {
+  Vector sums[RowCount][VectorCount];
+  HWY_UNROLL(6)
+  for (int r = 0; r < RowCount; ++r) {
+    HWY_UNROLL(4)
+    for (int v = 0; v < VectorCount; ++v) sums[r][v] = hn::Zero(df);
+  }
+
+  const float* a = p.a + row * p.a_row;
+  const auto* b = static_cast<const typename Cell::Word*>(p.b) + column;
+  [[maybe_unused]] std::uintptr_t ahead = p.ahead;
+  Index steps = p.steps;
+  do {
+    if constexpr (Cell::streams) {
+      HWY_UNROLL(4)
+      for (std::size_t byte = 0; byte < VectorCount * vector_lanes * sizeof(*b); byte += 64)
+        prefetch_line(ahead + byte);
+      ahead += p.ahead_step;
+    }
+    HWY_UNROLL(2)
+    for (int part = 0; part < Cell::parts; ++part, a += p.a_step) {
+      Vector b_row[VectorCount];
+      HWY_UNROLL(4)
+      for (int v = 0; v < VectorCount; ++v) b_row[v] = Cell::part_of(b + v * vector_lanes, part);
+      HWY_UNROLL(6)
+      for (int r = 0; r < RowCount; ++r) {
+        const Vector a_cell = splat_factor(a[r * p.a_row]);
+        HWY_UNROLL(4)
+        for (int v = 0; v < VectorCount; ++v) {
+          sums[r][v] = Cell::multiply_add(a_cell, b_row[v], sums[r][v]);
+        }
+      }
+    }
+    b += p.b_pitch;
+  } while (--steps > 0);
+  if constexpr (Cell::needs_barrier) make_opaque(sums);
+  finish_tile<Cell>(p, row, column, sums);
+}
+
+/// Calls visit<RowCount>(first row) for the tiles that cover C's rows, and prefetches between them.
+template <class Visit>
+HWY_INLINE void for_each_row_tile(const Gemm& p, const Visit& visit) {
   Index row = 0;
   // A last tile of 2 rows would leave the units waiting: end with 4 + 4 instead of 6 + 2.
   for (; p.rows - row >= tile_rows && p.rows - row != 8; row += tile_rows) {
     if (p.prefetch != nullptr) p.prefetch->burst();
-    register_tile<Cell, tile_rows, VectorCount>(p, row, column);
+    visit.template operator()<tile_rows>(row);
   }
   for (; p.rows - row >= 4; row += 4) {
     if (p.prefetch != nullptr) p.prefetch->burst();
-    register_tile<Cell, 4, VectorCount>(p, row, column);
+    visit.template operator()<4>(row);
   }
-  for (; row < p.rows; ++row) register_tile<Cell, 1, VectorCount>(p, row, column);
+  for (; row < p.rows; ++row) visit.template operator()<1>(row);
 }
 
-template <class Cell, int Most = tile_vectors>
-HWY_INLINE void column_strip_of(Index vectors, const Gemm& gemm, Index column) {
-  if constexpr (Most > 1) {
-    if (vectors < Most) return column_strip_of<Cell, Most - 1>(vectors, gemm, column);
+/// All rows of C, in `vectors` vectors of its columns.
+template <class Cell, int VectorCount = tile_vectors>
+HWY_INLINE void column_strip(const Gemm& p, Index column, Index vectors) {
+  if constexpr (VectorCount > 1) {
+    if (vectors < VectorCount) return column_strip<Cell, VectorCount - 1>(p, column, vectors);
   }
-  column_strip<Cell, Most>(gemm, column);
+  for_each_row_tile(p, [&]<int RowCount>(Index row) HWY_ATTR {
+    register_tile<Cell, RowCount, VectorCount>(p, row, column);
+  });
 }
 
-template <class Cell>
-HWY_NOINLINE void run_gemm(const Gemm& gemm) {
+/// Calls visit(first column, vectors) for strips of nearly equal width: 5 vectors are 3 + 2, not
+/// 4 + 1.
+template <class Visit>
+HWY_INLINE void for_each_strip(const Gemm& gemm, const Visit& visit) {
   const Index all = ceil_div(gemm.columns, vector_lanes);
   for (Index done = 0; done < all;) {
-    // Strips of nearly equal width: 5 vectors are 3 + 2, not 4 + 1.
     const Index vectors = next_pass(all - done, tile_vectors);
-    column_strip_of<Cell>(vectors, gemm, done * vector_lanes);
+    visit(done * vector_lanes, vectors);
     done += vectors;
   }
+}
+
+struct BroadcastKernel {
+  template <class Cell>
+  static HWY_NOINLINE void run(const Gemm& gemm) {
+    for_each_strip(gemm, [&](Index column, Index vectors)
+                             HWY_ATTR { column_strip<Cell>(gemm, column, vectors); });
+  }
+};
+
+/// A cell names the kernel that multiplies it, so a new instruction brings its own loops.
+template <class Cell>
+HWY_INLINE void run_gemm(const Gemm& gemm) {
+  Cell::Kernel::template run<Cell>(gemm);
 }
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE

@@ -17,19 +17,24 @@ inline constexpr hn::Repartition<std::int16_t, Floats> d_shorts;
 inline constexpr hn::Repartition<std::int8_t, Floats> d_bytes;
 inline constexpr hn::Repartition<std::uint8_t, Floats> d_unsigned_bytes;
 
-/// Whether one instruction adds four int8 products: VNNI, or NEON's dot product.
-inline constexpr bool has_int8_dot =
-    (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3_DL) || HWY_TARGET == HWY_NEON_BF16;
+/// Whether one instruction adds four int8 products on all CPUs of this target.
+inline constexpr bool has_int8_dot = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3_DL;
 
-/// Whether add_int8_products() is worth having. Plain AVX-512 serves CPUs with VNNI and without.
-inline constexpr bool may_have_int8_dot =
-    has_int8_dot || HWY_TARGET == HWY_AVX3 || HWY_TARGET == emulates_bf16_product;
+/// Whether add_int8_products() is worth having. NEON and plain AVX-512 serve CPUs with such an
+/// instruction and without.
+inline constexpr bool may_have_int8_dot = has_int8_dot || HWY_ARCH_ARM_A64 ||
+                                          HWY_TARGET == HWY_AVX3 ||
+                                          HWY_TARGET == emulates_bf16_product;
 
 /// Whether to use add_int8_products() on this CPU. Tests that emulate bf16 matmuls use it too.
 inline bool uses_int8_dot() {
+  if constexpr (HWY_ARCH_ARM_A64) return uses(arm_i8mm);
   if constexpr (HWY_TARGET == HWY_AVX3) return has_avx512_vnni();
   return has_int8_dot || (may_have_int8_dot && insists_on_bf16_product);
 }
+
+/// By published port counts, NEON gains nothing from products of int16.
+inline constexpr bool may_have_int16_products = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2;
 
 // Each instruction below has its operands in AT&T's order, and then in that of -masm=intel.
 
@@ -39,6 +44,8 @@ HWY_INLINE Vector add_int8_products(Vector unsigned_bytes, Vector bytes, Vector 
   // Highway has no target for Cascade Lake's VNNI, and around the casts below g++ spills the sums.
   asm("vpdpbusd {%2, %1, %0|%0, %1, %2}" : "+v"(sum.raw) : "v"(unsigned_bytes.raw), "v"(bytes.raw));
   return sum;
+#elif HWY_ARCH_ARM_A64
+  return Vector(arm::multiply_add<arm::usdot>(unsigned_bytes.raw, bytes.raw, sum.raw));
 #else
   return hn::BitCast(df,
                      hn::SumOfMulQuadAccumulate(di, hn::BitCast(d_unsigned_bytes, unsigned_bytes),

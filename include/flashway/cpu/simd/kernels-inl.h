@@ -17,6 +17,7 @@ inline constexpr ElementKernels element_kernels{&read_rows<T>, &all_at_most<T>,
                                                 &scan_additive_mask<T>, &write_rows<T>};
 
 inline const char* name_of(Target /*target*/) {
+  if (HWY_ARCH_ARM_A64) return has_bf16_instructions() ? "NEON_BF16" : "NEON";
   const bool is_past_its_name = HWY_NATIVE_DOT_BF16 == 0 && has_bf16_instructions();
   return hwy::TargetName(is_past_its_name ? HWY_AVX3_ZEN4 : HWY_TARGET);
 }

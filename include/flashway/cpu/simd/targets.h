@@ -62,4 +62,18 @@ inline bool uses_avx_vnni() {
   return allows_avx_vnni.load(std::memory_order_relaxed) && has_avx_vnni();
 }
 
+/// Tests narrow this, to run as on older Arm CPUs.
+inline std::atomic<unsigned> allowed_arm_features = ~0u;
+
+inline bool uses(ArmFeature feature) {
+  static const unsigned features = arm_features();
+  return (features & allowed_arm_features.load(std::memory_order_relaxed) & feature) != 0;
+}
+
+/// By published peaks, Apple's cores gain nothing from the products of 2 × 2 matrices.
+inline bool arm_matrices_are_faster() {
+  static const bool are_faster = cpu_maker() == CpuMaker::other_arm;
+  return are_faster;
+}
+
 }  // namespace flashway::detail

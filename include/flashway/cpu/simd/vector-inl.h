@@ -10,6 +10,7 @@
 #include <cstring>
 #include <limits>
 
+#include "flashway/cpu/simd/arm_instructions.h"
 #include "flashway/cpu/simd/kernels.h"
 #include "flashway/cpu/simd/targets.h"
 #include "flashway/detail/convert.h"
@@ -39,14 +40,18 @@ inline constexpr bool converts_f16 = true;
 inline constexpr bool converts_f16 = HWY_ARCH_ARM_A64;
 #endif
 
-/// Whether this target has the bf16 instructions on some CPU. AVX-512 serves those with and
+/// Whether this target has the bf16 instructions on some CPU. AVX-512 and NEON serve those with and
 /// without.
 inline constexpr bool may_have_bf16_instructions =
-    HWY_NATIVE_DOT_BF16 != 0 || (vector_lanes == 16 && (HWY_TARGETS & with_avx512_bf16) != 0);
+    HWY_ARCH_ARM_A64 || HWY_NATIVE_DOT_BF16 != 0 ||
+    (vector_lanes == 16 && (HWY_TARGETS & with_avx512_bf16) != 0);
 
 inline bool has_bf16_instructions() {
-  if constexpr (HWY_NATIVE_DOT_BF16 == 0 && may_have_bf16_instructions)
+  if constexpr (HWY_ARCH_ARM_A64) {
+    return uses(arm_bf16);
+  } else if constexpr (HWY_NATIVE_DOT_BF16 == 0 && may_have_bf16_instructions) {
     return (usable_targets() & with_avx512_bf16) != 0;
+  }
   return may_have_bf16_instructions;
 }
 
@@ -60,6 +65,17 @@ HWY_INLINE Vector load(const float* aligned) { return hn::Load(df, aligned); }
 /// For rows that may lie in a caller's tensor.
 HWY_INLINE Vector load_unaligned(const float* numbers) { return hn::LoadU(df, numbers); }
 HWY_INLINE void store(Vector value, float* aligned) { hn::Store(value, df, aligned); }
+
+/// The same as splat(), for an operand of a multiply-add. NEON can take that from one lane, while a
+/// broadcast would occupy a vector pipe.
+HWY_INLINE Vector splat_factor(float value) {
+#if HWY_ARCH_ARM_A64 && HWY_COMPILER_GCC_ACTUAL
+  asm volatile("" : "+w"(value));  // Or g++ loads all factors first, and spills sums for them.
+#elif HWY_ARCH_ARM_A64
+  asm("" : "+w"(value));
+#endif
+  return splat(value);
+}
 
 /// The lanes of one vector of a tile's row that see its key.
 HWY_INLINE Lanes lanes_of(std::uint64_t visible, Index first_lane) {
@@ -105,6 +121,8 @@ HWY_INLINE hn::Vec<hn::Rebind<bf16, Floats>> to_bf16_by_instruction(Vector value
   hn::Vec<hn::Rebind<std::uint16_t, Floats>> bits;
   asm("vcvtneps2bf16 {%1, %0|%0, %1}" : "=v"(bits.raw) : "v"(value.raw));
   return hn::BitCast(hn::Rebind<bf16, Floats>(), bits);
+#elif HWY_ARCH_ARM_A64
+  return hn::ResizeBitCast(hn::Rebind<bf16, Floats>(), Vector(arm::to_bf16(value.raw)));
 #else
   return hn::DemoteTo(hn::Rebind<bf16, Floats>(), value);
 #endif
@@ -147,6 +165,14 @@ HWY_INLINE Vector opaque(Vector sum) {
   asm("" : "+v"(sum.raw));
 #endif
   return sum;
+}
+
+/// Keeps g++ from loading all operands of a step at once, for which NEON lacks the registers.
+HWY_INLINE Vector in_order(Vector operand) {
+#if HWY_ARCH_ARM_A64 && HWY_COMPILER_GCC_ACTUAL
+  asm volatile("" : "+w"(operand.raw));
+#endif
+  return operand;
 }
 
 /// How many values at the start of each row can be loaded as whole vectors.

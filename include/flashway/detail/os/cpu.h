@@ -8,6 +8,10 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace flashway::detail {
@@ -62,6 +66,30 @@ inline bool has_avx_vnni() {
   return has;
 #else
   return false;
+#endif
+}
+
+/// Arm's optional products, as bits.
+enum ArmFeature : unsigned { arm_dot = 1, arm_fhm = 2, arm_bf16 = 4, arm_i8mm = 8 };
+
+inline unsigned arm_features() {
+#if defined(__aarch64__) && defined(__APPLE__)
+  const auto bit = [](const char* name, unsigned feature) {
+    int has = 0;
+    std::size_t size = sizeof has;
+    return sysctlbyname(name, &has, &size, nullptr, 0) == 0 && has != 0 ? feature : 0;
+  };
+  return bit("hw.optional.arm.FEAT_DotProd", arm_dot) | bit("hw.optional.arm.FEAT_FHM", arm_fhm) |
+         bit("hw.optional.arm.FEAT_BF16", arm_bf16) | bit("hw.optional.arm.FEAT_I8MM", arm_i8mm);
+#elif defined(__aarch64__) && defined(__linux__)
+  // Older C libraries have no names for these: ASIMDDP, ASIMDFHM, BF16 and I8MM.
+  const auto bit = [](unsigned long word, int place, unsigned feature) {
+    return (getauxval(word) >> place & 1) != 0 ? feature : 0;
+  };
+  return bit(AT_HWCAP, 20, arm_dot) | bit(AT_HWCAP, 23, arm_fhm) | bit(AT_HWCAP2, 14, arm_bf16) |
+         bit(AT_HWCAP2, 13, arm_i8mm);
+#else
+  return 0;
 #endif
 }
 

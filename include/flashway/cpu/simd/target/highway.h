@@ -41,8 +41,8 @@
 #define FLASHWAY_BUILD from_other
 #endif
 
-// Lower bits are better targets. One target serves all of AVX-512: its few later instructions are
-// written as assembly, and chosen at run time.
+// Lower bits are better targets. One target serves all of AVX-512, and one all of NEON: their few
+// later instructions are written as assembly, and chosen at run time.
 #define FLASHWAY_ADDS(target) ((HWY_TARGETS & (target)) != 0 && (target) < FLASHWAY_BASELINE)
 
 #if FLASHWAY_BASELINE != HWY_STATIC_TARGET
@@ -60,10 +60,6 @@ namespace baseline = HWY_NAMESPACE;
 #endif
 #if FLASHWAY_ADDS(HWY_AVX3)
 #define FLASHWAY_TARGET HWY_AVX3
-#include "flashway/cpu/simd/target/define_operations.h"
-#endif
-#if FLASHWAY_ADDS(HWY_NEON_BF16)
-#define FLASHWAY_TARGET HWY_NEON_BF16
 #include "flashway/cpu/simd/target/define_operations.h"
 #endif
 
