@@ -138,5 +138,5 @@ def _windows(code: list[str]) -> list[str]:
 
 
 def short_name(symbol: str) -> str:
-    name = _output_of("c++filt", "--no-params", symbol).strip()
+    name = _output_of(f"llvm-cxxfilt-{LLVM}", "--no-params", symbol).strip()
     return re.sub(r"flashway::(detail::)?(\w+::N_\w+::)?|hwy::", "", name)

@@ -22,6 +22,7 @@ enum class CacheType {
 };
 
 /// How far the operands of the matrix products may be rounded. Sums are always kept in float.
+/// Under any but the default, decoding from f16 keys may round Q to f16.
 /// (Declared before the type bf16, or g++ takes the enumerator for a shadow of it.)
 enum class Precision {
   tensor,  ///< To bf16 if Q is bf16, and otherwise not at all.

@@ -3,12 +3,11 @@
 #define FLASHWAY_MATMUL_SELECTOR_INL_H
 
 #include "flashway/cpu/matmul/arithmetic-inl.h"
-#include "flashway/cpu/matmul/bf16-inl.h"
 #include "flashway/cpu/matmul/concept.h"
 #include "flashway/cpu/matmul/decode-inl.h"
-#include "flashway/cpu/matmul/float-inl.h"
 #include "flashway/cpu/matmul/int16-inl.h"
 #include "flashway/cpu/matmul/int8-inl.h"
+#include "flashway/cpu/matmul/panel-inl.h"
 #include "flashway/cpu/schedule/task.h"
 #include "flashway/cpu/simd/vector-inl.h"
 

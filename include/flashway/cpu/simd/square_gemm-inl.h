@@ -2,7 +2,7 @@
 //
 // An operand is a *square* of cells: two steps of one row of A and then of the next, or of one
 // column of B and then of the next. The sums have the bits that the broadcasting kernel gives.
-#ifndef FLASHWAY_SIMD_SQUARE_GEMM_INL_H
+#if defined(__aarch64__) && !defined(FLASHWAY_SIMD_SQUARE_GEMM_INL_H)
 #define FLASHWAY_SIMD_SQUARE_GEMM_INL_H
 
 #include "flashway/cpu/simd/gemm-inl.h"
@@ -11,8 +11,6 @@
 
 #include "flashway/cpu/simd/target/begin.h"
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
-
-#if HWY_ARCH_ARM_A64
 
 /// The squares of a strip of B, which all its tiles share. They take 32 KiB of the stack.
 struct StripOfSquares {
@@ -123,8 +121,6 @@ struct SquareKernel {
     });
   }
 };
-
-#endif
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
 #include "flashway/cpu/simd/target/end.h"

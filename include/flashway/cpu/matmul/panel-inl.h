@@ -1,10 +1,11 @@
-// The matmuls on floats, which serve every call on every CPU.
-#ifndef FLASHWAY_MATMUL_FLOAT_INL_H
-#define FLASHWAY_MATMUL_FLOAT_INL_H
+// The kinds of matmul that need no scales: floats, which serve every call, and pairs of bf16.
+#ifndef FLASHWAY_MATMUL_PANEL_INL_H
+#define FLASHWAY_MATMUL_PANEL_INL_H
 
 #include "flashway/cpu/matmul/panel_backward-inl.h"
 #include "flashway/cpu/matmul/panel_forward-inl.h"
 #include "flashway/cpu/schedule/task.h"
+#include "flashway/cpu/simd/bf16_cell-inl.h"
 #include "flashway/cpu/simd/cell-inl.h"
 #include "flashway/cpu/simd/vector-inl.h"
 
@@ -28,11 +29,16 @@ struct FloatMatmul : PanelMatmul<FloatCell> {
   static constexpr Reach least_reach = Reach::floats;
 };
 
+struct Bf16Matmul : PanelMatmul<Bf16Cell> {
+  static constexpr bool is_built = Bf16Cell::is_built;
+  static constexpr Reach least_reach = Reach::bf16;
+};
+
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE
 #include "flashway/cpu/simd/target/end.h"
 
 #ifdef FLASHWAY_TARGET
-#undef FLASHWAY_MATMUL_FLOAT_INL_H
-#include "flashway/cpu/matmul/float-inl.h"
+#undef FLASHWAY_MATMUL_PANEL_INL_H
+#include "flashway/cpu/matmul/panel-inl.h"
 #endif
 #endif
