@@ -18,7 +18,8 @@ def operation(original: Callable[..., Array], **arguments: Any) -> Array | str:
     bias, mask = (x if x is None else keras.ops.convert_to_tensor(x) for x in pairs)
     scale, is_causal = arguments["scale"], arguments["is_causal"]
     dtype = keras.backend.result_type(q.dtype, k.dtype, v.dtype)
-    q, k, v, bias = (x if x is None else x.astype(dtype) for x in (q, k, v, bias))
+    q, k, v = (x.astype(dtype) for x in (q, k, v))
+    bias = None if bias is None else bias.astype(dtype)
     # What jax.nn refuses goes to code of Keras's own, which aligns fewer than four axes otherwise.
     jax_takes_it = k.shape == v.shape and k.shape[:1] == q.shape[:1]
     jax_takes_it &= mask is None or mask.dtype == bool
