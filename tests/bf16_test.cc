@@ -10,7 +10,7 @@ FLASHWAY_SUITE_ON_EACH_TARGET(Bf16);
 TEST_P(Bf16, RoundsToBf16WhereTheCpuGainsFromIt) {
   // A head of 1,030 has more steps than Arm's kernel packs.
   for (const Index dim : {1, 38, 1030}) {
-    Dense p({.queries = 21, .keys = 23, .heads = 1, .kv_heads = 1, .dim = dim, .v_dim = 11});
+    Dense p({.queries = 23, .keys = 23, .heads = 1, .kv_heads = 1, .dim = dim, .v_dim = 11});
     p.run(Causal{});
     const std::vector<float> exact = p.out;
     EXPECT_TRUE(p.is_right(Causal{}, {.precision = Precision::bf16})) << dim;

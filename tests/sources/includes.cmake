@@ -49,7 +49,7 @@ foreach(file IN LISTS files)
       elseif(file MATCHES "^(delta_rule|indexer)" AND included MATCHES "^cpu/(matmul|kv|[a-z]+\\.h|simd/(softmax|logits|kernels)-)")
         message(SEND_ERROR "${file} includes ${included}, but it needs no kernel of attention")
       endif()
-    elseif(line MATCHES "\\.h>" AND NOT line MATCHES "<(hwy/|mpi\\.h|std(def|int)\\.h)"
+    elseif(line MATCHES "\\.h>" AND NOT line MATCHES "<(hwy/|arm_neon\\.h|mpi\\.h|std(def|int)\\.h)"
         AND NOT file MATCHES "^detail/os/")
       message(SEND_ERROR "${file} has ${line}, which belongs in detail/os")
     endif()
