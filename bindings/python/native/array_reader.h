@@ -21,7 +21,7 @@ inline Array sized_array(void* data, Type type, Index rank, const auto* shape,
 }
 
 inline Array read_tensor(PyObject* object) {
-  DLTensor tensor{};
+  DLTensor tensor;
   if (tensor_exchange->dltensor_from_py_object_no_sync(object, &tensor) != 0) throw PythonError();
   require(tensor.device.device_type == kDLCPU, "a tensor is not on the CPU");
   Array array = sized_array(static_cast<std::byte*>(tensor.data) + tensor.byte_offset,

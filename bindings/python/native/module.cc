@@ -93,7 +93,7 @@ Object xla_capsule() {
 
 }  // namespace
 
-PyMODINIT_FUNC PyInit__kernels() {  // NOLINT(*-identifier*): Python chooses the name.
+PyMODINIT_FUNC PyInit__kernels() {  // NOLINT(*-identifier*,cert-dcl*): Python chooses the name.
   static PyMethodDef methods[] = {method<run>("run"),
                                   method<delta_rule>("delta_rule"),
                                   method<tune>("tune"),

@@ -99,7 +99,8 @@ PyMethodDef method(const char* name) {
   const auto entry = +[](PyObject* /*module*/, PyObject* const* given, Py_ssize_t count) {
     return call(Function, given, count);
   };
-  return {name, std::bit_cast<PyCFunction>(entry), METH_FASTCALL, nullptr};
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(entry)), METH_FASTCALL,
+          nullptr};
 }
 
 }  // namespace flashway::python

@@ -83,12 +83,13 @@ class Signature {
     static PyObject* const is_neg = PyUnicode_InternFromString("is_neg");
     try {
       const auto [data, type, shape, strides, rank, is_tensor] = from_python<Array>(object);
+      const auto flag = [](PyObject* answer) -> Index {
+        return owned(answer).get() == Py_True ? 1 : 0;
+      };
       return append({static_cast<Index>(type), rank, shape[0], shape[1], shape[2], shape[3],
                      strides[0], strides[1], strides[2], strides[3]}) &&
-             (!is_tensor ||
-              append(
-                  {owned(PyObject_GetAttr(object, requires_grad)).get() == Py_True,
-                   owned(PyObject_CallMethodObjArgs(object, is_neg, nullptr)).get() == Py_True}));
+             (!is_tensor || append({flag(PyObject_GetAttr(object, requires_grad)),
+                                    flag(PyObject_CallMethodObjArgs(object, is_neg, nullptr))}));
     } catch (const std::exception&) {  // The plan will name what is wrong with it.
       PyErr_Clear();
       return false;
