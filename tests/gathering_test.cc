@@ -48,9 +48,10 @@ struct ChosenKeys {
 };
 
 TEST_P(Gathering, EachFormMultipliesOnlyTheChosenPairsAndGivesTheSameBits) {
-  for (const auto& [queries, heads] : {std::pair<Index, Index>{1, 64}, {9, 16}, {9, 4}}) {
+  for (const auto& shape : {std::pair<Index, Index>{1, 64}, {9, 16}, {9, 4}}) {
+    const Index queries = shape.first, heads = shape.second;
     const ChosenKeys chosen(queries, 9000, 150);
-    const auto run = [&, heads = heads](const AnyMask& mask, const Bias& bias) {
+    const auto run = [&](const AnyMask& mask, const Bias& bias) {
       Dense p({.queries = chosen.queries, .keys = chosen.keys, .heads = heads, .kv_heads = 1});
       p.in.bias = bias;
       MultipliedPairs pairs;
