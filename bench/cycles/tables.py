@@ -98,7 +98,7 @@ def ggml_row(case: Case, options: argparse.Namespace) -> list[str]:
         return _total(trace.cycles("neoverse-v2"), label, options.functions)
 
     # Without flash attention, llama.cpp takes no quantised V.
-    ways = ("", "-plain") if case.work == "f16" else ("",)
+    ways = ("", "-plain") if case.work.endswith("f16") else ("",)
     stock = [min(cycles(build, way, "0") for way in ways) for build in ("ggml-neon", "ggml-sve")]
     ours = cycles("ggml-sve", "", "count")
     return [case.title, *(f"{count:,}" for count in (*stock, ours)), f"{min(stock) / ours:.2f}"]

@@ -102,6 +102,8 @@ def test_a_prompt_in_chunks_with_a_static_cache(kernel_calls):
 
 def compiled_in(way, hook=None):
     """Two models whose attention has this hook, of which ours is compiled, and its graphs."""
+    if torch.__version__ < (2, 16) and (hook, way) in BEYOND_THE_OLDEST_COMPILER:
+        pytest.skip("the oldest PyTorch and transformers cannot compile this as one graph")
     # transformers cannot compile Mistral's checkpoints.
     pair, graphs = models("opt" if way == "checkpoints" else "mistral"), Graphs()
     if way == "a graph break":
@@ -136,6 +138,9 @@ def read(layer, args, kwargs):
 
 def edit(layer, args, kwargs):
     kwargs["attention_mask"][1][..., 12] = False
+
+
+BEYOND_THE_OLDEST_COMPILER = [(None, "checkpoints"), (None, "layer by layer"), (edit, "whole")]
 
 
 @pytest.mark.parametrize(

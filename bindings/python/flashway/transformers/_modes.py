@@ -1,5 +1,6 @@
 """How the running model was called, as far as its layers are not told."""
 
+import ctypes
 import threading
 from typing import Any
 
@@ -47,3 +48,10 @@ def follows_closures() -> bool:
     """Whether torch.compile is tracing for this process, and can look into a function's closure."""
     is_compiled = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
     return _READS_CLOSURES and is_compiled and not is_in_torch_func()
+
+
+def constant_for_model(function: Any) -> Any:
+    """As `assume_constant_result`, to which an older PyTorch can pass a module only by its id."""
+    constant: Any = torch.compiler.assume_constant_result
+    by_ids = constant(lambda *ids: function(*(ctypes.cast(x, ctypes.py_object).value for x in ids)))
+    return constant(function) if _READS_CLOSURES else lambda *models: by_ids(*map(id, models))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from ._modes import IS_RECENT, NAME
+from ._modes import IS_RECENT, NAME, constant_for_model
 from ._private import implementation_of
 
 _WITH_ATTENTION = """
@@ -43,7 +43,7 @@ _OF_SINGLE_TOKENS = (
 )
 
 
-@torch.compiler.assume_constant_result
+@constant_for_model
 def has_only_known_layers(model: PreTrainedModel) -> bool:
     kind = model.config.model_type
     if kind not in ONE_PASS_TYPES or implementation_of(model) != NAME or is_from_elsewhere(model):
@@ -54,13 +54,13 @@ def has_only_known_layers(model: PreTrainedModel) -> bool:
     return _are_from(model.modules(), *own)
 
 
-@torch.compiler.assume_constant_result
+@constant_for_model
 def adds_only_a_head(model: PreTrainedModel, part: PreTrainedModel) -> bool:
     """Whether the model's layers outside that part take each token by itself."""
     return _are_from(set(model.modules()) - {model, *part.modules()})
 
 
-@torch.compiler.assume_constant_result
+@constant_for_model
 def is_from_elsewhere(model: PreTrainedModel) -> bool:
     """Remote code and subclasses can do anything under a known `model_type`."""
     return not _file_of(model).startswith("transformers.")

@@ -18,7 +18,7 @@ from transformers import PreTrainedModel
 from ..torch._private import is_in_torch_func
 from ._delta_rule import keywords_for_delta_rule
 from ._documents import KEYWORD, marked_in, positions_within, readable, refuse_if_packed
-from ._modes import asked_for_fw, is_asked_for_weights
+from ._modes import asked_for_fw, constant_for_model, is_asked_for_weights
 from ._obstacles import find_obstacle_to_kernels
 from ._one_by_one import InseparableError, one_by_one
 from ._one_pass import (
@@ -147,7 +147,7 @@ def _check_positions(model: PreTrainedModel, positions: Tensor | None, documents
         )
 
 
-@torch.compiler.assume_constant_result
+@constant_for_model
 def _first_position_of(model: PreTrainedModel) -> int:
     """RoBERTa and its kin keep the first rows of their table of positions for padding."""
     for layer in model.children():
