@@ -105,5 +105,18 @@ TEST_P(RoundedDecoding, QueriesOfF16AreExact) {
   EXPECT_TRUE(reference::check_forward(p.in, p.result, Full{}, {.scale = 1e-4f}).ok());
 }
 
+TEST_P(RoundedDecoding, ThePaddingOfAHeadHoldsNothingOfAnEarlierCall) {
+  Workspace workspace;
+  const Options options{.workspace = &workspace};
+  for (Index dim = 33; dim < 48; ++dim) {
+    Dense<f16> wider({.queries = 1, .keys = 9, .dim = 47}),
+        p({.queries = 1, .keys = 9, .dim = dim});
+    for (f16& number : wider.q) detail::store_float(NAN, &number);
+    forward(wider.in, wider.result, Full{}, options);
+    forward(p.in, p.result, Full{}, options);
+    EXPECT_TRUE(reference::check_forward(p.in, p.result, Full{}, options).ok()) << dim;
+  }
+}
+
 }  // namespace
 }  // namespace flashway::test

@@ -87,6 +87,9 @@ def test_pytorchs_calls_are_counted_and_keep_their_bits(x, run, calls):
 
 @pytest.mark.parametrize("v_dim", [16, 5], ids=["fused", "unfused"])
 def test_tracing_is_not_counted_as_a_call(x, v_dim):
+    if v_dim != 16 and torch.__version__ < (2, 16):
+        pytest.xfail("with this PyTorch, a profile counts the tracing of the unfused operator")
+
     class Attend(nn.Module):
         def forward(self, x):
             return sdpa(x, x, x[..., :v_dim])

@@ -28,7 +28,7 @@ def step(model, cache, tokens, call=None):
     inputs = {"input_ids": IDS[:, tokens]}
     if model.config.is_encoder_decoder:
         inputs = {"input_ids": IDS, "decoder_input_ids": IDS[:, tokens]}
-    return (call or model)(**inputs, past_key_values=cache).logits
+    return (model if call is None else call)(**inputs, past_key_values=cache).logits
 
 
 @pytest.fixture(params=["fw", None])

@@ -19,6 +19,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:To copy construct")
 
 def masks_of(implementation, compiled=False):
     """A function that runs a model, and gives the mask that its layer's hook has seen."""
+    if compiled and torch.__version__ < (2, 16):
+        pytest.skip("this torch.compile makes the default's own mask")
     model, seen = tiny_model(tiny_config("mistral", num_hidden_layers=1), implementation), []
     model.layers[0].register_forward_pre_hook(
         lambda _, args, kwargs: seen.append(kwargs["attention_mask"]), with_kwargs=True

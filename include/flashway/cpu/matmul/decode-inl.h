@@ -58,7 +58,7 @@ class DecodeForward final : public ForwardMatmul {
     pack_queries_(call_.q.type, PanelRows(call_.q, task.sequence.batch, panel),
                   {.by_channels = queries_});
     if (round_queries_ != nullptr)
-      round_queries_(queries_, panel.lanes(), round_up(call_.dim(), vector_lanes), cells_,
+      round_queries_(queries_, panel.lanes(), round_up(call_.dim(), widest_vector), cells_,
                      query_factors_.data());
     zero_output(number, panel.lanes());
     // For a cache that fits beside the core, prefetching only takes time.
