@@ -154,6 +154,35 @@ use_googletest_source() {
     81964fe578e9bd7c94dfdb09c8e4d6e6759e19967e397dbea48d1c10e45d0df2
 }
 
+# Bochs in .deps/bochs, Debian's Linux in .deps/linux, and what tests/amx/on_bochs.sh boots that with.
+install_amx_emulator() (
+  need_debian_packages /usr/lib/ISOLINUX/isolinux.bin isolinux
+  need_debian_packages /usr/lib/syslinux/modules/bios/ldlinux.c32 syslinux-common
+  need_debian_packages /usr/share/bochs/BIOS-bochs-latest bochsbios
+  need_debian_packages /usr/share/vgabios/vgabios.bin vgabios
+  need_debian_packages /usr/share/doc/busybox-static busybox-static
+  need_debian_packages genisoimage genisoimage
+  lock bochs
+  if [[ ! -f $root/.deps/linux/vmlinuz ]]; then
+    mkdir -p "$root/.deps/linux"
+    cd "$root/.deps/linux" || exit
+    apt-get download -qq "$(apt-cache depends linux-image-cloud-amd64 | sed -n 's/ *Depends: //p')"
+    dpkg --extract ./*.deb .
+    mv boot/vmlinuz-* vmlinuz
+  fi
+  local recipe=$root/tests/amx/build_bochs.sh archive=$root/.deps/archives/bochs_3.0+dfsg.orig.tar.xz
+  is_made bochs "$(<"$recipe")" && return
+  download_from_mirror "b/bochs/${archive##*/}" \
+    78f6c73d4a6472d5130a87ab9dc306d02c7c71ed8e25b3a8ef642e2a7acd282b "$archive"
+  [[ -f $archive ]] || fail "Debian's mirror has no ${archive##*/}"
+  echo "building Bochs in .deps/bochs" >&2
+  rm -rf "$root/.deps/bochs"
+  mkdir "$root/.deps/bochs"
+  tar --extract --strip-components 1 --directory "$root/.deps/bochs" --file "$archive"
+  "$recipe" "$root/.deps/bochs" &>"$root/.deps/bochs/build.log" || fail "see .deps/bochs/build.log"
+  cp "$recipe" "$root/.deps/bochs/.recipe"
+)
+
 can_build_manylinux() { [[ $(uname) == Linux ]] && have_conda; }
 
 # A compiler for glibc 2.28, the oldest Python that the wheel serves, and its build tools. The kernels

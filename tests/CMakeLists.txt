@@ -17,7 +17,7 @@ add_executable(numerics_tests bf16_test.cc block_formats_test.cc delta_rule_test
   math_test.cc numbers_test.cc pitfalls_test.cc property_test.cc rounded_decoding_test.cc sharpness_test.cc)
 add_executable(unit_tests additive_mask_test.cc checker_test.cc delta_rule_reference_test.cc dropout_test.cc eigen_test.cc layer_test.cc
   masks_test.cc patterns_test.cc reference_test.cc refusals_test.cc serving_test.cc tune_test.cc)
-add_executable(threads_tests guest_test.cc team_test.cc threads_test.cc)
+add_executable(threads_tests amx_test.cc guest_test.cc team_test.cc threads_test.cc)
 add_executable(cache_tests cache_model_test.cc paged_cache_test.cc saved_cache_test.cc shared_bias_test.cc)
 add_executable(c_tests c_api_test.cc c_cache_test.cc c_delta_rule_test.cc c_indexer_test.cc)
 target_link_libraries(c_tests PRIVATE flashway::c)

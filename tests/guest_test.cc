@@ -11,6 +11,7 @@
 #include "flashway/kv_cache.h"
 #include "flashway/reference.h"
 #include "support/dense.h"
+#include "support/new_process.h"
 #ifdef __x86_64__
 #include <xmmintrin.h>
 #endif
@@ -74,13 +75,6 @@ TEST(FloatMode, FiniteInputsTrapNothingAndRaiseNoFlag) {
   std::fesetenv(FE_DFL_ENV);
   EXPECT_TRUE(right);
   EXPECT_EQ(flags, 0);
-}
-
-/// Runs `check` in a new process, where the default pool is yet to be made.
-template <class Check>
-void expect_in_a_new_process(const Check& check) {
-  GTEST_FLAG_SET(death_test_style, "threadsafe");
-  EXPECT_EXIT(std::exit(check() ? 0 : 1), testing::ExitedWithCode(0), "");
 }
 
 TEST(DefaultPoolDeathTest, ThreadsThatCannotStartAreAnErrorOrAreDoneWithout) {

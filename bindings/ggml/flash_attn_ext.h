@@ -54,12 +54,16 @@ inline bool has_coarse_queries(const ggml_tensor& op) {
 }
 
 /// Rounds no more coarsely than ggml's own kernel does.
-inline Precision precision_for(const ggml_tensor& op, const detail::Call& call) {
+inline Precision precision_for(const ggml_tensor& op, detail::Call call) {
   const auto caches_in = [&](detail::ElementType type) {
     return call.k.type == type && call.v.type == type;
   };
-  // Arm gains nothing from int16 there, and ggml rounds Q to bf16 beside such keys.
-  if (HWY_ARCH_ARM_A64 && caches_in(detail::ElementType::bf16)) return Precision::bf16;
+  // ggml rounds Q to bf16 beside such keys. Arm gains nothing from int16, and AMX is faster.
+  if (caches_in(detail::ElementType::bf16)) {
+    call.options.precision = Precision::bf16;
+    if (HWY_ARCH_ARM_A64 || detail::arithmetic_on_this_cpu(call, detail::Stage::forward).on_amx)
+      return Precision::bf16;
+  }
   // Under int16, decoding from f16 rounds only Q, and only to f16.
   const bool decodes =
       call.q.shape.seq * call.heads() <= detail::most_decode_rows * call.k.shape.heads;

@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import importlib.metadata
+import platform
 import re
 import subprocess
 from pathlib import Path
@@ -91,6 +92,12 @@ def test_the_library_needs_only_the_system_and_exports_only_its_own():
         ["nm", "--dynamic", "--defined-only", "-j", library], text=True
     )
     assert symbols.split() == ["PyInit__kernels"]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="AMX is Intel's")
+def test_the_library_holds_the_amx_kernels():
+    tdpbf16ps_tmm0_tmm4_tmm6 = bytes.fromhex("c4 e2 4a 5c c4")
+    assert tdpbf16ps_tmm0_tmm4_tmm6 in Path(fw._kernels.__file__).read_bytes()
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,8 @@ def roundings_of_this_cpu():
         int16 = "avx512_vnni" in flags
     else:
         int16 = "avx2" in flags and not (is_amd and int(facts["cpu family"]) < 0x19)
-    rounds = {"int16": int16, "bf16": int16, "int8": "avx512_vnni" in flags}
+    bf16 = "amx_bf16" in flags or (is_amd and "avx512_bf16" in flags)
+    rounds = {"int16": int16, "bf16": bf16, "int8": "avx512_vnni" in flags}
     return {name for name, does in rounds.items() if does}
 
 

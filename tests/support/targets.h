@@ -17,6 +17,10 @@
 #include <asm/hwcap.h>
 #include <sys/auxv.h>
 #endif
+#ifdef __linux__
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 
 namespace flashway::test {
 
@@ -25,6 +29,7 @@ struct Target {
   std::int64_t allowed;
   bool bf16_product = false;
   unsigned arm_features = ~0u;
+  bool amx = false;
 
   friend std::ostream& operator<<(std::ostream& stream, const Target& target) {
     return stream << target.name;
@@ -35,7 +40,7 @@ struct Target {
 /// choices are held to it.
 struct Cpu {
   bool has_avx2 = false, has_avx512 = false, has_avx512_bf16 = false;
-  bool has_avx512_vnni = false, has_avx_vnni = false;
+  bool has_avx512_vnni = false, has_avx_vnni = false, has_amx = false;
   bool is_amd = false, is_amd_before_zen3 = false;
   bool has_sdot = false, has_fmlal = false, has_bfmmla = false, has_usmmla = false;
 
@@ -49,6 +54,11 @@ struct Cpu {
     is_amd_before_zen3 = __builtin_cpu_is("amdfam15h") || __builtin_cpu_is("amdfam17h");
     unsigned a = 0, b = 0, c = 0, d = 0;
     has_avx_vnni = __get_cpuid_count(7, 1, &a, &b, &c, &d) != 0 && (a & 16) != 0;
+#ifdef __linux__
+    // ARCH_GET_XCOMP_SUPP gives the registers that Linux can grant, and asks for none.
+    std::uint64_t supported = 0;
+    has_amx = syscall(SYS_arch_prctl, 0x1021, &supported) == 0 && (supported >> 18 & 1) != 0;
+#endif
 #elif defined(__linux__)
     const unsigned allowed = detail::allowed_arm_features;
     has_sdot = (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0 && (allowed & detail::arm_dot) != 0;
@@ -65,7 +75,10 @@ inline bool runs_on_avx512() { return std::string_view(active_target()).starts_w
 // These say what the active instruction set has to choose, by the table in docs/api.md. They
 // do not ask the library, so that a kind which is never chosen fails its tests.
 
+inline bool multiplies_on_amx() { return Cpu().has_amx && runs_on_avx512() && detail::allows_amx; }
+
 inline bool multiplies_in_bf16() {
+  if (multiplies_on_amx()) return true;
   const bool on_x86 = runs_on("AVX3_ZEN4") || runs_on("AVX3_SPR");
   if (detail::insists_on_bf16_product) return on_x86 || Cpu().has_bfmmla || runs_on("AVX2");
   return (on_x86 && Cpu().is_amd) ||
@@ -88,6 +101,10 @@ inline std::vector<Target> runnable_targets() {
   if (Cpu().has_bfmmla)
     targets.push_back({"NEON_fhm", -1, false, detail::arm_dot | detail::arm_fhm});
   if (Cpu().has_sdot) targets.push_back({"NEON_plain", -1, false, 0});
+  if (multiplies_on_amx()) {
+    targets.push_back({.name = active_target() + std::string("_amx"), .allowed = -1, .amx = true});
+  }
+  detail::allows_amx = false;
   std::string last;
   // Forbidding Highway's bits from the best upward leaves each target in turn the best.
   for (int worst = 0; worst < 63; ++worst) {
@@ -102,6 +119,7 @@ inline std::vector<Target> runnable_targets() {
     detail::insists_on_bf16_product = false;
   }
   detail::allowed_targets = -1;
+  detail::allows_amx = true;
   return targets;
 }
 
@@ -111,12 +129,14 @@ class OnEachTarget : public testing::TestWithParam<Target> {
     detail::allowed_targets = GetParam().allowed;
     detail::insists_on_bf16_product = GetParam().bf16_product;
     detail::allowed_arm_features = GetParam().arm_features;
+    detail::allows_amx = GetParam().amx;
     ASSERT_TRUE(GetParam().name.starts_with(active_target()));
   }
   void TearDown() override {
     detail::allowed_targets = -1;
     detail::insists_on_bf16_product = false;
     detail::allowed_arm_features = ~0u;
+    detail::allows_amx = true;
   }
 };
 

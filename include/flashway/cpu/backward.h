@@ -108,6 +108,7 @@ class BackwardWorker {
         }
         differentiate(at, *sums);
       });
+      matmul_->end_block();
       if (sums && !in_place) shared_.keys.add_block(number, task, block.keys, *sums);
       has_added |= sums.has_value();
       d_bias_.end_block(block.keys);
@@ -156,18 +157,18 @@ class BackwardWorker {
     } else {
       zero({d_scores_, panel_lanes}, at.tile.keys);
     }
-    // P = exp(S - lse) and dS = P ∘ (dP - Δ), each in place.
+    // P = exp(S - lse) and dS = P ∘ (dP - Δ)
     const bool sums_rows = shares_ != nullptr || !d_.sinks.empty() || reports_delta_errors();
     RowSums* const sums = sums_rows ? &rows_.sums(at.panel_number) : nullptr;
-    const float* const d_scores_by_keys = matmul_->softmax_gradient(
+    const GradientCells cells = matmul_->softmax_gradient(
         at.tile, rows_[at.panel_number],
         {weights_, d_scores_, spare_, logits_.draw_dropout(at), logits_.derivative(), d_bias_tile_,
          logits_.bias_derivative(), at.tile.visible != nullptr ? shares_ : nullptr},
         sums);
     // dV += P dO, dK += dS Q and dQ += dSᵀ K. They are scaled when they are written.
-    if (d_.v.given()) matmul_->add_d_values(at, weights_, to.d_values);
-    if (d_.k.given()) matmul_->add_d_keys(at, d_scores_, to.d_keys);
-    if (d_.q.given()) matmul_->add_d_queries(at, d_scores_by_keys);
+    if (d_.v.given()) matmul_->add_d_values(at, cells.weights, to.d_values);
+    if (d_.k.given()) matmul_->add_d_keys(at, cells.d_scores, to.d_keys);
+    if (d_.q.given()) matmul_->add_d_queries(at, cells.d_scores_by_keys);
     // dBias += dS
     if (d_.bias.given()) {
       call_.bias_before ? d_table_.add_tile(at, d_bias_tile_, logits_.bias_factor())

@@ -73,8 +73,9 @@ FLASHWAY_ENTRY Arithmetic arithmetic_on_this_cpu(const Call& call, Stage stage) 
 }
 
 FLASHWAY_ENTRY Arithmetic forward_arithmetic(const Call& call, const Sequence& sequence) {
-  return arithmetic_on_this_cpu(call,
-                                forward_decodes(call, sequence) ? Stage::decoding : Stage::forward);
+  const Arithmetic on_panels = arithmetic_on_this_cpu(call, Stage::forward);
+  return forward_decodes(call, sequence, on_panels) ? arithmetic_on_this_cpu(call, Stage::decoding)
+                                                    : on_panels;
 }
 
 FLASHWAY_ENTRY float int16_step(Span<const float> token) {

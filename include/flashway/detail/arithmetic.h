@@ -20,8 +20,12 @@ struct Arithmetic {
   Rounding queries = Rounding::none;  ///< Q, and in backward dO.
   Rounding keys = Rounding::none;     ///< K and V.
   Rounding weights = Rounding::none;  ///< P, and in backward dS.
+  bool on_amx = false;                ///< It rounds to bf16, and sums in an order of its own.
 
   static constexpr Arithmetic all(Rounding rounding) { return {rounding, rounding, rounding}; }
+  static constexpr Arithmetic of_amx() {
+    return {Rounding::bf16, Rounding::bf16, Rounding::bf16, true};
+  }
 
   friend bool operator==(const Arithmetic&, const Arithmetic&) = default;
 };
@@ -51,6 +55,8 @@ inline constexpr float int8_least_weight_step = 0x1p-115f;
 /// Up to this many rows for each KV head, forward decodes: channels along the lanes are then faster
 /// than queries.
 inline constexpr Index most_decode_rows = 16;
+/// The same beside AMX. By published peaks, floats keep up with memory only up to here.
+inline constexpr Index most_decode_rows_beside_amx = 8;
 
 /// Beyond this size, a float lse has lost too much of the log of its sum to give the weights.
 inline constexpr float largest_fine_lse = 256;

@@ -31,7 +31,7 @@ _LEAST_AMX_TOKENS = 64
 
 
 def _suits_amx(q: Tensor, k: Tensor) -> bool:
-    """By published peaks, PyTorch's kernel is then several times as fast as flashway's."""
+    """PyTorch's kernel is tuned for AMX, while flashway's has not been timed on it."""
     return (
         _private.has_amx
         and q.dtype is torch.bfloat16

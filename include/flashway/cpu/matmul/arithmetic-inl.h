@@ -2,11 +2,13 @@
 #ifndef FLASHWAY_MATMUL_ARITHMETIC_INL_H
 #define FLASHWAY_MATMUL_ARITHMETIC_INL_H
 
+#include "flashway/cpu/simd/amx_gemm-inl.h"
 #include "flashway/cpu/simd/integers-inl.h"
 #include "flashway/cpu/simd/targets.h"
 #include "flashway/cpu/simd/vector-inl.h"
 #include "flashway/detail/arithmetic.h"
 #include "flashway/detail/call.h"
+#include "flashway/detail/page_layout.h"
 
 #include "flashway/cpu/simd/target/begin.h"
 namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
@@ -36,9 +38,9 @@ inline bool bf16_is_faster() {
 inline Arithmetic arithmetic_of(const Call& call, Stage stage) {
   const Precision precision = call.options.precision;
   const bool in_integers = precision == Precision::int16 || precision == Precision::int8;
-  const bool in_bf16 = (call.q.type == ElementType::bf16 || precision == Precision::bf16 ||
-                        precision == Precision::int8) &&
-                       bf16_is_faster();
+  const bool allows_bf16 = call.q.type == ElementType::bf16 || precision == Precision::bf16 ||
+                           precision == Precision::int8;
+  const bool in_bf16 = allows_bf16 && bf16_is_faster();
 
   // Decoding reads K and V as they lie, so it rounds only Q and the weights, to suit them.
   if (stage == Stage::decoding) {
@@ -58,8 +60,14 @@ inline Arithmetic arithmetic_of(const Call& call, Stage stage) {
   if (stage == Stage::forward && precision == Precision::int8 && uses_int8_dot())
     return Arithmetic::all(Rounding::int8);
   // Precision::bf16 never becomes int16, which keeps fewer bits beside an outlier channel.
-  const bool in_int16 = precision == Precision::int16 || (precision == Precision::int8 && !in_bf16);
-  if (stage != Stage::pages && in_int16 && int16_is_faster())
+  const bool may_take_int16 = stage != Stage::pages && int16_is_faster();
+  if (precision == Precision::int16 && may_take_int16) return Arithmetic::all(Rounding::int16);
+  // The slabs of a cache have to be operands as they lie.
+  const bool has_pairs =
+      stage != Stage::pages || (call.cache != nullptr && call.cache->keys.type == CacheType::bf16 &&
+                                call.cache->values.type == CacheType::bf16);
+  if (allows_bf16 && has_pairs && uses_amx(may_have_amx)) return Arithmetic::of_amx();
+  if (precision == Precision::int8 && !in_bf16 && may_take_int16)
     return Arithmetic::all(Rounding::int16);
   return Arithmetic::all(in_bf16 ? Rounding::bf16 : Rounding::none);
 }

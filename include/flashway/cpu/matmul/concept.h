@@ -36,7 +36,7 @@ class ForwardMatmul {
   virtual void exp_and_sum(const Tile& tile, const float* keep, SoftmaxState& state,
                            float* logits) = 0;
   /// output[lane] = rescale[lane] · output[lane] + Σ weights[key][lane] · value[key]. It may
-  /// overwrite the weights.
+  /// overwrite the weights, and put the sum off until output().
   virtual void accumulate(const VisibleTile& at, float* weights, const float* rescale) = 0;
   /// A panel's output so far, as [lane][channel], valid until the next call. Only zero_output() or
   /// begin() may follow for that panel.
@@ -60,9 +60,9 @@ class BackwardMatmul {
   /// dP = V dOᵀ
   virtual void d_weights(const VisibleTile& at, float* tile) = 0;
   /// P = exp(logit - shift - log_sum) and dS = P ∘ (dP - Δ), in the forms that the next three
-  /// take. `sums` may be null. Returns the dS for add_d_queries().
-  virtual const float* softmax_gradient(const Tile& tile, const GradientState& state,
-                                        const GradientTiles& tiles, RowSums* sums) = 0;
+  /// take. `sums` may be null.
+  virtual GradientCells softmax_gradient(const Tile& tile, const GradientState& state,
+                                         const GradientTiles& tiles, RowSums* sums) = 0;
   /// dV += P dO
   virtual void add_d_values(const VisibleTile& at, const float* weights, Matrix sums) = 0;
   /// dK += dS Q
@@ -72,6 +72,8 @@ class BackwardMatmul {
   /// Adds a tile to each lane's Σ share · key. It is called only if dQ is corrected.
   virtual void add_weighted_keys(const VisibleTile& at, const float* shares,
                                  const RowSums& sums) = 0;
+  /// A kind may put off the additions above until this, which follows a block's last tile.
+  virtual void end_block() {}
   /// Writes scale · (dQ + corrections[lane] · the lane's weighted keys).
   virtual void write_d_queries(Index panel, const PerLane<float>& corrections) = 0;
 
@@ -86,7 +88,7 @@ inline bool corrects_d_queries(const Plan& plan, const GradientCall& d) {
                          plan.matmul.arithmetic.weights != Rounding::none);
 }
 
-/// A kind of matmul on panels, which serves the calls whose arithmetic has its `rounding`.
+/// A kind of matmul on panels, which serves the calls that have its `arithmetic`.
 /// `is_built` says whether this instruction set has the kind at all, and `least_reach` which passes
 /// compile it. A kind also names the class that implements ForwardMatmul as `Forward`, and if it
 /// has one, that for backward as `Backward`.
@@ -94,7 +96,7 @@ template <class Kind>
 concept MatmulKind = requires(const Call& call) {
   { Kind::is_built } -> std::convertible_to<bool>;
   { Kind::least_reach } -> std::convertible_to<Reach>;
-  { Kind::rounding } -> std::convertible_to<Rounding>;
+  { Kind::arithmetic } -> std::convertible_to<Arithmetic>;
   { Kind::traits(call) } -> std::same_as<MatmulTraits>;
   typename Kind::Forward;
 };

@@ -201,8 +201,8 @@ class Int16Backward final : public QueryGradients {
               unused_maxima_.data());
   }
 
-  const float* softmax_gradient(const Tile& tile, const GradientState& state,
-                                const GradientTiles& tiles, RowSums* sums) override {
+  GradientCells softmax_gradient(const Tile& tile, const GradientState& state,
+                                 const GradientTiles& tiles, RowSums* sums) override {
     return HWY_NAMESPACE::softmax_gradient<FloatCell>(tile, state, tiles, sums);
   }
 
@@ -257,12 +257,11 @@ struct Int16Matmul {
   using Backward = Int16Backward;
   static constexpr bool is_built = may_have_int16_products;
   static constexpr Reach least_reach = Reach::all;
-  static constexpr Rounding rounding = Rounding::int16;
+  static constexpr Arithmetic arithmetic = Arithmetic::all(Rounding::int16);
 
   static MatmulTraits traits(const Call& /*call*/) {
-    return {.arithmetic = Arithmetic::all(rounding),
-            .numbers_per_cell = 2,
-            .most_keys_per_block = int16_longest_sum};
+    return {
+        .arithmetic = arithmetic, .numbers_per_cell = 2, .most_keys_per_block = int16_longest_sum};
   }
 };
 

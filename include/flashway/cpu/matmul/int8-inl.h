@@ -329,11 +329,11 @@ struct Int8Matmul {
   using Forward = Int8Forward<Int8Cell>;
   static constexpr bool is_built = may_have_int8_dot;
   static constexpr Reach least_reach = Reach::all;
-  static constexpr Rounding rounding = Rounding::int8;
+  static constexpr Arithmetic arithmetic = Arithmetic::all(Rounding::int8);
 
   static MatmulTraits traits(const Call& call) {
     const bool is_tiled_as_bf16 = arithmetic_of(call, Stage::pages).weights == Rounding::bf16;
-    return {.arithmetic = Arithmetic::all(rounding),
+    return {.arithmetic = arithmetic,
             .numbers_per_cell = is_tiled_as_bf16 ? 2 : 1,
             .most_keys_per_block = int8_longest_sum};
   }

@@ -65,7 +65,7 @@ SlabSide slab_side_for(const Call& call, CacheType type) {
   if (type == CacheType::f16) return slab_side<F16Words>();
   if (type == CacheType::bf16) {
     if constexpr (HasPairs) {
-      if (arithmetic_of(call, Stage::pages).weights == Rounding::bf16)
+      if (arithmetic_of(call, Stage::pages) == Arithmetic::all(Rounding::bf16))
         return slab_side<PageCell<Bf16Cell>, Bf16Cell>();
     }
     return slab_side<WidenedBf16Words>();

@@ -17,10 +17,10 @@ template <class Cell>
 struct PanelMatmul {
   using Forward = PanelForward<Cell>;
   using Backward = PanelBackward<Cell>;
-  static constexpr Rounding rounding = Cell::rounding;
+  static constexpr Arithmetic arithmetic = Arithmetic::all(Cell::rounding);
 
   static MatmulTraits traits(const Call& /*call*/) {
-    return {.arithmetic = Arithmetic::all(rounding), .numbers_per_cell = Cell::size};
+    return {.arithmetic = arithmetic, .numbers_per_cell = Cell::size};
   }
 };
 

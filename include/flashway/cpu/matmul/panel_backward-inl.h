@@ -41,8 +41,8 @@ class PackedPanels {
               transposed_[number]);
   }
 
-  const float* transposed(const VisibleTile& at) const { return transposed_[at.panel_number].data; }
-  Matrix by_rows(const VisibleTile& at) const { return rows_[at.panel_number]; }
+  const float* transposed(Index number) const { return transposed_[number].data; }
+  Matrix by_rows(Index number) const { return rows_[number]; }
 
  private:
   const Tensor& tensor_;
@@ -50,65 +50,82 @@ class PackedPanels {
   Matrix* rows_;
 };
 
+/// Backward's operands as packed cells.
 template <class Cell>
-class PanelBackward final : public QueryGradients {
- public:
-  PanelBackward(const MatmulContext& context, const GradientCall& d)
+class PackedGradients : public QueryGradients {
+ protected:
+  PackedGradients(const MatmulContext& context, const GradientCall& d)
       : QueryGradients(context, d, ceil_div(context.plan.key_block, Cell::size)),
         keys_(context, context.k, {.over_channels = true, .over_keys = d.q.given()}),
         values_(context, context.v, {.over_channels = true}),
         queries_(context, call_.q),
         d_outs_(context, d.out) {}
+  ~PackedGradients() = default;
 
-  void begin(const Task& task, Index number, PerLane<float>& d_out_dot_out) override {
+  /// Does what begin() has to. `by_rows` is the layout of dQ's sums.
+  void read_panel(const Task& task, Index number, PerLane<float>& d_out_dot_out, bool by_rows) {
     queries_.read(task, number, staging_);
     d_outs_.read(task, number, staging_);
     const PanelRows d_out(d_.out, task.sequence.batch, task.panel(number));
     begin_panel<Cell>(task, number, floats_of(d_.out.type, d_out, staging_), d_out_dot_out,
-                      /*by_rows=*/task.fits_one_tile());
+                      by_rows);
   }
 
-  void scores(const VisibleTile& at, float* tile) override {
-    dot<Cell>(at.tile, keys_.by_channels(at), call_.dim(), queries_.transposed(at), plan_.scale,
-              tile, nullptr);
-  }
-
-  void d_weights(const VisibleTile& at, float* tile) override {
-    dot<Cell>(at.tile, values_.by_channels(at), call_.v_dim(), d_outs_.transposed(at), 1.0f, tile,
-              nullptr);
-  }
-
-  const float* softmax_gradient(const Tile& tile, const GradientState& state,
-                                const GradientTiles& tiles, RowSums* sums) override {
-    return HWY_NAMESPACE::softmax_gradient<Cell>(tile, state, tiles, sums);
-  }
-
-  void add_d_values(const VisibleTile& at, const float* weights, Matrix sums) override {
-    sum_over_lanes<Cell>(at.tile, weights, d_outs_.by_rows(at), call_.v_dim(), sums.from(at.skip),
-                         staging_);
-  }
-
-  void add_d_keys(const VisibleTile& at, const float* d_scores, Matrix sums) override {
-    sum_over_lanes<Cell>(at.tile, d_scores, queries_.by_rows(at), call_.dim(), sums.from(at.skip),
-                         staging_);
-  }
-
- private:
   void read_block(const Tokens& keys) override {
     keys_.read(*task_, keys, reads_in_place(*task_));
     values_.read(*task_, keys, reads_in_place(*task_));
   }
 
-  void add_keys(const VisibleTile& at, const float* factors, const PanelSums& sums) override {
-    sum_over_keys<Cell>(at.tile, factors, keys_.by_rows(at), call_.dim(), nullptr, sums, staging_);
-  }
-
-  void find_mean_of_keys(const VisibleTile& at, float* mean) override {
+  void find_mean_of_keys(const VisibleTile& at, float* mean) final {
     mean_of_keys<Cell>(at.tile, keys_.by_rows(at), call_.dim(), mean);
   }
 
   PackedBlock<Cell> keys_, values_;
   PackedPanels<Cell> queries_, d_outs_;
+};
+
+template <class Cell>
+class PanelBackward final : public PackedGradients<Cell> {
+  using Base = PackedGradients<Cell>;
+  using Base::call_, Base::plan_, Base::staging_;
+  using Base::keys_, Base::values_, Base::queries_, Base::d_outs_;
+
+ public:
+  PanelBackward(const MatmulContext& context, const GradientCall& d) : Base(context, d) {}
+
+  void begin(const Task& task, Index number, PerLane<float>& d_out_dot_out) override {
+    Base::read_panel(task, number, d_out_dot_out, /*by_rows=*/task.fits_one_tile());
+  }
+
+  void scores(const VisibleTile& at, float* tile) override {
+    dot<Cell>(at.tile, keys_.by_channels(at), call_.dim(), queries_.transposed(at.panel_number),
+              plan_.scale, tile, nullptr);
+  }
+
+  void d_weights(const VisibleTile& at, float* tile) override {
+    dot<Cell>(at.tile, values_.by_channels(at), call_.v_dim(), d_outs_.transposed(at.panel_number),
+              1.0f, tile, nullptr);
+  }
+
+  GradientCells softmax_gradient(const Tile& tile, const GradientState& state,
+                                 const GradientTiles& tiles, RowSums* sums) override {
+    return HWY_NAMESPACE::softmax_gradient<Cell>(tile, state, tiles, sums);
+  }
+
+  void add_d_values(const VisibleTile& at, const float* weights, Matrix sums) override {
+    sum_over_lanes<Cell>(at.tile, weights, d_outs_.by_rows(at.panel_number), call_.v_dim(),
+                         sums.from(at.skip), staging_);
+  }
+
+  void add_d_keys(const VisibleTile& at, const float* d_scores, Matrix sums) override {
+    sum_over_lanes<Cell>(at.tile, d_scores, queries_.by_rows(at.panel_number), call_.dim(),
+                         sums.from(at.skip), staging_);
+  }
+
+ private:
+  void add_keys(const VisibleTile& at, const float* factors, const PanelSums& sums) override {
+    sum_over_keys<Cell>(at.tile, factors, keys_.by_rows(at), call_.dim(), nullptr, sums, staging_);
+  }
 };
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE

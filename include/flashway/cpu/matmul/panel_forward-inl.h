@@ -30,7 +30,7 @@ template <class Cell>
 class PackedBlock {
  public:
   PackedBlock(const MatmulContext& context, const KvReader& reader, Sums sums) : reader_(reader) {
-    const Index keys = context.plan.key_block;
+    const Index keys = round_up(context.plan.key_block, widest_vector);  // AMX reads that many.
     const Index dim = reader.tensor().shape.dim;
     if (sums.over_channels)
       room_.by_channels = context.arena.matrix(keys, ceil_div(dim, Cell::size));
@@ -53,6 +53,7 @@ class PackedBlock {
 
   Matrix by_channels(const VisibleTile& at) const { return block_.by_channels.from(at.skip); }
   Matrix by_rows(const VisibleTile& at) const { return block_.by_rows.from(at.skip / Cell::size); }
+  Matrix all_by_rows() const { return block_.by_rows; }
 
  private:
   const KvReader& reader_;
@@ -63,6 +64,15 @@ class PackedBlock {
 template <class Cell>
 Matrices packed_panels(const MatmulContext& context, Index dim) {
   return context.arena.panels_of(context.plan.panels, padded_head_dim(dim) / Cell::size);
+}
+
+/// Reads one of a task's panels of Q, by way of `staging`.
+template <class Cell>
+void pack_queries(const Call& call, const Task& task, Index number, Matrix staging, Matrix to) {
+  const Panel panel = task.panel(number);
+  const PanelRows q(call.q, task.sequence.batch, panel);
+  transpose(in_place_or_packed<Cell>(call.q.type, q, {.by_channels = staging}).by_channels,
+            panel.lanes(), ceil_div(call.dim(), Cell::size), to);
 }
 
 template <class Cell>
@@ -76,10 +86,7 @@ class PanelForward final : public PanelOutputs {
         spare_(context.arena.matrix(cells(plan_.key_block), call_.v_dim())) {}
 
   void begin(const Task& task, Index number) override {
-    const Panel panel = task.panel(number);
-    const PanelRows q(call_.q, task.sequence.batch, panel);
-    transpose(in_place_or_packed<Cell>(call_.q.type, q, {.by_channels = staging_}).by_channels,
-              panel.lanes(), cells(call_.dim()), queries_[number]);
+    pack_queries<Cell>(call_, task, number, staging_, queries_[number]);
     begin_output(task, number, /*by_rows=*/task.fits_one_tile());
   }
 

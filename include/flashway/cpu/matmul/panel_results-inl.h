@@ -58,7 +58,9 @@ class TaskSums {
 /// Forward's output, and which block of keys is at hand.
 class PanelOutputs : public ForwardMatmul {
  public:
-  Matrix output(Index number, Index lanes) final { return outputs_.rows(number, lanes, staging_); }
+  Matrix output(Index number, Index lanes) override {
+    return outputs_.rows(number, lanes, staging_);
+  }
 
   void zero_output(Index number, Index lanes) final {
     outputs_.begin(number, lanes, outputs_.by_rows());

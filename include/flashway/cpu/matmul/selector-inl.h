@@ -2,6 +2,7 @@
 #ifndef FLASHWAY_MATMUL_SELECTOR_INL_H
 #define FLASHWAY_MATMUL_SELECTOR_INL_H
 
+#include "flashway/cpu/matmul/amx-inl.h"
 #include "flashway/cpu/matmul/arithmetic-inl.h"
 #include "flashway/cpu/matmul/concept.h"
 #include "flashway/cpu/matmul/decode-inl.h"
@@ -17,20 +18,21 @@ namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE {
 template <class... Kinds>
 struct KindList {};
 
-/// The first kind that has a call's rounding gets it, and the last takes the rest.
-using MatmulKinds = KindList<Int8Matmul, Int16Matmul, Bf16Matmul, FloatMatmul>;
+/// The first kind that has a call's arithmetic gets it, and the last takes the rest.
+using MatmulKinds = KindList<Int8Matmul, Int16Matmul, AmxMatmul, Bf16Matmul, FloatMatmul>;
 
-/// Calls visit(Kind{}) for the first kind that has this rounding, and a backward if that is asked.
+/// Calls visit(Kind{}) for the first kind that has this arithmetic, and a backward if that is
+/// asked.
 template <bool ForBackward, Reach Reaches, class Visit, MatmulKind First, class... Rest>
-auto with_first_serving(KindList<First, Rest...> /*kinds*/, Rounding rounding, const Visit& visit) {
+auto with_first_serving(KindList<First, Rest...> /*kinds*/, Arithmetic wanted, const Visit& visit) {
   if constexpr (sizeof...(Rest) == 0) {
     return visit(First{});
   } else {
     if constexpr (First::is_built && First::least_reach <= Reaches &&
                   (!ForBackward || HasBackward<First>)) {
-      if (First::rounding == rounding) return visit(First{});
+      if (First::arithmetic == wanted) return visit(First{});
     }
-    return with_first_serving<ForBackward, Reaches>(KindList<Rest...>{}, rounding, visit);
+    return with_first_serving<ForBackward, Reaches>(KindList<Rest...>{}, wanted, visit);
   }
 }
 
@@ -40,8 +42,8 @@ inline Arithmetic arithmetic_on(Target /*target*/, const Call& call, Stage stage
 
 template <Reach Reaches>
 ForwardChoice choose_forward(Target /*target*/, const Call& call, Stage stage = Stage::forward) {
-  const Rounding rounding = arithmetic_of(call, stage).keys;
-  return with_first_serving<false, Reaches>(MatmulKinds{}, rounding, [&]<class Kind>(Kind) {
+  const Arithmetic wanted = arithmetic_of(call, stage);
+  return with_first_serving<false, Reaches>(MatmulKinds{}, wanted, [&]<class Kind>(Kind) {
     return ForwardChoice{Kind::traits(call), &make_matmul<ForwardMatmul, typename Kind::Forward>};
   });
 }
@@ -54,8 +56,8 @@ ForwardChoice choose_decoding(Target /*target*/, const Call& call) {
 
 template <Reach Reaches>
 BackwardChoice choose_backward(Target /*target*/, const Call& call) {
-  const Rounding rounding = arithmetic_of(call, Stage::backward).keys;
-  return with_first_serving<true, Reaches>(MatmulKinds{}, rounding, [&]<class Kind>(Kind) {
+  const Arithmetic wanted = arithmetic_of(call, Stage::backward);
+  return with_first_serving<true, Reaches>(MatmulKinds{}, wanted, [&]<class Kind>(Kind) {
     return BackwardChoice{
         Kind::traits(call),
         &make_matmul<BackwardMatmul, typename Kind::Backward, const GradientCall&>};

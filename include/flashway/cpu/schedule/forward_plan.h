@@ -17,10 +17,10 @@ namespace flashway::detail {
 inline Tiling page_tiling(const Plan& plan, const Sequence& sequence, Index most_rows) {
   Call call = plan.call;
   call.blocks.kv = page_tokens;
-  const bool fits_a_panel =
-      call.group() * within_a_block(call, sequence.queries.count, max_seq) <= panel_lanes;
-  Tiling tiling = with_splits(fits_a_panel ? decode_tiling(call, sequence)
-                                           : panel_tiling(call, sequence, plan.matmul, most_rows),
+  const bool decodes = call.group() * within_a_block(call, sequence.queries.count, max_seq) <=
+                       (plan.matmul.arithmetic.on_amx ? most_decode_rows_beside_amx : panel_lanes);
+  Tiling tiling = with_splits(decodes ? decode_tiling(call, sequence)
+                                      : panel_tiling(call, sequence, plan.matmul, most_rows),
                               plan, sequence);
   tiling.task_keys = static_cast<Index>(std::bit_ceil(to_size(tiling.task_keys)));
   return tiling;
@@ -32,7 +32,7 @@ inline Tiling forward_tiling(const Plan& plan, const Sequence& sequence, Index s
   const Index row_bytes = 4 * (plan.matmul.cells(call.dim()) + call.v_dim());
   const Index most_rows = std::clamp(share, panel_lanes, tuning::rows_per_task(row_bytes));
   if (call.cache != nullptr) return page_tiling(plan, sequence, most_rows);
-  return with_splits(forward_decodes(call, sequence)
+  return with_splits(forward_decodes(call, sequence, plan.matmul.arithmetic)
                          ? decode_tiling(call, sequence)
                          : panel_tiling(call, sequence, plan.matmul, most_rows),
                      plan, sequence);

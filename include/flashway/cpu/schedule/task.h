@@ -34,6 +34,8 @@ struct MatmulTraits {
   Arithmetic arithmetic{};
   Index numbers_per_cell = 1;  ///< It sizes the tasks and the key blocks for the caches.
   Index most_keys_per_block = max_seq;
+  /// A tile starts and ends at a multiple of this many keys of its block, or at the block's end.
+  Index keys_kept_together = cell_rows;
 
   Index cells(Index numbers) const { return ceil_div(numbers, numbers_per_cell); }
 };

@@ -42,10 +42,13 @@ inline Index heads_per_panel(const Call& call, Index queries) {
   return std::clamp<Index>(panel_lanes / queries, 1, most);
 }
 
-/// Backward has no decode matmuls, and so has to recompute the lse of such a sequence.
-inline bool forward_decodes(const Call& call, const Sequence& sequence) {
+/// Backward has no decode matmuls, and so has to recompute the lse of such a sequence. Without the
+/// arithmetic `on_panels`, this says whether forward decodes it on any CPU.
+inline bool forward_decodes(const Call& call, const Sequence& sequence,
+                            const Arithmetic& on_panels = {}) {
   const Index queries = within_a_block(call, sequence.queries.count, panel_lanes);
-  return call.key_shard == nullptr && call.group() * queries <= most_decode_rows;
+  const Index most_rows = on_panels.on_amx ? most_decode_rows_beside_amx : most_decode_rows;
+  return call.key_shard == nullptr && call.group() * queries <= most_rows;
 }
 
 inline Index query_block(const Call& call, const Sequence& sequence) {

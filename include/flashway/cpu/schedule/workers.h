@@ -7,6 +7,7 @@
 #include <memory>
 
 #include "flashway/cpu/schedule/plan.h"
+#include "flashway/detail/os/amx.h"
 
 namespace flashway::detail {
 
@@ -29,6 +30,7 @@ class Workers {
   void run(const OnFailure& on_failure) {
     const auto job = [this, &on_failure](int number) noexcept {
       const FloatMode mode;
+      const amx::KeptConfiguration registers(plan_.matmul.arithmetic.on_amx);
       try {
         work(*workers_[number]);
       } catch (...) {  // From the user's mask.

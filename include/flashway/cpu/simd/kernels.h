@@ -127,9 +127,9 @@ struct alignas(64) RowSums {
 
 /// The tiles of one step through the softmax's derivative.
 struct GradientTiles {
-  float* weights;   ///< Logits in; weights after dropout out, as cells paired along lanes.
-  float* d_scores;  ///< The weights' gradient in; the scaled products' out, paired likewise.
-  float* spare;     ///< Room for those again, paired along keys.
+  float* weights;   ///< The logits, which may be overwritten.
+  float* d_scores;  ///< The weights' gradient, likewise.
+  float* spare;
   const float* keep = nullptr;
   /// Each logit's derivative by its scaled product, if that is not 1.
   const float* derivative = nullptr;
@@ -137,6 +137,13 @@ struct GradientTiles {
   const float* bias_derivative =
       nullptr;              ///< The part of `derivative` that comes after that point.
   float* shares = nullptr;  ///< With RowSums, receives each pair's share, paired along keys.
+};
+
+/// What that step leaves for the matmuls.
+struct GradientCells {
+  float* weights;           ///< After dropout, paired along the lanes.
+  float* d_scores;          ///< The scaled products' gradient, paired likewise.
+  float* d_scores_by_keys;  ///< The same, paired along the keys.
 };
 
 /// What the visible part of a row of an additive mask has.

@@ -65,16 +65,21 @@ inline void raise_max(const Tile& whole_tile, const float* row_maxima, SoftmaxSt
   }
 }
 
-/// As Kernels::exp_and_sum, but it leaves the weights as cells, paired along the keys.
-template <class Cell>
-HWY_NOINLINE void exp_and_sum_as(const Tile& whole_tile, const float* keep, SoftmaxState& state,
-                                 float* logits) {
+/// The loops below call `meanwhile.advance()` after each group of keys, for AMX to multiply.
+struct NothingMeanwhile {
+  static HWY_INLINE void advance() {}
+};
+
+/// As Kernels::exp_and_sum, but it writes the weights `to` a tile of cells, paired along the keys.
+template <class Cell, class Meanwhile>
+HWY_INLINE void exp_and_sum_into(const Tile& whole_tile, const float* keep, SoftmaxState& state,
+                                 const float* logits, float* to, Meanwhile&& meanwhile) {
   const Tile tile = whole_tile;
   for (Index lane = 0; lane < tile.lanes; lane += vector_lanes) {
     const Vector max = load(state.max.data() + lane);
     Vector sum = hn::Zero(df);
     Vector rounded_sum = hn::Zero(df);
-    float* cells = logits + lane;
+    float* cells = to + lane;
     for (Index at = lane; at < tile.keys * panel_lanes; at += key_group * panel_lanes) {
       Vector weights[key_group];
       exponentiate_group(logits + at, max, weights);
@@ -86,6 +91,7 @@ HWY_NOINLINE void exp_and_sum_as(const Tile& whole_tile, const float* keep, Soft
         if constexpr (Cell::size > 1) rounded_sum = Cell::add_numbers(cell, rounded_sum);
         store(cell, cells);
       }
+      meanwhile.advance();
     }
 
     const Vector rescale = load(state.rescale.data() + lane);
@@ -96,6 +102,13 @@ HWY_NOINLINE void exp_and_sum_as(const Tile& whole_tile, const float* keep, Soft
     float* const rounding = state.rounding.data() + lane;
     store(hn::MulAdd(load(rounding), rescale, gain), rounding);
   }
+}
+
+/// The same in place.
+template <class Cell>
+HWY_NOINLINE void exp_and_sum_as(const Tile& tile, const float* keep, SoftmaxState& state,
+                                 float* logits) {
+  exp_and_sum_into<Cell>(tile, keep, state, logits, logits, NothingMeanwhile());
 }
 
 inline void finish_softmax(const SoftmaxState& state, std::uint64_t must_weigh, Index lanes,

@@ -66,15 +66,11 @@ HWY_INLINE void store_lane_pairs(Vector halves, Index key, Index lane, float* ti
   hn::Store(hn::UpperHalf(half, halves), half, at + panel_lanes);
 }
 
-template <class Cell>
-HWY_INLINE float* d_scores_by_keys(const GradientTiles& tiles) {
-  return Cell::size == 1 ? tiles.d_scores : tiles.spare;
-}
-
 /// One vector of lanes. `Summed` says whether there are `sums` to add to.
-template <class Cell, bool Summed, bool Plain>
+template <class Cell, bool Summed, bool Plain, class Meanwhile>
 HWY_INLINE void softmax_gradient_of(const Tile& tile, const GradientState& state,
-                                    const GradientTiles& tiles, Index lane, RowSums* sums) {
+                                    const GradientTiles& tiles, Index lane, RowSums* sums,
+                                    const GradientCells& to, Meanwhile& meanwhile) {
   const Vector shift = load(state.shift.data() + lane);
   const Vector log_sum = load(state.log_sum.data() + lane);
   const Vector delta = load(state.delta.data() + lane);
@@ -109,16 +105,17 @@ HWY_INLINE void softmax_gradient_of(const Tile& tile, const GradientState& state
 
       const Index at = key / Cell::size * panel_lanes + lane;
       const Vector cell = Cell::from(d_scores);
-      store(cell, d_scores_by_keys<Cell>(tiles) + at);
+      store(cell, to.d_scores_by_keys + at);
       if (Summed && !Plain && tiles.shares != nullptr) store(Cell::from(shares), tiles.shares + at);
       if constexpr (Cell::size == 1) {
-        store(weights[0], tiles.weights + at);
-      } else {  // In place: the pairs land on lanes that have been read.
+        store(weights[0], to.weights + at);
+      } else {  // In place, the pairs land on lanes that have been read.
         rounded_d_scores = Cell::add_numbers(cell, rounded_d_scores);
-        store_lane_pairs(Cell::concatenate(weights[0], weights[1]), key, lane, tiles.weights);
-        store_lane_pairs(Cell::concatenate(d_scores[0], d_scores[1]), key, lane, tiles.d_scores);
+        store_lane_pairs(Cell::concatenate(weights[0], weights[1]), key, lane, to.weights);
+        store_lane_pairs(Cell::concatenate(d_scores[0], d_scores[1]), key, lane, to.d_scores);
       }
     }
+    meanwhile.advance();
   }
 
   if constexpr (Summed) {
@@ -133,11 +130,11 @@ HWY_INLINE void softmax_gradient_of(const Tile& tile, const GradientState& state
   }
 }
 
-/// P = exp(logit - shift - log_sum) and dS = P ∘ (dP - Δ). `sums` may be null. Returns where dS
-/// lies paired along the keys.
-template <class Cell>
-HWY_NOINLINE const float* softmax_gradient(const Tile& whole_tile, const GradientState& state,
-                                           const GradientTiles& all_tiles, RowSums* sums) {
+/// P = exp(logit - shift - log_sum) and dS = P ∘ (dP - Δ). `sums` may be null.
+template <class Cell, class Meanwhile>
+HWY_INLINE void softmax_gradient_into(const Tile& whole_tile, const GradientState& state,
+                                      const GradientTiles& all_tiles, RowSums* sums,
+                                      const GradientCells to, Meanwhile&& meanwhile) {
   const Tile tile = whole_tile;
   const GradientTiles tiles = all_tiles;
   const bool plain = tile.visible == nullptr && tile.keys % key_group == 0 &&
@@ -145,14 +142,25 @@ HWY_NOINLINE const float* softmax_gradient(const Tile& whole_tile, const Gradien
                      tiles.d_bias == nullptr && tiles.shares == nullptr;
   for (Index lane = 0; lane < tile.lanes; lane += vector_lanes) {
     if (plain) {
-      sums != nullptr ? softmax_gradient_of<Cell, true, true>(tile, state, tiles, lane, sums)
-                      : softmax_gradient_of<Cell, false, true>(tile, state, tiles, lane, sums);
+      sums != nullptr
+          ? softmax_gradient_of<Cell, true, true>(tile, state, tiles, lane, sums, to, meanwhile)
+          : softmax_gradient_of<Cell, false, true>(tile, state, tiles, lane, sums, to, meanwhile);
     } else {
-      sums != nullptr ? softmax_gradient_of<Cell, true, false>(tile, state, tiles, lane, sums)
-                      : softmax_gradient_of<Cell, false, false>(tile, state, tiles, lane, sums);
+      sums != nullptr
+          ? softmax_gradient_of<Cell, true, false>(tile, state, tiles, lane, sums, to, meanwhile)
+          : softmax_gradient_of<Cell, false, false>(tile, state, tiles, lane, sums, to, meanwhile);
     }
   }
-  return d_scores_by_keys<Cell>(tiles);
+}
+
+/// The same in place. A float serves the sums along both axes.
+template <class Cell>
+HWY_NOINLINE GradientCells softmax_gradient(const Tile& tile, const GradientState& state,
+                                            const GradientTiles& tiles, RowSums* sums) {
+  const GradientCells cells{tiles.weights, tiles.d_scores,
+                            Cell::size == 1 ? tiles.d_scores : tiles.spare};
+  softmax_gradient_into<Cell>(tile, state, tiles, sums, cells, NothingMeanwhile());
+  return cells;
 }
 
 }  // namespace flashway::detail::FLASHWAY_BUILD::HWY_NAMESPACE

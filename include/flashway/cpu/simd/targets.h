@@ -5,8 +5,13 @@
 
 #include <atomic>
 #include <cstdint>
+#include <cstdlib>
+#include <optional>
+#include <string_view>
 
+#include "flashway/detail/os/amx.h"
 #include "flashway/detail/os/cpu.h"
+#include "flashway/error.h"
 
 namespace flashway::detail {
 
@@ -47,6 +52,31 @@ inline constexpr std::int64_t emulates_bf16_product = 0;
 inline bool uses_bf16_product(bool is_native) {
   static const bool is_faster = bf16_product_is_faster(cpu_maker());
   return (is_native && is_faster) || insists_on_bf16_product.load(std::memory_order_relaxed);
+}
+
+/// Tests clear this, to run the other kinds on a CPU with AMX.
+inline std::atomic<bool> allows_amx = true;
+
+[[gnu::cold]] inline std::optional<bool> amx_setting() {
+  const char* const given = std::getenv("FLASHWAY_AMX");
+  if (given == nullptr || *given == '\0') return std::nullopt;
+  const std::string_view text(given);
+  require(text == "0" || text == "1", "FLASHWAY_AMX is \"", text, "\"; expected 0 or 1");
+  return text == "1";
+}
+
+/// Linux's permission raises the least size of all signal stacks in the process, so ask this only
+/// for a call that would gain. `is_built` says whether the running target has the AMX kind.
+inline bool uses_amx(bool is_built) {
+  static const std::optional<bool> setting = amx_setting();
+  if (setting == false || !allows_amx.load(std::memory_order_relaxed)) return false;
+  const char* obstacle = "flashway has it only with AVX-512, on x86-64 Linux";
+  if (is_built) {
+    static const char* const answer = amx::ask_for_permission();
+    obstacle = answer;
+  }
+  require(obstacle == nullptr || !setting.has_value(), "FLASHWAY_AMX is 1, but ", obstacle);
+  return obstacle == nullptr;
 }
 
 /// By published port counts, AVX2 multiplies int16 faster than floats, except on AMD's cores before

@@ -95,6 +95,30 @@ void add_non_finite_row(const Tile& tile, Index lane, Index channels, const Valu
   }
 }
 
+/// The rest of a sum over the keys, whose terms `value(key, channel)` reads.
+template <class Cell, class Value>
+void add_non_finite_keys(const Tile& tile, const float* weights, Index channels,
+                         const PanelSums& sums, const Value& value) {
+  for (Index key = 0; key < tile.keys; ++key) {
+    add_non_finite_values(
+        tile.visible[key], channels, [&](Index channel) { return value(key, channel); },
+        [&](Index lane) { return number_at<Cell>(weights + lane, panel_lanes, key); },
+        [&](Index lane, Index channel) -> float& { return sums(lane, channel); });
+  }
+}
+
+/// The rest of a sum over the lanes.
+template <class Cell>
+void add_non_finite_lanes(const Tile& tile, const float* weights, Matrix terms, Index channels,
+                          Matrix out) {
+  for (Index lane = 0; lane < tile.lanes; ++lane) {
+    add_non_finite_row(
+        tile, lane, channels,
+        [&](Index channel) { return number_at<Cell>(terms.data + channel, terms.pitch, lane); },
+        [&](Index key) { return number_at<Cell>(weights + key * panel_lanes, 1, lane); }, out);
+  }
+}
+
 /// sums(lane, channel) = rescale[lane] · itself + Σ terms[key][channel] · weights[key][lane], with
 /// the same bits in either layout. `rescale` may be null, and sums by rows take none. `spare` has
 /// room for a copy of `terms`.
@@ -118,13 +142,9 @@ void sum_over_keys(const Tile& tile, const float* weights, Matrix terms, Index c
                   .prefetch = tile.prefetch,
                   .rescale = rescale});
   if (!isolate) return;
-  for (Index key = 0; key < tile.keys; ++key) {
-    add_non_finite_values(
-        tile.visible[key], channels,
-        [&](Index channel) { return number_at<Cell>(terms.data + channel, terms.pitch, key); },
-        [&](Index lane) { return number_at<Cell>(weights + lane, panel_lanes, key); },
-        [&](Index lane, Index channel) -> float& { return sums(lane, channel); });
-  }
+  add_non_finite_keys<Cell>(tile, weights, channels, sums, [&](Index key, Index channel) {
+    return number_at<Cell>(terms.data + channel, terms.pitch, key);
+  });
 }
 
 /// out[key][channel] += Σ weights[key][lane] · terms[lane][channel]
@@ -145,13 +165,7 @@ void sum_over_lanes(const Tile& tile, const float* weights, Matrix terms, Index 
                   .b_pitch = finite.pitch,
                   .c = out,
                   .prefetch = tile.prefetch});
-  if (!isolate) return;
-  for (Index lane = 0; lane < tile.lanes; ++lane) {
-    add_non_finite_row(
-        tile, lane, channels,
-        [&](Index channel) { return number_at<Cell>(terms.data + channel, terms.pitch, lane); },
-        [&](Index key) { return number_at<Cell>(weights + key * panel_lanes, 1, lane); }, out);
-  }
+  if (isolate) add_non_finite_lanes<Cell>(tile, weights, terms, channels, out);
 }
 
 /// The mean of `terms` over the tile's keys.

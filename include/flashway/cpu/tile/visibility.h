@@ -84,8 +84,9 @@ class VisibleTiles {
     while (begin < end && bits_[begin] == 0) ++begin;
     if (begin == end) return false;
     while (bits_[end - 1] == 0) --end;
-    at.skip = begin / cell_rows * cell_rows;
-    at.keys = at.keys.slice(at.skip, std::min(round_up(end, cell_rows), at.keys.count) - at.skip);
+    const Index together = task_->tiling.decode ? cell_rows : plan_.matmul.keys_kept_together;
+    at.skip = begin / together * together;
+    at.keys = at.keys.slice(at.skip, std::min(round_up(end, together), at.keys.count) - at.skip);
     at.tile.keys = at.keys.count;
     take_bits(at);
     return true;
