@@ -183,6 +183,18 @@ install_amx_emulator() (
   cp "$recipe" "$root/.deps/bochs/.recipe"
 )
 
+# Sets `cuda` to the folder of a CUDA 13 toolkit, and `cudnn` to those of cuDNN and its frontend.
+# shellcheck disable=SC2034 # ./run reads them.
+use_cuda() {
+  if ! nvcc --version 2>/dev/null | grep -q 'release 13'; then
+    conda_environment cuda cuda-version=13 cuda-{nvcc-impl,cudart-dev,nvrtc-dev,driver-dev} libcublas
+    PATH=$root/.deps/cuda/bin:$PATH
+  fi
+  cuda=$(realpath "$(dirname "$(realpath "$(command -v nvcc)")")/..")
+  python_overlay cudnn "$root/tests/cuda/requirements.txt" python3
+  cudnn="$root/.deps/cudnn;$root/.deps/cudnn/nvidia/cudnn"
+}
+
 can_build_manylinux() { [[ $(uname) == Linux ]] && have_conda; }
 
 # A compiler for glibc 2.28, the oldest Python that the wheel serves, and its build tools. The kernels

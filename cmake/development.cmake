@@ -9,7 +9,7 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 
 include(cmake/test_libraries.cmake)
-add_compile_options(${flashway_warnings})
+add_compile_options("$<$<NOT:$<COMPILE_LANGUAGE:CUDA>>:${flashway_warnings}>")
 target_compile_options(flashway_kernels PRIVATE ${flashway_warnings})
 # Lets the tests run the bf16 matmuls on a CPU without that instruction.
 target_compile_definitions(flashway_kernels PUBLIC FLASHWAY_EMULATE_BF16_PRODUCT)
@@ -31,6 +31,9 @@ if(FLASHWAY_TEST_MPI)
 endif()
 
 add_subdirectory(bindings/c)
+if(FLASHWAY_CUDA)
+  add_subdirectory(bindings/cuda)
+endif()
 add_subdirectory(examples)
 add_subdirectory(tests)
 if(benchmark_FOUND)

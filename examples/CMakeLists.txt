@@ -67,3 +67,10 @@ if(FLASHWAY_TEST_MPI)
   add_executable(ring ring.cc)
   target_link_libraries(ring PRIVATE flashway::compiled flashway::mpi)
 endif()
+
+# ./run test-cuda runs it on an installed flashway.
+if(FLASHWAY_CUDA)
+  find_package(CUDAToolkit REQUIRED)
+  add_executable(on_gpu on_gpu.cc)
+  target_link_libraries(on_gpu PRIVATE flashway::cuda CUDA::cudart)
+endif()

@@ -77,3 +77,7 @@ if(nlohmann_json_FOUND)
   add_executable(bridge EXCLUDE_FROM_ALL optional/bridge.cc)
   target_link_libraries(bridge PRIVATE flashway::compiled nlohmann_json::nlohmann_json)
 endif()
+
+if(FLASHWAY_CUDA)
+  add_subdirectory(cuda)
+endif()

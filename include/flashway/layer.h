@@ -11,6 +11,7 @@
 #include "flashway/eigen.h"
 #include "flashway/flashway.h"
 #include "flashway/layer/argument_copies.h"
+#include "flashway/layer/config.h"
 #include "flashway/layer/lasting_mask.h"
 
 namespace flashway {
@@ -24,29 +25,6 @@ inline std::uint64_t next_layer_seed() {
 }
 
 }  // namespace detail
-
-/// What a DotProductAttention is told once.
-struct LayerConfig {
-  Index heads = 0;
-  Index kv_heads = 0;  ///< 0 means as many as `heads`.
-  Index dim = 0;
-  Index v_dim = 0;  ///< 0 means the same as `dim`.
-  /// Leave out the workspace, as the layer has its own. Without a seed, it gets one of its own too.
-  Options options{};
-  BlockSizes forward_blocks{};
-  BlockSizes backward_blocks{};
-};
-
-/// What may change from step to step. The layer copies all of it for backward.
-struct LayerStep {
-  Index batch = 1;  ///< The matrices' rows are this many sequences of equal length.
-  AnyMask mask{};
-  Bias bias{};
-  Sinks sinks{};
-  Lengths lengths{};
-  std::optional<Positions> positions{};  ///< In place of the configured ones.
-  bool bias_gradient = true;  ///< Turn it off for a bias that is not learned, to save that work.
-};
 
 /// Attention over matrices of [batch · tokens, heads · dim], of float, Eigen::bfloat16 or
 /// Eigen::half. It keeps what backward needs, and takes any lengths from step to step.

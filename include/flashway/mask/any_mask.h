@@ -6,6 +6,7 @@
 
 #include "flashway/detail/erased_mask.h"
 #include "flashway/mask/full.h"
+#include "flashway/mask/parts.h"
 
 namespace flashway {
 
@@ -44,11 +45,17 @@ class AnyMask {
     return held_ ? held_->prepare(extent, held_) : Prepared{};
   }
 
+  /// Called by the GPU back end.
+  void add_parts_to(detail::MaskParts& parts) const {
+    if (held_) held_->add_parts_to(parts);
+  }
+
  private:
   struct Holder {
     virtual ~Holder() = default;
     virtual bool borrows_nothing() const = 0;
     virtual MaskTraits traits() const = 0;
+    virtual void add_parts_to(detail::MaskParts& parts) const = 0;
     virtual Prepared prepare(const MaskExtent& extent,
                              const std::shared_ptr<const Holder>& self) const = 0;
   };
@@ -60,6 +67,7 @@ class AnyMask {
 
     bool borrows_nothing() const override { return detail::is_self_contained(mask_); }
     MaskTraits traits() const override { return detail::traits_of(mask_); }
+    void add_parts_to(detail::MaskParts& parts) const override { parts.add(mask_); }
 
     Prepared prepare(const MaskExtent& extent,
                      const std::shared_ptr<const Holder>& self) const override {
