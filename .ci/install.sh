@@ -186,11 +186,11 @@ install_amx_emulator() (
 # Sets `cuda` to the folder of a CUDA 13 toolkit, and `cudnn` to those of cuDNN and its frontend.
 # shellcheck disable=SC2034 # ./run reads them.
 use_cuda() {
-  if ! nvcc --version 2>/dev/null | grep -q 'release 13'; then
+  cuda=${CUDA_HOME:-/usr/local/cuda}
+  if ! "$cuda/bin/nvcc" --version 2>/dev/null | grep -q 'release 13'; then
     conda_environment cuda cuda-version=13 cuda-{nvcc-impl,cudart-dev,nvrtc-dev,driver-dev} libcublas
-    PATH=$root/.deps/cuda/bin:$PATH
+    cuda=$root/.deps/cuda
   fi
-  cuda=$(realpath "$(dirname "$(realpath "$(command -v nvcc)")")/..")
   python_overlay cudnn "$root/tests/cuda/requirements.txt" python3
   cudnn="$root/.deps/cudnn;$root/.deps/cudnn/nvidia/cudnn"
 }

@@ -34,15 +34,15 @@ void check_alignment(const char* name, const Tensor& tensor) {
 Array array_of(const Tensor& tensor) { return erased_array(tensor); }
 Array array_of(const PairTensor& tensor) { return erased_array(tensor); }
 
-HostArguments::HostArguments(Device& device, const Call& given, const AnyMask& given_mask)
-    : call(given), mask(given_mask) {
+HostArguments::HostArguments(Device& device, const Call& given, AnyMask given_mask)
+    : call(given), mask(std::move(given_mask)) {
   LengthsState& lengths = call.lengths;
   PositionsState& positions = Access::state(call.options.positions);
   for (Ints* list :
        {&lengths.q.begins, &lengths.q.ends, &lengths.kv.begins, &lengths.kv.ends,
         &Access::state(positions.q).values, &Access::state(positions.kv).values, &call.page_table})
     keep(device, *list);
-  if (const Span<const float> factors = call.bias_factors(); factors.size() > 0 && factors.data()) {
+  if (const Span<const float> factors = call.bias_factors(); !factors.empty() && factors.data()) {
     const void* const kept = keep(device, factors.data(), factors.size() * Index{sizeof(float)});
     call.take_bias_as_additive_mask({static_cast<const float*>(kept), factors.size()});
   }

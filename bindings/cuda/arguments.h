@@ -13,7 +13,7 @@ namespace flashway::detail::cudnn {
 /// and the checks depend on them, wherever the caller has them.
 class HostArguments {
  public:
-  HostArguments(Device& device, const Call& given, const AnyMask& given_mask);
+  HostArguments(Device& device, const Call& given, AnyMask given_mask);
   HostArguments(const HostArguments&) = delete;
   HostArguments& operator=(const HostArguments&) = delete;
 

@@ -148,6 +148,17 @@ void choose_sizes(const Call& call, Plan& plan) {
   plan.longest_keys = is_packed ? rounded_up(longest_keys, plan.keys) : plan.keys;
 }
 
+Four bias_sizes(const Call& call, const Plan& plan, bool is_for_each_pair, bool needs_gradient) {
+  // cuDNN would sum the gradient of a shared bias over padding too.
+  const bool rows_differ = is_for_each_pair || call.bias.shape.batch > 1 ||
+                           (needs_gradient && plan.form == Form::padded);
+  const bool heads_differ =
+      call.bias.shape.heads > 1 || plan.bit_sizes[1] > 1 || !call.bias_factors().empty();
+  const bool queries_differ = is_for_each_pair || call.bias.shape.queries > 1 || needs_gradient;
+  return {rows_differ ? call.q.shape.batch : 1, heads_differ ? call.heads() : 1,
+          queries_differ ? plan.queries : 1, plan.keys};
+}
+
 }  // namespace
 
 Plan make_plan(const HostArguments& arguments, const ErasedMask& mask, bool needs_bias_gradient) {
@@ -195,16 +206,8 @@ Plan make_plan(const HostArguments& arguments, const ErasedMask& mask, bool need
   if (!are_rows && plan.queries > plan.keys) plan.band.left.reset();
   if (needs_bits) read_bits(call, mask, plan);
   plan.bias_hides_by_pieces = !are_rows || !band;
-  const bool is_for_each_pair = needs_bits || plan.bias_hides_by_pieces;
-  // cuDNN would sum the gradient of a shared bias over padding too.
-  const bool rows_differ = is_for_each_pair || call.bias.shape.batch > 1 ||
-                           (needs_bias_gradient && plan.form == Form::padded);
-  const bool heads_differ =
-      call.bias.shape.heads > 1 || plan.bit_sizes[1] > 1 || !call.bias_factors().empty();
-  const bool queries_differ =
-      is_for_each_pair || call.bias.shape.queries > 1 || needs_bias_gradient;
-  plan.bias_sizes = Four{rows_differ ? call.q.shape.batch : 1, heads_differ ? call.heads() : 1,
-                         queries_differ ? plan.queries : 1, plan.keys};
+  plan.bias_sizes =
+      bias_sizes(call, plan, needs_bits || plan.bias_hides_by_pieces, needs_bias_gradient);
   return plan;
 }
 

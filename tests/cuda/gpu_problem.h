@@ -47,10 +47,10 @@ class Mirror {
   /// An address in none of the vectors stays as it is.
   template <class T>
   T* operator()(T* address) const {
-    const auto* const byte = static_cast<const std::byte*>(static_cast<const void*>(address));
+    const auto* const byte = reinterpret_cast<const std::byte*>(address);
     for (const Copy& copy : copies_) {
       if (copy.host <= byte && byte < copy.host + copy.bytes)
-        return static_cast<T*>(static_cast<void*>(copy.device.get() + (byte - copy.host)));
+        return reinterpret_cast<T*>(copy.device.get() + (byte - copy.host));
     }
     return address;
   }

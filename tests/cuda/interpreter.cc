@@ -81,7 +81,7 @@ class Attention {
         double logit = scale_ * products(i, j);
         if (!modifiers_.empty()) logit = modifiers_[0](logit, pair, values);
         if (bias_ != nullptr) logit += (*bias_)(batch_, head, i, j);
-        products(i, j) = visit(is_visible(i, j) ? logit : -INFINITY, pair, values);
+        products(i, j) = visit(is_visible(i, j) ? logit : -HUGE_VAL, pair, values);
       }
     }
     return products;

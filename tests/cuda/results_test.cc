@@ -35,7 +35,7 @@ class RandomCall {
   Sizes draw_sizes() {
     const Index keys = choices_.one_in(3) ? 16 * choices_.between(1, 10) : choices_.between(2, 150);
     const Index kv_heads = choices_.between(1, 2);
-    const Index dim = choices_.among<Index>({8, 12, 16, 40});
+    const auto dim = choices_.among<Index>({8, 12, 16, 40});
     return {.batch = choices_.between(1, 3),
             .queries = choices_.one_in(2) ? keys : choices_.among<Index>({1, 5, 70}),
             .keys = keys,

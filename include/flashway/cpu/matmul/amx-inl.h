@@ -306,7 +306,7 @@ class AmxBackward final : public PackedGradients<Bf16Cell> {
   }
 
   void read_block(const Tokens& keys) override {
-    PackedGradients::read_block(keys);
+    pack_block(keys);
     if (d_.q.given()) key_columns_.pack(keys_.all_by_rows(), keys.count);
   }
 

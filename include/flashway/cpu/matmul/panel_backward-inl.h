@@ -71,17 +71,18 @@ class PackedGradients : public QueryGradients {
                       by_rows);
   }
 
-  void read_block(const Tokens& keys) override {
+  void pack_block(const Tokens& keys) {
     keys_.read(*task_, keys, reads_in_place(*task_));
     values_.read(*task_, keys, reads_in_place(*task_));
   }
 
+  PackedBlock<Cell> keys_, values_;
+  PackedPanels<Cell> queries_, d_outs_;
+
+ private:
   void find_mean_of_keys(const VisibleTile& at, float* mean) final {
     mean_of_keys<Cell>(at.tile, keys_.by_rows(at), call_.dim(), mean);
   }
-
-  PackedBlock<Cell> keys_, values_;
-  PackedPanels<Cell> queries_, d_outs_;
 };
 
 template <class Cell>
@@ -123,6 +124,8 @@ class PanelBackward final : public PackedGradients<Cell> {
   }
 
  private:
+  void read_block(const Tokens& keys) override { Base::pack_block(keys); }
+
   void add_keys(const VisibleTile& at, const float* factors, const PanelSums& sums) override {
     sum_over_keys<Cell>(at.tile, factors, keys_.by_rows(at), call_.dim(), nullptr, sums, staging_);
   }
