@@ -25,4 +25,8 @@ if(FLASHWAY_TEST_MPI)
   add_executable(ring_bench ring.cc)
   target_link_libraries(ring_bench PRIVATE workload flashway::mpi)
 endif()
+# For --avx2 in ./run peers and ./run models, on x86-64 Linux.
+if(CMAKE_SYSTEM_NAME STREQUAL Linux AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  add_library(only_avx2 MODULE only_avx2.cc)
+endif()
 add_subdirectory(peers)

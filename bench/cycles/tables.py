@@ -6,11 +6,11 @@ import subprocess
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 
+from figures import ROOT, machine, parse_arguments, publish, table
 from model import LLVM, X86, Trace, arm, short_name
 
-BUILD = Path(__file__).resolve().parents[2] / "build"
+BUILD = ROOT / "build"
 _NEWEST = "max,sve-default-vector-length=16"
 CORES = {
     "neoverse-v2": (16, _NEWEST),
@@ -65,9 +65,10 @@ IN_GGML = (
 )
 
 
-def _table(caption: str, columns: list[str], rows: list[list[str]]) -> None:
-    print(f"\n{caption}\n\n| | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
-    print("".join(f"| {' | '.join(row)} |\n" for row in rows), end="", flush=True)
+def _show(caption: str, columns: list[str], rows: list[list[str]]) -> str:
+    text = table(caption, ["Case", *columns], rows)
+    print(f"\n{text}", flush=True)
+    return text
 
 
 def _total(cycles: Counter[str], label: str, functions: int) -> int:
@@ -118,11 +119,13 @@ def main() -> None:
     parser.add_argument("--cores", nargs="+", choices=CORES, default=list(CORES))
     parser.add_argument("--compilers", nargs="+", choices=COMPILERS, default=list(COMPILERS))
     parser.add_argument("--functions", type=int, default=0, help="list this many of the slowest")
-    options = parser.parse_args()
+    options = parse_arguments(parser)
+    if options.publish:
+        options.only, options.compilers = "library", ["gcc"]
 
-    def chosen(table: str, cases: tuple[Case, ...]) -> list[Case]:
+    def chosen(part: str, cases: tuple[Case, ...]) -> list[Case]:
         return [
-            x for x in cases if options.only in (None, table) and re.search(options.filter, x.title)
+            x for x in cases if options.only in (None, part) and re.search(options.filter, x.title)
         ]
 
     with ThreadPoolExecutor(2) as pool:
@@ -131,14 +134,17 @@ def main() -> None:
                 f"{core}, {COMPILERS[x]}" for x in options.compilers for core in options.cores
             ]
             rows = list(pool.map(lambda case: library_row(case, options), cases))
-            _table(f"Share of the f32 peak, modelled by LLVM {LLVM}", columns, rows)
+            how = f"**modelled** by llvm-mca {LLVM} on {machine(options.publish)}"
+            text = _show(f"Share of each core's f32 peak, {how}.", columns, rows)
+            if options.publish:
+                publish("cycles", text)
         if cases := chosen("ggml", IN_GGML):
             rows = list(pool.map(lambda case: ggml_row(case, options), cases))
             columns = ["Stock, NEON", "Stock, SVE2", "flashway", "Gain"]
-            _table("Cycles of one layer in ggml, modelled on a Neoverse V2", columns, rows)
+            _show("Cycles of one layer in ggml, modelled on a Neoverse V2", columns, rows)
     if cases := chosen("error", (*LIBRARY[:2], LIBRARY[5], LIBRARY[8])):
         caption = "The model's error: this machine's share of its AVX2 peak"
-        _table(caption, ["Modelled", "Measured", "Model's optimism"], list(map(error_row, cases)))
+        _show(caption, ["Modelled", "Measured", "Model's optimism"], list(map(error_row, cases)))
 
 
 if __name__ == "__main__":

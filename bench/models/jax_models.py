@@ -13,7 +13,7 @@ import numpy as np
 import flashway as fw
 import flashway.jax
 import flashway.keras
-from contests import Contest, Way, best_times
+from contests import Contest, Way, one_round
 from flashway._core import codes, native, numpy_frontend
 from flashway._core.serialise import serialise
 
@@ -68,9 +68,9 @@ def causal(element_type: str) -> Contest:
 
     ours = way(fw.jax.dot_product_attention)
 
-    def remark(_: float) -> str:
+    def remark() -> str:
         scratch = (_peak_growth(ours) - 3 * q.nbytes) / 2**20
-        (in_jax, in_cpp), _results = best_times(Contest(ours, _from_cpp(q, k, v, lengths)), 8)
+        (in_jax, in_cpp), _results = one_round(Contest(ours, _from_cpp(q, k, v, lengths)))
         return f"{scratch:.0f} MiB of scratch; {in_jax / in_cpp:.2f} times the time from C++"
 
     return Contest(way(jax.nn.dot_product_attention), ours, remark=remark)

@@ -1,5 +1,6 @@
 """What each type of PagedCache, and precision="int8", do to the perplexity of a model."""
 
+import argparse
 import math
 from statistics import mean
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 
 import flashway as fw
 import flashway.transformers
+from figures import instruction_set, machine, parse_arguments, publish, table
 from torch_models import SMOL, manual_as_tokens
 
 PARTS, TOKENS = 4, 2048
@@ -27,26 +29,35 @@ def run_in_int8(model: Any) -> None:
 
 
 @torch.inference_mode()
-def report() -> None:
+def main() -> None:
+    cpu = parse_arguments(argparse.ArgumentParser("./run perplexity", description=__doc__)).publish
     model = transformers.AutoModelForCausalLM.from_pretrained(
         SMOL, dtype=torch.float32, attn_implementation="fw"
     )
     parts = manual_as_tokens(SMOL, PARTS * TOKENS).view(PARTS, 1, TOKENS)
-    print("| SmolLM2 | Perplexity | Rise |\n|---|--:|--:|")
-    found = []
+    found = {}
 
     def add_row(name: str, caches: list[Any]) -> None:
         pairs = zip(parts, caches, strict=True)
         losses = [float(model(ids, labels=ids, past_key_values=cache).loss) for ids, cache in pairs]
-        found.append(math.exp(mean(losses)))
-        print(f"| {name} | {found[-1]:.3f} | {found[-1] / found[0] - 1:.2%} |", flush=True)
+        found[name] = math.exp(mean(losses))
 
     for keys, values in TYPES:
         caches = [flashway.transformers.PagedCache(TOKENS, keys, values) for _ in parts]  # type: ignore[arg-type]
         add_row(f"{keys} keys, {values} values", caches)
     run_in_int8(model)
-    add_row('precision="int8"', [None] * PARTS)
+    add_row("`Precision::int8`", [None] * PARTS)
+    exact = found.pop("f32 keys, f32 values")
+    text = table(
+        f"The rise in SmolLM2-135M's perplexity over f32, on {PARTS * TOKENS:,} tokens of Python's "
+        f"manual. On {machine(cpu)}, with {instruction_set(fw.active_target())}.",
+        ["`PagedCache`, or precision", "Rise"],
+        [[name, f"{perplexity / exact - 1:.2%}"] for name, perplexity in found.items()],
+    )
+    print(text)
+    if cpu:
+        publish("perplexity", text)
 
 
 if __name__ == "__main__":
-    report()
+    main()

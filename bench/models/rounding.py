@@ -3,7 +3,7 @@
 flashway runs int16 and int8. TF32 and bf16 products are emulated, so any CPU gives their figures.
 """
 
-from statistics import mean
+import argparse
 from typing import Any
 
 import matplotlib.cbook
@@ -13,6 +13,7 @@ import transformers
 from torch import Tensor
 
 import flashway as fw
+from figures import instruction_set, machine, parse_arguments, publish, table
 from torch_models import SMOL, manual_as_tokens
 
 FRACTION_BITS = {"TF32": 10, "bf16": 7}
@@ -67,8 +68,9 @@ def photograph() -> Tensor:
 
 
 @torch.inference_mode()
-def report() -> None:
-    print(f"| Error of a layer in 1e-4: mean; most | {' | '.join(COLUMNS)} |\n|---|{'--:|' * 4}")
+def main() -> None:
+    cpu = parse_arguments(argparse.ArgumentParser("./run rounding", description=__doc__)).publish
+    rows = []
     for name, tokens, is_causal in (
         (SMOL, 1024, True),
         ("openai-community/gpt2", 1024, True),
@@ -77,9 +79,18 @@ def report() -> None:
     ):
         inputs = manual_as_tokens(name, tokens) if tokens else photograph()
         errors = errors_of(name, inputs, is_causal).values()
-        cells = (f"{1e4 * mean(layers):.3g}; {1e4 * max(layers):.3g}" for layers in errors)
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+        rows.append([name.split("/")[1], *(f"{max(layers):.3%}" for layers in errors)])
+    text = table(
+        "The largest error of any attention layer, as a share of its output's norm. Each layer "
+        f"gets the inputs of an exact run. On {machine(cpu)}, "
+        f"with {instruction_set(fw.active_target())}.",
+        ["Model", *(f"{x}, emulated" if x in FRACTION_BITS else x for x in COLUMNS)],
+        rows,
+    )
+    print(text)
+    if cpu:
+        publish("rounding", text)
 
 
 if __name__ == "__main__":
-    report()
+    main()

@@ -85,6 +85,7 @@ class Case:
         """
         return "additive" if self.chunk else {"none": "none", "causal": "flag"}.get(self.mask)
 
+    @cache  # noqa: B019 - there are few cases, and counting the pairs is slow.
     def operations(self) -> float:
         forward = self.direction == "forward"
         width = self.dim + self.v_dim if forward else 3 * self.dim + 2 * self.v_dim

@@ -4,23 +4,25 @@ import argparse
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable
 from contextlib import ExitStack, closing, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
 
+import report
 from cases import DENSE, OTHERS, PATTERNS, Case
-from report import Row, write_report
-
-ROOT = Path(__file__).parents[2]
+from figures import ROOT, THREADS, conditions, instruction_set, parse_arguments, publish
+from report import Row
 
 
 @dataclass
@@ -70,24 +72,26 @@ class RefusedError(Exception):
 class Process:
     """A library's worker. It is frozen between its turns, since idle thread pools spin."""
 
-    def __init__(self, library: Library, threads: int) -> None:
+    def __init__(self, library: Library, only_avx2: bool) -> None:
         self.name = library.name
         self.in_pieces = library.in_pieces
-        self.library, self.threads = library, threads
+        self.library, self.only_avx2 = library, only_avx2
         self.start()
 
     def start(self) -> None:
-        library, threads = self.library, self.threads
+        library = self.library
         python = ROOT / ".deps" / library.environment / "bin" / "python"
         # OpenBLAS has to detect the CPU itself.
         variables = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
+        if self.only_avx2:
+            variables["LD_PRELOAD"] = str(ROOT / "build/release/bench/libonly_avx2.so")
         self.process = subprocess.Popen(
-            [python, Path(__file__).with_name("worker.py"), library.module, str(threads)],
+            [python, Path(__file__).with_name("worker.py"), library.module, str(THREADS)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
             env=variables
-            | {"OMP_NUM_THREADS": str(threads)}
+            | {"OMP_NUM_THREADS": str(THREADS)}
             | dict.fromkeys(library.variables, "1"),
         )
 
@@ -115,11 +119,14 @@ class Entrant:
     process: Process
     type: str
     way: str
-    seconds: float = float("inf")
+    turns: list[float] = field(default_factory=list)
+
+    @property
+    def seconds(self) -> float:
+        return median(self.turns)
 
     def take_turn(self) -> None:
-        seconds = self.process.ask("time", self.type, self.way, SECONDS_A_TURN)
-        self.seconds = min(self.seconds, seconds)
+        self.turns.append(self.process.ask("time", self.type, self.way, SECONDS_A_TURN))
 
 
 def difference(got: Path, want: Path) -> float:
@@ -132,12 +139,12 @@ def fastest(entrants: Iterable[Entrant]) -> float:
 
 
 def still_in_reach(peers: list[Entrant]) -> list[Entrant]:
-    """The faster half of each library's ways, or two. Noise does not explain a factor of two."""
+    """The faster half of each library's ways, or two, less any that take twice its best time."""
     kept = []
     for _, group in groupby(peers, lambda entrant: entrant.process):
         ways = sorted(group, key=lambda entrant: entrant.seconds)
-        kept += ways[: max(2, len(ways) // 2)]
-    return [entrant for entrant in kept if entrant.seconds < 2 * fastest(peers)]
+        kept += [x for x in ways[: max(2, len(ways) // 2)] if x.seconds < 2 * fastest(ways)]
+    return kept
 
 
 class Contest:
@@ -202,18 +209,16 @@ class Contest:
         for entrant in reversed(ours):  # The first is the finest, and its result stays.
             self.us.ask("prepare", entrant.type, entrant.way, str(self.our_results))
         entrants = (entrant for peer in self.peers for entrant in self.candidates(peer, case))
-        theirs = [entrant for entrant in entrants if self.agrees(entrant, row)]
-        running = theirs
+        running = [entrant for entrant in entrants if self.agrees(entrant, row)]
         for _ in range(self.rounds):
             for entrant in [*ours, *running]:
                 entrant.take_turn()
             running = still_in_reach(running)
-        operations = case.operations()
-        for entrant in sorted([*ours, *theirs], key=lambda entrant: -entrant.seconds):
+        for entrant in sorted([*ours, *running], key=lambda entrant: -entrant.seconds):
             name = entrant.process.name
             if entrant.process is self.us and len(ours) > 1:
                 name += f" {entrant.way}"
-            row.rates[name] = operations / entrant.seconds / 1e9
+            row.seconds[name] = entrant.turns
             row.ways[name] = entrant.way
             if entrant.type != case.type:
                 row.ways[name] += ", on float copies"
@@ -221,54 +226,81 @@ class Contest:
         return row
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="./run peers", description=__doc__)
-    parser.add_argument("--filter", default="", help="a regular expression, such as bert/f32")
-    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--rounds", type=int, default=12, help="turns that each library gets")
-    parser.add_argument("--out", type=Path, default=ROOT / "build" / "peers", help="a folder")
-    arguments = parser.parse_args()
-    if min(arguments.threads, arguments.rounds) < 1:
-        parser.error("--threads and --rounds must be 1 or more")
-
-    cases = [
-        replace(case, type=element_type, direction=direction)
+def all_cases() -> dict[str, Case]:
+    """By the names that --filter matches."""
+    cases = {
+        f"{case.name}/{element_type}/{direction}": replace(
+            case, type=element_type, direction=direction
+        )
         for element_type in TOLERANCE
         for direction in ("forward", "backward")
         for case in DENSE + OTHERS + PATTERNS
-        if (direction == "forward" or not (case.name.startswith("decode") or case.pattern))
-        and re.search(arguments.filter, f"{case.name}/{element_type}/{direction}")
-    ]
-    cases += [
-        replace(case, direction=direction, precision="reduced")
+        if direction == "forward" or not (case.name.startswith("decode") or case.pattern)
+    }
+    cases |= {
+        f"{case.name}/reduced/{direction}": replace(case, direction=direction, precision="reduced")
         for direction in ("forward", "backward")
         for case in DENSE
-        if re.search(arguments.filter, f"{case.name}/reduced/{direction}")
-    ]
+    }
     if (ROOT / ".deps" / "zentorch").is_dir():
-        cases += [
-            replace(case, type="bf16", precision="int8")
-            for case in DENSE
-            if re.search(arguments.filter, f"{case.name}/int8/forward")
-        ]
+        cases |= {
+            f"{x.name}/int8/forward": replace(x, type="bf16", precision="int8") for x in DENSE
+        }
+    return cases
+
+
+def is_published(case: Case, target: str) -> bool:
+    """AVX2 has no bf16 product, so there every library would only widen bf16 to floats."""
+    has_product = case.type == "f32" or target != "AVX2"
+    return has_product and case.precision == "tensor" and not case.pattern
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="./run peers", description=__doc__)
+    parser.add_argument("--avx2", action="store_true", help="hide later features from all of them")
+    parser.add_argument("--filter", default="", help="a regular expression, such as bert/f32")
+    parser.add_argument("--rounds", type=int, default=5, help="turns that each library gets")
+    parser.add_argument("--out", type=Path, default=ROOT / "build" / "peers", help="a folder")
+    arguments = parse_arguments(parser, "avx2")
+    cases = [case for name, case in all_cases().items() if re.search(arguments.filter, name)]
     if not cases:
         parser.error(f"no case matches {arguments.filter}")
-    arguments.out.mkdir(parents=True, exist_ok=True)
+    out = arguments.out
+    out.mkdir(parents=True, exist_ok=True)
 
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         processes = [
-            stack.enter_context(closing(Process(library, arguments.threads)))
+            stack.enter_context(closing(Process(library, arguments.avx2)))
             for library in LIBRARIES
             if (ROOT / ".deps" / library.environment).is_dir()
         ]
         versions = {process.name: process.ask("version") for process in processes}
+        target = instruction_set(versions[report.US].split()[-1])
+        if arguments.publish:
+            cases = [case for case in cases if is_published(case, target)]
         contest = Contest(processes, folder, arguments.rounds)
         for number, case in enumerate(cases, 1):
             print(f"{number}/{len(cases)} {contest.measure(case)}", file=sys.stderr)
-    rows = list(contest.rows.values())
-    print(write_report(rows, versions, arguments.threads, arguments.out))
-    print(f"wrote peers.md and peers.svg to {arguments.out}", file=sys.stderr)
+
+    kinds = report.by_kind(list(contest.rows.values()))
+    names = list(dict.fromkeys([*report.OUR_COLUMNS, *versions]))
+    how = conditions(arguments.publish, arguments.rounds, target)
+    by_peer, by_shape = (
+        report.gains_by_peer(kinds, versions, how),
+        report.gains_by_shape(kinds, how),
+    )
+    libraries = ", ".join(f"{name} {version}" for name, version in versions.items())
+    text = "\n\n".join([libraries, report.details(kinds, names), by_shape])
+    print(text)
+    (out / "peers.md").write_text(text + "\n", encoding="utf-8")
+    report.draw_chart(kinds, names, how, out / "peers.svg")
+    print(f"wrote peers.md and peers.svg to {out}", file=sys.stderr)
+    if arguments.publish:
+        publish(f"peers-{target}", by_shape)
+    if arguments.publish and target == "AVX2":
+        publish("headline", by_peer, "README.md")
+        shutil.copy(out / "peers.svg", ROOT / "docs")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,61 @@
+// Preloaded into a program, this makes the CPU look like one that ends at AVX2. Several peers have
+// no setting for that. Linux traps each CPUID, and the handler answers without the later features.
+#include <asm/prctl.h>
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <ucontext.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+
+namespace {
+
+bool allow_cpuid(bool is_allowed) {
+  return syscall(SYS_arch_prctl, ARCH_SET_CPUID, is_allowed ? 1 : 0) == 0;
+}
+
+void answer_cpuid(int signal, siginfo_t* /*info*/, void* context) {
+  greg_t* const registers = static_cast<ucontext_t*>(context)->uc_mcontext.gregs;
+  constexpr unsigned char cpuid[] = {0x0f, 0xa2};
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  if (std::memcmp(reinterpret_cast<void*>(registers[REG_RIP]), cpuid, sizeof cpuid) != 0) {
+    std::signal(signal, SIG_DFL);  // A real fault, which comes again and ends the program.
+    return;
+  }
+  const auto leaf = static_cast<unsigned>(registers[REG_RAX]);
+  const auto subleaf = static_cast<unsigned>(registers[REG_RCX]);
+  unsigned a = 0, b = 0, c = 0, d = 0;
+  allow_cpuid(true);
+  __cpuid_count(leaf, subleaf, a, b, c, d);
+  allow_cpuid(false);
+  if (leaf == 7 && subleaf == 0) {
+    b &=
+        ~(bit_AVX512F | bit_AVX512DQ | bit_AVX512IFMA | bit_AVX512CD | bit_AVX512BW | bit_AVX512VL);
+    c &= ~(bit_AVX512VBMI | bit_AVX512VBMI2 | bit_AVX512VNNI | bit_AVX512BITALG |
+           bit_AVX512VPOPCNTDQ);
+    d &= ~(bit_AVX512VP2INTERSECT | bit_AVX512FP16 | 1u << 22 | 3u << 24);  // The last are AMX's.
+  }
+  if (leaf == 7 && subleaf > 0) a = b = c = d = 0;  // AVX-VNNI, bf16, AVX10 and all that is newer.
+  registers[REG_RAX] = a;
+  registers[REG_RBX] = b;
+  registers[REG_RCX] = c;
+  registers[REG_RDX] = d;
+  registers[REG_RIP] += sizeof cpuid;
+}
+
+[[gnu::constructor]] void hide_later_features() {
+  // A compiler that the program starts has a handler of its own for the trap.
+  unsetenv("LD_PRELOAD");
+  struct sigaction action = {};
+  action.sa_sigaction = answer_cpuid;
+  action.sa_flags = SA_SIGINFO;
+  sigaction(SIGSEGV, &action, nullptr);
+  if (allow_cpuid(false)) return;
+  std::fputs("--avx2 needs a CPU and a Linux that can trap CPUID (the flag cpuid_fault)\n", stderr);
+  std::_Exit(1);
+}
+
+}  // namespace
