@@ -19,7 +19,6 @@ int main() {
 
   for (const float scale : {0.125f, 0.126f}) {  // The second is wrong.
     const Matrix out = my_attention(q, k, v, scale);
-    const fw::reference::Report report = fw::reference::check_forward(in, {fw::view(out, 1)});
-    std::cout << (report.ok() ? "passes: " : "fails: ") << report << '\n';
+    std::cout << fw::reference::check_forward(in, {fw::view(out, 1)});
   }
 }

@@ -11,8 +11,11 @@ int main() {
   std::vector<float> x(tokens * heads * dim, 0.1f), out(x.size());
   const auto qkv = fw::bshd(x.data(), 1, tokens, heads, dim);
   const fw::Inputs<float> in{qkv, qkv, qkv};
+  const fw::Outputs<float> result{fw::bshd(out.data(), 1, tokens, heads, dim)};
+  const fw::Options options;
 
-  const fw::Tuning found = fw::tune(in, fw::Causal{}, {}, {.seconds = 1});
-  std::cout << "forward: q " << found.forward.q << ", kv " << found.forward.kv << '\n';
-  fw::forward(in, {fw::bshd(out.data(), 1, tokens, heads, dim)}, fw::Causal{}, {}, found.forward);
+  const fw::Tuning found = fw::tune(in, fw::Causal{}, options, {.seconds = 1});
+  for (const fw::BlockTiming& t : found.timings)
+    std::cout << "q " << t.blocks.q << ", kv " << t.blocks.kv << ": " << t.forward << " s\n";
+  fw::forward(in, result, fw::Causal{}, options, found.forward);
 }

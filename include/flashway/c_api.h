@@ -268,7 +268,7 @@ FLASHWAY_C_API flashway_status flashway_mask_stored(const int64_t* shape,
                                                     const flashway_options* options,
                                                     flashway_mask** mask);
 
-/* ---- The gated delta rule; docs/delta-rule.md describes it. A state is [sequences, heads, dim,
+/* ---- The gated delta rule, as in delta_rule/arguments.h. A state is [sequences, heads, dim,
  * V dim] of FLASHWAY_F32. Of the options, it takes `scale`, `workspace` and those for threads. */
 
 typedef struct flashway_delta_rule_inputs {
@@ -325,7 +325,7 @@ FLASHWAY_C_API flashway_status flashway_key_scores(const flashway_indexer_inputs
                                                    const flashway_tensor* scores,
                                                    const flashway_options* options);
 
-/* ---- A paged cache of one layer's keys and values; docs/serving.md describes it. Functions that
+/* ---- A paged cache of one layer's keys and values, as in paged_cache.h. Functions that
  * take a const one may run at once. */
 
 typedef struct flashway_cache flashway_cache;
