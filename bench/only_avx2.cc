@@ -17,12 +17,12 @@ bool allow_cpuid(bool is_allowed) {
   return syscall(SYS_arch_prctl, ARCH_SET_CPUID, is_allowed ? 1 : 0) == 0;
 }
 
-void answer_cpuid(int signal, siginfo_t* /*info*/, void* context) {
+void answer_cpuid(int number, siginfo_t* /*info*/, void* context) {
   greg_t* const registers = static_cast<ucontext_t*>(context)->uc_mcontext.gregs;
   constexpr unsigned char cpuid[] = {0x0f, 0xa2};
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   if (std::memcmp(reinterpret_cast<void*>(registers[REG_RIP]), cpuid, sizeof cpuid) != 0) {
-    std::signal(signal, SIG_DFL);  // A real fault, which comes again and ends the program.
+    ssignal(number, SIG_DFL);  // A real fault, which comes again and ends the program.
     return;
   }
   const auto leaf = static_cast<unsigned>(registers[REG_RAX]);
@@ -59,3 +59,9 @@ void answer_cpuid(int signal, siginfo_t* /*info*/, void* context) {
 }
 
 }  // namespace
+
+/// LIBXSMM, which zentorch holds, would take the trap for a crash. glibc's ssignal is its signal.
+// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
+extern "C" sighandler_t signal(int number, sighandler_t handler) noexcept {
+  return number == SIGSEGV ? SIG_DFL : ssignal(number, handler);
+}
