@@ -34,8 +34,8 @@ void answer_cpuid(int number, siginfo_t* /*info*/, void* context) {
   if (leaf == 7 && subleaf == 0) {
     b &=
         ~(bit_AVX512F | bit_AVX512DQ | bit_AVX512IFMA | bit_AVX512CD | bit_AVX512BW | bit_AVX512VL);
-    c &= ~(bit_AVX512VBMI | bit_AVX512VBMI2 | bit_AVX512VNNI | bit_AVX512BITALG |
-           bit_AVX512VPOPCNTDQ);
+    c &= ~unsigned{bit_AVX512VBMI | bit_AVX512VBMI2 | bit_AVX512VNNI | bit_AVX512BITALG |
+                   bit_AVX512VPOPCNTDQ};
     d &= ~(bit_AVX512VP2INTERSECT | bit_AVX512FP16 | 1u << 22 | 3u << 24);  // The last are AMX's.
   }
   if (leaf == 7 && subleaf > 0) a = b = c = d = 0;  // AVX-VNNI, bf16, AVX10 and all that is newer.

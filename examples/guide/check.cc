@@ -7,10 +7,12 @@
 namespace fw = flashway;
 using Matrix = Eigen::Matrix<float, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
 
-static Matrix my_attention(const Matrix& q, const Matrix& k, const Matrix& v, float scale) {
+namespace {
+Matrix my_attention(const Matrix& q, const Matrix& k, const Matrix& v, float scale) {
   const Matrix weights = (scale * q * k.transpose()).array().exp();
   return weights.rowwise().sum().asDiagonal().inverse() * weights * v;
 }
+}  // namespace
 
 int main() {
   const Matrix q = Matrix::Random(100, 64), k = Matrix::Random(100, 64);
