@@ -3,9 +3,8 @@
 import argparse
 import json
 import subprocess
-from collections import defaultdict
 
-from figures import ROOT, Ratio, conditions, instruction_set, parse_arguments, publish, table
+from figures import ROOT, Ratio, conditions, parse_arguments, publish, table
 
 PEAK = "the float peak"
 TENSORS = "your own bf16 tensors"
@@ -52,22 +51,16 @@ def run_bench(*flags: str) -> tuple[str, dict[str, float]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./run costs", description=__doc__)
+    parser.add_argument("--avx2", action="store_true", help="use no later instructions")
     parser.add_argument("--rounds", type=int, default=3)
-    arguments = parse_arguments(parser)
-    targets: dict[tuple[str, ...], str] = {("--avx2",): "", (): ""}
-    ratios = defaultdict(list)
-    for flags in [*targets] * arguments.rounds:
-        targets[flags], found = run_bench(*flags)
-        for name in CASES:
-            ratios[name, flags].append(found[name])
+    arguments = parse_arguments(parser, "avx2")
+    flags = ["--avx2"] if arguments.avx2 else []
+    targets, rounds = zip(*(run_bench(*flags) for _ in range(arguments.rounds)), strict=True)
     text = table(
-        "Speed for each visible pair, over that of a yardstick. A case is forward in f32, "
-        f"unless it says otherwise. {conditions(arguments.publish, arguments.rounds)}",
-        ["Case", "Yardstick", *map(instruction_set, targets.values())],
-        [
-            [*words, *(Ratio(tuple(ratios[name, flags])) for flags in targets)]
-            for name, words in CASES.items()
-        ],
+        "Speed for each visible pair, over that of a yardstick. A case is forward in f32, unless "
+        f"it says otherwise. {conditions(arguments.publish, arguments.rounds, targets[0])}",
+        ["Case", "Yardstick", "Ratio"],
+        [[*words, Ratio(tuple(found[name] for found in rounds))] for name, words in CASES.items()],
     )
     print(text)
     if arguments.publish:
