@@ -13,6 +13,32 @@
 
 namespace {
 
+struct Answer {
+  unsigned a = 0, b = 0, c = 0, d = 0;
+  bool operator==(const Answer&) const = default;
+};
+
+Answer ask_cpu(unsigned leaf, unsigned subleaf) {
+  Answer answer;
+  __cpuid_count(leaf, subleaf, answer.a, answer.b, answer.c, answer.d);
+  return answer;
+}
+
+Answer without_later_features(unsigned leaf, unsigned subleaf) {
+  if (leaf != 7) return ask_cpu(leaf, subleaf);
+  if (subleaf > 0) return {};  // AVX-VNNI, bf16, AVX10 and all that is newer.
+  auto [a, b, c, d] = ask_cpu(leaf, subleaf);
+  b &= ~(bit_AVX512F | bit_AVX512DQ | bit_AVX512IFMA | bit_AVX512CD | bit_AVX512BW | bit_AVX512VL);
+  c &= ~unsigned{bit_AVX512VBMI | bit_AVX512VBMI2 | bit_AVX512VNNI | bit_AVX512BITALG |
+                 bit_AVX512VPOPCNTDQ};
+  d &= ~(bit_AVX512VP2INTERSECT | bit_AVX512FP16 | 1u << 22 | 3u << 24);  // The last are AMX's.
+  return {a, b, c, d};
+}
+
+bool ends_at_avx2() {
+  return ask_cpu(7, 0) == without_later_features(7, 0) && ask_cpu(7, 1) == Answer{};
+}
+
 bool allow_cpuid(bool is_allowed) {
   return syscall(SYS_arch_prctl, ARCH_SET_CPUID, is_allowed ? 1 : 0) == 0;
 }
@@ -27,28 +53,20 @@ void answer_cpuid(int number, siginfo_t* /*info*/, void* context) {
   }
   const auto leaf = static_cast<unsigned>(registers[REG_RAX]);
   const auto subleaf = static_cast<unsigned>(registers[REG_RCX]);
-  unsigned a = 0, b = 0, c = 0, d = 0;
   allow_cpuid(true);
-  __cpuid_count(leaf, subleaf, a, b, c, d);
+  const Answer answer = without_later_features(leaf, subleaf);
   allow_cpuid(false);
-  if (leaf == 7 && subleaf == 0) {
-    b &=
-        ~(bit_AVX512F | bit_AVX512DQ | bit_AVX512IFMA | bit_AVX512CD | bit_AVX512BW | bit_AVX512VL);
-    c &= ~unsigned{bit_AVX512VBMI | bit_AVX512VBMI2 | bit_AVX512VNNI | bit_AVX512BITALG |
-                   bit_AVX512VPOPCNTDQ};
-    d &= ~(bit_AVX512VP2INTERSECT | bit_AVX512FP16 | 1u << 22 | 3u << 24);  // The last are AMX's.
-  }
-  if (leaf == 7 && subleaf > 0) a = b = c = d = 0;  // AVX-VNNI, bf16, AVX10 and all that is newer.
-  registers[REG_RAX] = a;
-  registers[REG_RBX] = b;
-  registers[REG_RCX] = c;
-  registers[REG_RDX] = d;
+  registers[REG_RAX] = answer.a;
+  registers[REG_RBX] = answer.b;
+  registers[REG_RCX] = answer.c;
+  registers[REG_RDX] = answer.d;
   registers[REG_RIP] += sizeof cpuid;
 }
 
 [[gnu::constructor]] void hide_later_features() {
   // A compiler that the program starts has a handler of its own for the trap.
   unsetenv("LD_PRELOAD");
+  if (ends_at_avx2()) return;  // Many such CPUs cannot trap CPUID.
   struct sigaction action = {};
   action.sa_sigaction = answer_cpuid;
   action.sa_flags = SA_SIGINFO;
