@@ -4,7 +4,7 @@ import argparse
 import json
 import subprocess
 
-from figures import ROOT, Ratio, conditions, parse_arguments, publish, table
+from figures import ROOT, conditions, median_of, parse_arguments, publish, table
 
 PEAK = "the float peak"
 TENSORS = "your own bf16 tensors"
@@ -60,7 +60,7 @@ def main() -> None:
         "Speed for each visible pair, over that of a yardstick. A case is forward in f32, unless "
         f"it says otherwise. {conditions(arguments.publish, arguments.rounds, targets[0])}",
         ["Case", "Yardstick", "Ratio"],
-        [[*words, Ratio(tuple(found[name] for found in rounds))] for name, words in CASES.items()],
+        [[*words, median_of([found[name] for found in rounds])] for name, words in CASES.items()],
     )
     print(text)
     if arguments.publish:

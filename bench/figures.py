@@ -6,7 +6,7 @@ In a round, each side takes one turn. A figure is the median of the rounds' rati
 import argparse
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import geometric_mean, median
@@ -17,28 +17,30 @@ THREADS = len(os.sched_getaffinity(0))
 
 @dataclass(frozen=True)
 class Ratio:
-    rounds: tuple[float, ...]
-
-    @property
-    def median(self) -> float:
-        return median(self.rounds)
+    value: float
+    rounds: Sequence[float]
 
     @property
     def spread(self) -> float:
-        """How far the furthest round is from the median, as a share of that."""
-        return max(abs(ratio / self.median - 1) for ratio in self.rounds)
+        """How far the furthest round is from the value, as a share of that."""
+        return max(abs(ratio / self.value - 1) for ratio in self.rounds)
 
     def __str__(self) -> str:
-        return f"{self.median:.2f}" if self.median < 10 else f"{self.median:.0f}"
+        return f"{self.value:.2f}" if self.value < 10 else f"{self.value:.0f}"
+
+
+def median_of(rounds: Sequence[float]) -> Ratio:
+    return Ratio(median(rounds), rounds)
 
 
 def gain(their_times: Sequence[float], our_times: Sequence[float]) -> Ratio:
-    return Ratio(tuple(a / b for a, b in zip(their_times, our_times, strict=True)))
+    return median_of([a / b for a, b in zip(their_times, our_times, strict=True)])
 
 
-def mean_of(ratios: Iterable[Ratio]) -> Ratio:
-    """The geometric mean, round by round."""
-    return Ratio(tuple(map(geometric_mean, zip(*(x.rounds for x in ratios), strict=True))))
+def mean_of(ratios: Sequence[Ratio]) -> Ratio:
+    """The geometric mean of the values. One of whole rounds would keep every stalled turn."""
+    rounds = zip(*(ratio.rounds for ratio in ratios), strict=True)
+    return Ratio(geometric_mean(ratio.value for ratio in ratios), [*map(geometric_mean, rounds)])
 
 
 def milliseconds(number: float) -> str:

@@ -47,7 +47,7 @@ def main() -> None:
     print(text)
     if arguments.publish:
         publish("compile-time", text)
-    if share.median > 2 / 3:
+    if share.value > 2 / 3:
         raise SystemExit("that is more than two thirds")
 
 

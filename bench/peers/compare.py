@@ -259,7 +259,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="./run peers", description=__doc__)
     parser.add_argument("--avx2", action="store_true", help="hide later features from all of them")
     parser.add_argument("--filter", default="", help="a regular expression, such as bert/f32")
-    parser.add_argument("--rounds", type=int, default=5, help="turns that each library gets")
+    parser.add_argument("--rounds", type=int, default=9, help="turns that each library gets")
     parser.add_argument("--out", type=Path, default=ROOT / "build" / "peers", help="a folder")
     arguments = parse_arguments(parser, "avx2")
     cases = [case for name, case in all_cases().items() if re.search(arguments.filter, name)]

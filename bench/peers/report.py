@@ -87,8 +87,13 @@ def details(kinds: Kinds, libraries: list[str]) -> str:
     for kind, rows in kinds.items():
         names = [name for name in libraries if any(name in row.seconds for row in rows)]
         lines: list[list[str | Ratio]] = [
-            [x.case.name, *(f"{x.rate(name):.0f}" for name in names), x.ways[x.best_peer], x.gain()]
-            for x in rows
+            [
+                row.case.name,
+                *(f"{row.rate(name):.0f}" if name in row.seconds else "" for name in names),
+                row.ways[row.best_peer],
+                row.gain(),
+            ]
+            for row in rows
         ]
         heading = ["Shape", *names, "The fastest peer's way", "Gain"]
         parts.append(table(f"GFLOP/s in {kind}.", heading, lines))
@@ -133,7 +138,7 @@ def draw_chart(kinds: Kinds, names: list[str], conditions: str, path: Path) -> N
             rates = [row.rate(name) for row in rows]
             bars = bars_by_name[name] = axes.bar(places, rates, width, color=colours[name])
             if name == rows[0].our_finest:
-                axes.bar_label(bars, [f"{row.gain().median:.1f}\u00d7" for row in rows], fontsize=9)
+                axes.bar_label(bars, [f"{row.gain().value:.1f}\u00d7" for row in rows], fontsize=9)
         axes.set_xticks(range(len(rows)), [row.case.name for row in rows])
         axes.set_ylabel(f"{kind}\nGFLOP/s")
         axes.margins(x=0.01, y=0.12)

@@ -45,7 +45,7 @@ def test_a_table_has_the_median_of_the_rounds_and_the_widest_spread(figures):
         "| Case | x | y | Spread |",
         "|---|--:|--:|--:|",
         "| a | 2.50 | 0.50 | ±50% |",
-        "| mean | 1.00 |  | ±22% |",
+        "| mean | 1.12 |  | ±29% |",
     ]
 
 
