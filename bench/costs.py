@@ -24,7 +24,6 @@ CASES = {
     "option/bias/forward": ("A bias for each pair", "none"),
     "int16/long/forward": ("`Precision::int16`", "floats"),
     "int16/long/backward": ("`Precision::int16`, backward", "floats"),
-    "int8/long": ("`Precision::int8`", "bf16 tensors"),
     "decode/suite/bf16": ("decode, in bf16", "only reading the cache"),
     "paged/tensors/bf16/queries_1": ("Decoding from a bf16 `PagedCache`", TENSORS),
     "paged/tensors/int8/queries_1": ("Decoding from an int8 `PagedCache`", TENSORS),

@@ -12,6 +12,7 @@ from torch import Tensor
 import flashway as fw
 import flashway.transformers
 from figures import instruction_set, machine, parse_arguments, publish, table
+from rounding import cpu_has
 from torch_models import SMOL, manual_as_tokens
 
 PARTS, TOKENS = 4, 2048
@@ -44,14 +45,15 @@ def main() -> None:
 
     for keys, values in TYPES:
         caches = [flashway.transformers.PagedCache(TOKENS, keys, values) for _ in parts]  # type: ignore[arg-type]
-        add_row(f"{keys} keys, {values} values", caches)
-    run_in_int8(model)
-    add_row("`Precision::int8`", [None] * PARTS)
-    exact = found.pop("f32 keys, f32 values")
+        add_row(f"A `PagedCache` of {keys} keys and {values} values", caches)
+    if cpu_has("int8"):
+        run_in_int8(model)
+        add_row("`Precision::int8`", [None] * PARTS)
+    exact = found.pop(next(iter(found)))
     text = table(
         f"The rise in SmolLM2-135M's perplexity over f32, on {PARTS * TOKENS:,} tokens of Python's "
         f"manual. On {machine(cpu)}, with {instruction_set(fw.active_target())}.",
-        ["`PagedCache`, or precision", "Rise"],
+        ["Case", "Rise"],
         [[name, f"{perplexity / exact - 1:.2%}"] for name, perplexity in found.items()],
     )
     print(text)

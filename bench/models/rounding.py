@@ -1,6 +1,6 @@
 """How far each precision moves the attention layers of pretrained models.
 
-flashway runs int16 and int8. TF32 and bf16 products are emulated, so any CPU gives their figures.
+flashway runs int16 and int8, if the CPU has them. TF32 and bf16 products are emulated on any CPU.
 """
 
 import argparse
@@ -16,8 +16,18 @@ import flashway as fw
 from figures import instruction_set, machine, parse_arguments, publish, table
 from torch_models import SMOL, manual_as_tokens
 
+
+def cpu_has(precision: str) -> bool:
+    """A precision that the CPU lacks means another one, and then gives that one's bits."""
+    x = torch.randn(1, 256, 1, 64)
+    names: tuple[Any, ...] = ("tensor", "int16", "bf16", "int8")
+    results = [fw.attention(x, x, x, precision=name) for name in names]
+    place = names.index(precision)
+    return not any(map(results[place].equal, results[:place]))
+
+
 FRACTION_BITS = {"TF32": 10, "bf16": 7}
-COLUMNS = ("int16", *FRACTION_BITS, "int8")
+COLUMNS = (*filter(cpu_has, ("int16", "int8")), *FRACTION_BITS)
 
 
 def rounded(x: Tensor, fraction_bits: int) -> Tensor:

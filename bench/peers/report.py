@@ -147,4 +147,5 @@ def draw_chart(kinds: Kinds, names: list[str], conditions: str, path: Path) -> N
     figure.legend(*legend, loc="outside upper center", ncols=8, frameon=False, fontsize=9)
     figure.supxlabel(f"The numbers are gains over the fastest peer. {conditions}", fontsize=9)
     with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
-        figure.savefig(path, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+        undated = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        figure.savefig(path, metadata=undated, bbox_inches="tight")
