@@ -31,8 +31,9 @@ foreach(program numerics_tests unit_tests cache_tests threads_tests c_tests memo
   target_link_libraries(${program} PRIVATE test_support GTest::gtest_main)
   target_compile_definitions(${program} PRIVATE FLASHWAY_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
   # The time goes to the kernels and the reference, so the tests' own code is built for a quick build.
-  # clang's -Og is its -O1.
-  target_compile_options(${program} PRIVATE $<IF:$<CXX_COMPILER_ID:GNU>,-Og,-O0>)
+  # clang's -Og is its -O1. From clang 17, -O0 with NDEBUG converts bf16 by a call that libgcc 12 lacks.
+  target_compile_options(${program} PRIVATE
+    $<IF:$<AND:$<CXX_COMPILER_ID:Clang>,$<VERSION_LESS:$<CXX_COMPILER_VERSION>,17>>,-O0,-Og>)
   set_target_properties(${program} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   gtest_discover_tests(${program} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
     PROPERTIES TIMEOUT 900 LABELS ${program})

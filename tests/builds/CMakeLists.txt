@@ -21,8 +21,9 @@ foreach(script installed fetching cross_fetching)
 endforeach()
 
 add_executable(highway_first_and_mixed_flags highway_first.cc native.cc)
+# clang's own <cpuid.h> does not assemble in Intel's syntax.
 set_source_files_properties(native.cc PROPERTIES COMPILE_OPTIONS
-  "-march=native;$<$<STREQUAL:${CMAKE_SYSTEM_PROCESSOR},x86_64>:-masm=intel>")
+  "-march=native;$<$<AND:$<STREQUAL:${CMAKE_SYSTEM_PROCESSOR},x86_64>,$<CXX_COMPILER_ID:GNU>>:-masm=intel>")
 target_link_libraries(highway_first_and_mixed_flags PRIVATE flashway::flashway)
 
 add_executable(fast_math main.cc)
