@@ -52,12 +52,14 @@ void expect_planted_faults_found(Precision precision) {
   EXPECT_THAT(verdicts(), testing::Each(false)) << "a missing key";
   run(Window::causal(127), options);
   EXPECT_THAT(verdicts(), testing::Each(false)) << "a window that is off by one";
-  run(window, {.scale = 1.01f / 8, .precision = precision});
+  // A scale that is 1% off moves the output by about int8's own rounding.
+  const float excess = precision == Precision::int8 && multiplies_in_int8() ? 0.02f : 0.01f;
+  run(window, {.scale = (1 + excess) / 8, .precision = precision});
   std::vector<bool> found = verdicts();
   // With dS in bf16, dQ's own rounding is larger than this fault.
   const bool rounds_to_bf16 = std::same_as<T, bf16> || precision == Precision::bf16;
   if (has_backward && rounds_to_bf16 && multiplies_in_bf16()) found.erase(found.begin() + 1);
-  EXPECT_THAT(found, testing::Each(false)) << "a scale that is 1% off";
+  EXPECT_THAT(found, testing::Each(false)) << "a scale that is off by " << excess;
 }
 
 TEST_P(Sharpness, PlantedFaultsAreFoundInEachPrecision) {
