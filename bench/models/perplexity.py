@@ -12,8 +12,7 @@ from torch import Tensor
 import flashway as fw
 import flashway.transformers
 from figures import instruction_set, machine, parse_arguments, publish, table
-from rounding import cpu_has
-from torch_models import SMOL, manual_as_tokens
+from torch_models import SMOL, cpu_has, manual_as_tokens
 
 PARTS, TOKENS = 4, 2048
 TYPES = (("f32", "f32"), ("bf16", "bf16"), ("int8", "int8"), ("int8", "int4"), ("int4", "int4"))

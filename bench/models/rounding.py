@@ -14,17 +14,7 @@ from torch import Tensor
 
 import flashway as fw
 from figures import instruction_set, machine, parse_arguments, publish, table
-from torch_models import SMOL, manual_as_tokens
-
-
-def cpu_has(precision: str) -> bool:
-    """A precision that the CPU lacks means another one, and then gives that one's bits."""
-    x = torch.randn(1, 256, 1, 64)
-    names: tuple[Any, ...] = ("tensor", "int16", "bf16", "int8")
-    results = [fw.attention(x, x, x, precision=name) for name in names]
-    place = names.index(precision)
-    return not any(map(results[place].equal, results[:place]))
-
+from torch_models import SMOL, cpu_has, manual_as_tokens
 
 FRACTION_BITS = {"TF32": 10, "bf16": 7}
 COLUMNS = (*filter(cpu_has, ("int16", "int8")), *FRACTION_BITS)

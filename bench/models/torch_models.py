@@ -21,6 +21,15 @@ def _load(auto: Any, name: str, element_type: str) -> list[Any]:
     return [auto.from_pretrained(name, dtype=dtype, attn_implementation=x) for x in ("sdpa", "fw")]
 
 
+def cpu_has(precision: str) -> bool:
+    """A precision that the CPU lacks means another one, and then gives that one's bits."""
+    x = torch.randn(1, 256, 1, 64)
+    names: tuple[Any, ...] = ("tensor", "int16", "bf16", "int8")
+    results = [flashway.attention(x, x, x, precision=name) for name in names]
+    place = names.index(precision)
+    return not any(map(results[place].equal, results[:place]))
+
+
 def manual_as_tokens(name: str, tokens: int) -> Any:
     """The first tokens of Python's own manual, as [1, tokens]."""
     from pydoc_data.topics import topics
