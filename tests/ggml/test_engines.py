@@ -205,7 +205,7 @@ def test_whisper_gives_its_stock_transcript():
     ("variants", "line"), [("x64", "off, as this CPU back end"), ("x64 haswell", "on, with AVX2")]
 )
 def test_each_cpu_variant_gets_its_own_kernels(variants, line):
-    build = BUILD / "ggml-variants"
+    build = BUILD / "llama-variants"
     flags = (
         "-DGGML_NATIVE=OFF -DGGML_BACKEND_DL=ON -DGGML_CPU_ALL_VARIANTS=ON -DBUILD_SHARED_LIBS=ON"
     )
