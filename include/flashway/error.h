@@ -51,13 +51,13 @@ MessagePart part_of_message(const T& value) {
 /// Throws an Error whose message is the parts, printed one after another. They are taken by value,
 /// so that texts of all lengths share one instance.
 template <class... Parts>
-[[noreturn, gnu::cold, gnu::noinline]] void refuse(Parts... parts) {
+[[noreturn, gnu::cold, gnu::noinline]] void refuse(Parts... parts) {  // NOLINT(*-value-param)
   throw_error({part_of_message(parts)...});
 }
 
 template <class... Parts>
 void require(bool condition, Parts... parts) {
-  if (!condition) refuse(parts...);
+  if (!condition) refuse(parts...);  // NOLINT(*-value-param)
 }
 
 }  // namespace detail
