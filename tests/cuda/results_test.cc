@@ -154,7 +154,9 @@ bool expect_right_or_refused(std::uint64_t seed) {
 }
 
 TEST_P(Results, EveryMixMatchesTheReference) {
-  const std::uint64_t first = std::uint64_t{1000000} * static_cast<unsigned>(GetParam());
+  // A GPU compiles kernels for each mix, so --gtest_random_seed shares them out among processes.
+  const std::uint64_t first = std::uint64_t{1000000} * static_cast<unsigned>(GetParam()) +
+                              case_count() * static_cast<unsigned>(GTEST_FLAG_GET(random_seed));
   std::uint64_t served = 0;
   for (std::uint64_t seed = first; seed < first + case_count(); ++seed) {
     if (seed % 2 == 0 ? expect_right_or_refused<bf16>(seed) : expect_right_or_refused<f16>(seed))
