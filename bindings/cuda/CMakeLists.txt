@@ -11,7 +11,7 @@ find_path(FLASHWAY_CUDNN_INCLUDE_DIR cudnn.h HINTS ${hints} PATH_SUFFIXES includ
 find_library(FLASHWAY_CUDNN_LIBRARY NAMES cudnn libcudnn.so.9 NAMES_PER_DIR HINTS ${hints} PATH_SUFFIXES lib lib64)
 find_path(FLASHWAY_CUDNN_FRONTEND_DIR cudnn_frontend.h PATH_SUFFIXES include)
 if(NOT (FLASHWAY_CUDNN_INCLUDE_DIR AND FLASHWAY_CUDNN_LIBRARY AND FLASHWAY_CUDNN_FRONTEND_DIR))
-  message(FATAL_ERROR "flashway::cuda needs cuDNN 9.29 and its frontend 1.35, or later ones. Add their "
+  message(FATAL_ERROR "flashway::cuda needs cuDNN 9.19 and its frontend 1.35, or later ones. Add their "
     "folders to CMAKE_PREFIX_PATH. Found: ${FLASHWAY_CUDNN_INCLUDE_DIR}, ${FLASHWAY_CUDNN_LIBRARY} and "
     "${FLASHWAY_CUDNN_FRONTEND_DIR}.")
 endif()

@@ -15,7 +15,7 @@ using FeGraph = std::shared_ptr<fe::graph::Graph>;
 using FeTensor = std::shared_ptr<fe::graph::Tensor_attributes>;
 
 /// The oldest that the tests have been run with.
-constexpr std::size_t oldest_cudnn = 92900;
+constexpr std::size_t oldest_cudnn = 91900;
 
 fe::DataType_t data_type(Type type) {
   constexpr std::array types{fe::DataType_t::FLOAT, fe::DataType_t::BFLOAT16, fe::DataType_t::HALF,
