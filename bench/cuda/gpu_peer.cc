@@ -6,12 +6,16 @@
 
 namespace fw = flashway;
 
+namespace {
+
 /// The tensors are [batch, tokens, heads, dim], on the GPU.
 struct GpuCall {
   fw::Index batch, heads, kv_heads, queries, keys, dim, v_dim, causal, backward, finite;
   fw::bf16 *q, *k, *v, *out, *d_out, *d_q, *d_k, *d_v;
   float* lse;
 };
+
+}  // namespace
 
 /// Returns null, or why it failed.
 extern "C" const char* attend(const GpuCall& c) try {

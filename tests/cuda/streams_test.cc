@@ -49,7 +49,7 @@ class Streams : public OnEachGpu {
     const std::vector<float> want = floats_of(p.out);
     EXPECT_EQ(cudaStreamSynchronize(stream), cudaSuccess);
     mirror->copy_back();
-    return is_near("out", floats_of(p.out), want, p.tolerance);
+    return is_near("out", floats_of(p.out), want, GpuProblem<bf16>::tolerance);
   }
 
   GpuProblem<bf16> p;
