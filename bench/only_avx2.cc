@@ -13,6 +13,8 @@
 
 namespace {
 
+constexpr unsigned avx512_vp2intersect = 1U << 8;  // clang 19's <cpuid.h> has no name for it.
+
 struct Answer {
   unsigned a = 0, b = 0, c = 0, d = 0;
   bool operator==(const Answer&) const = default;
@@ -31,7 +33,7 @@ Answer without_later_features(unsigned leaf, unsigned subleaf) {
   b &= ~(bit_AVX512F | bit_AVX512DQ | bit_AVX512IFMA | bit_AVX512CD | bit_AVX512BW | bit_AVX512VL);
   c &= ~unsigned{bit_AVX512VBMI | bit_AVX512VBMI2 | bit_AVX512VNNI | bit_AVX512BITALG |
                  bit_AVX512VPOPCNTDQ};
-  d &= ~(bit_AVX512VP2INTERSECT | bit_AVX512FP16 | 1u << 22 | 3u << 24);  // The last are AMX's.
+  d &= ~(avx512_vp2intersect | bit_AVX512FP16 | 1u << 22 | 3u << 24);  // The last are AMX's.
   return {a, b, c, d};
 }
 
