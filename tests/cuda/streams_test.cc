@@ -102,7 +102,7 @@ TEST_P(WholeGpu, ServesSeveralThreadsAtOnce) {
   for (auto& verdict : verdicts) EXPECT_TRUE(verdict.get());
 }
 
-// The helpers then have more chunks than threads, and cuDNN has many tiles in a document.
+// cuDNN then has several tiles in a document.
 TEST_P(WholeGpu, IsRightOnALargeBatchOfDocuments) {
   constexpr Index tokens = 700;
   GpuProblem<bf16> p({.batch = 6,
