@@ -12,10 +12,9 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from cases import DENSE, Case
+from cases import DENSE, SIZES, Case, random_tensors
 from figures import ROOT, Ratio, gain, mean_of, parse_arguments, publish, table
 
-SIZES = ("batch", "heads", "kv_heads", "queries", "keys", "dim", "v_dim")
 TENSORS = ("q", "k", "v", "out", "d_out", "d_q", "d_k", "d_v", "lse")
 CALLS_A_TURN = 30
 # The largest difference from float attention, as a share of the tensor's largest value.
@@ -30,17 +29,6 @@ class GpuCall(ctypes.Structure):
         *((name, ctypes.c_int64) for name in (*SIZES, "causal", "backward", "finite")),
         *((name, ctypes.c_void_p) for name in TENSORS),
     )
-
-
-def random_tensors(case: Case) -> list[Any]:
-    """Q, K, V and dO, as [batch, tokens, heads, dim]."""
-    shapes = (
-        (case.queries, case.heads, case.dim),
-        (case.keys, case.kv_heads, case.dim),
-        (case.keys, case.kv_heads, case.v_dim),
-        (case.queries, case.heads, case.v_dim),
-    )
-    return [torch.randn(case.batch, *x, device="cuda", dtype=torch.bfloat16) for x in shapes]
 
 
 def our_call(library: Any, case: Case, given: list[Any], backward: bool, finite: bool) -> Call:
@@ -109,7 +97,8 @@ def microseconds_to_result(call: Call) -> float:
 
 def contestants(library: Any, case: Case, backward: bool) -> dict[str, Call]:
     """Those that give the right result. PyTorch gets both layouts, and may refuse a shape."""
-    given = random_tensors(case)
+    arrays = vars(random_tensors(case)).values()
+    given = [torch.from_numpy(x).to("cuda", torch.bfloat16) for x in arrays]
     by_tokens = [x.transpose(1, 2) for x in given]
     with sdpa_kernel(SDPBackend.MATH):
         want = torch_call(case, [x.float() for x in by_tokens], backward)()
@@ -166,7 +155,7 @@ def main() -> None:
     text = table(
         f"PyTorch {torch.__version__.split('+')[0]}'s time over flashway's, in bf16, both on cuDNN"
         f" {cudnn // 10000}.{cudnn // 100 % 100}. One {arguments.publish or 'GPU'};"
-        f" {arguments.rounds} rounds.",
+        f" {arguments.rounds} rounds. Where PyTorch refuses, a cell is empty and not in the mean.",
         ["Shape", "Forward, `finite`", "Backward, `finite`", "Forward, `any`", "Backward, `any`"],
         rows,
     )

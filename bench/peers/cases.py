@@ -15,6 +15,8 @@ WINDOW = 1024
 # For the patterns: the keys of a listed block, the side of a grid and of its window, and the
 # furthest distance in a relative bias.
 BLOCK, GRID, NEIGHBOURS, REACH = 64, 64, 7, 128
+# The fields of a Case that lead each C interface's struct, in its order.
+SIZES = ("batch", "heads", "kv_heads", "queries", "keys", "dim", "v_dim")
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,10 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 
-from cases import WINDOW, Array, Case
+from cases import SIZES, WINDOW, Array, Case
 
 BUILD = Path(__file__).parents[2] / "build" / "release" / "bench" / "peers"
 
-SIZES = ("batch", "heads", "kv_heads", "queries", "keys", "dim", "v_dim")
 SETTINGS = ("bf16", "causal", "window", "backward", "threads", "precision")
 ARRAYS = ("q", "k", "v", "out", "d_out", "d_q", "d_k", "d_v", "segment_ids", "additive_mask")
 PRECISIONS = ("tensor", "int16", "bf16", "int8")

@@ -19,6 +19,7 @@ class Streams : public OnEachGpu {
     ASSERT_EQ(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), cudaSuccess);
     mirror.emplace();
     for (auto* tensor : {&p.q, &p.k, &p.v, &p.out}) mirror->add(*tensor);
+    ASSERT_EQ(cudaDeviceSynchronize(), cudaSuccess);
     go_forward(cuda::Values::any);  // It compiles the kernels.
     ASSERT_EQ(cudaDeviceSynchronize(), cudaSuccess);
   }
@@ -28,7 +29,6 @@ class Streams : public OnEachGpu {
   }
 
   void go_forward(cuda::Values values) {
-    ASSERT_EQ(cudaStreamSynchronize(nullptr), cudaSuccess);
     cuda::forward((*mirror)(p.in), {(*mirror)(p.result.out)}, Causal{}, {}, stream, values);
   }
 
@@ -70,11 +70,8 @@ TEST_P(Streams, ACallWaitsForTheWorkBeforeIt) {
 TEST_P(Streams, ACudaGraphReplaysACallOrRefusesItsLists) {
   cudaGraph_t graph = nullptr;
   ASSERT_EQ(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal), cudaSuccess);
-  const auto capture = [&](cuda::Values values) {
-    cuda::forward((*mirror)(p.in), {(*mirror)(p.result.out)}, Causal{}, {}, stream, values);
-  };
-  EXPECT_THAT([&] { capture(cuda::Values::any); }, is_refused("a CUDA graph cannot capture it"));
-  capture(cuda::Values::finite);
+  EXPECT_THAT([&] { go_forward(cuda::Values::any); }, is_refused("a CUDA graph cannot capture it"));
+  go_forward(cuda::Values::finite);
   ASSERT_EQ(cudaStreamEndCapture(stream, &graph), cudaSuccess);
   cudaGraphExec_t replay = nullptr;
   ASSERT_EQ(cudaGraphInstantiate(&replay, graph), cudaSuccess);
