@@ -97,6 +97,17 @@ def test_the_fake_operator_has_the_real_strides():
             assert_near(*pair, 1e-3)
 
 
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_a_mask_is_combined_with_a_tensor_in_compiled_code(is_wrapped):
+    def attend(q, v, visible):
+        mask = fw.Causal() & (fw.DenseMask(visible) if is_wrapped else visible)
+        return fw.attention(q, q, v, mask)
+
+    torch.compiler.reset()
+    compiled = torch.compile(attend, fullgraph=is_wrapped, backend="aot_eager")
+    assert_values(compiled(*counting(4), torch.tensor([True, False, True, True])), [1, 1, 2, 8 / 3])
+
+
 class Model(torch.nn.Module):
     def forward(self, q, v, ids):
         mask = (fw.Causal() & fw.Segments(ids)) | fw.Prefix(1)
